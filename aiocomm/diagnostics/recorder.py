@@ -1,0 +1,70 @@
+"""The flight recorder: what a rank has issued lately, kept cheaply enough to be always on.
+
+The user's loop writes it. The monitor thread reads it, so readers copy before they iterate.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections import deque
+from types import CodeType
+from typing import Literal, TypeAlias
+
+import msgspec
+
+CAPACITY = 2048
+
+Tag: TypeAlias = "str | int | tuple[str | int, ...]"
+
+#: "cancelled", "timeout" and "failed" mark the operation that failed first; the rest are "aborted".
+State: TypeAlias = Literal["pending", "succeeded", "cancelled", "timeout", "failed", "aborted"]
+
+
+class Signature(msgspec.Struct, frozen=True):
+    """A call as its peers must see it. Matching calls have equal digests."""
+
+    op: str  # the method's name: "allreduce", "send", "recv_object"
+    text: str  # "float32[1024, 768], sum"
+    digest: int
+    dtype: str  # "mixed" for a tree of several, "" for none
+    shapes: tuple[tuple[int, ...], ...]  # a tree's first few
+    elements_in: int
+    elements_out: int
+
+
+class Entry(msgspec.Struct, gc=False):
+    """One operation on this rank.
+
+    `seq` counts from 0 in each generation: untagged collectives together, tagged ones for each
+    tag, sends for each destination and receives for each source (any source being one more).
+    """
+
+    signature: Signature
+    seq: int
+    tag: Tag | None
+    peer: int | None  # of a send or receive; None for a collective, or while any source will do
+    timeout: float
+    code: CodeType  # the call site, with `offset` its `f_lasti`: finding the line can wait
+    offset: int
+    task: str  # the issuing task's coroutine, or ""
+    started: float  # time.monotonic()
+    ended: float = 0.0
+    state: State = "pending"
+
+
+class Recorder:
+    """One rank's record of one generation of one group. Create it on the group's loop."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.thread_id = threading.get_ident()
+        #: Every operation, from the moment it is issued.
+        self.recent: deque[Entry] = deque(maxlen=CAPACITY)
+        #: Operations that outlived their call, by `id`, oldest first. `recent` may have dropped them.
+        #: One whose cancellation or timeout broke the group stays here, for the report.
+        self.pending: dict[int, Entry] = {}
+        #: How many untagged collectives have been issued.
+        self.issued = 0
+        #: Peers whose data the transfers under way are waiting for, as of the last sleep.
+        self.waiting_for: tuple[int, ...] = ()
