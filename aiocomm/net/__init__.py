@@ -1,0 +1,60 @@
+"""Addresses, sockets and proof of a shared secret, for the store and the group's links."""
+
+from aiocomm.net.addresses import (
+    Address,
+    bare_host,
+    is_loopback,
+    is_wildcard,
+    parse_address,
+    resolve,
+    resolves_to_loopback,
+)
+from aiocomm.net.challenge import (
+    ANSWER_SIZE,
+    CHALLENGE_SIZE,
+    CONFIRMATION_SIZE,
+    AuthenticationError,
+    Challenger,
+    Responder,
+)
+from aiocomm.net.interfaces import chosen_interface_address, interface_address
+from aiocomm.net.sockets import (
+    AddressInUseError,
+    AddressNotLocalError,
+    dial,
+    expect_bulk,
+    listen,
+    make_room,
+    new_socket,
+    tune,
+)
+from aiocomm.net.trust import check_exposure, find_token, trusted_network
+
+__all__ = [
+    "ANSWER_SIZE",
+    "CHALLENGE_SIZE",
+    "CONFIRMATION_SIZE",
+    "Address",
+    "AddressInUseError",
+    "AddressNotLocalError",
+    "AuthenticationError",
+    "Challenger",
+    "Responder",
+    "bare_host",
+    "check_exposure",
+    "chosen_interface_address",
+    "dial",
+    "expect_bulk",
+    "find_token",
+    "interface_address",
+    "is_loopback",
+    "is_wildcard",
+    "listen",
+    "make_room",
+    "new_socket",
+    "parse_address",
+    "resolve",
+    "resolves_to_loopback",
+    "trusted_network",
+    "tune",
+]

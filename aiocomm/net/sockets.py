@@ -1,0 +1,143 @@
+"""Opening and tuning sockets. All are non-blocking, and forked children drop them."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import logging
+import os
+import resource
+import select
+import socket
+from typing import Any
+
+from aiocomm.errors import RendezvousError
+from aiocomm.net.addresses import Address
+from aiocomm.runtime.forking import keep_from_children
+
+log = logging.getLogger("aiocomm.net")
+
+# The peer's kernel answers probes, so a stopped or busy process passes and a vanished host does not.
+_IDLE_SECONDS, _PROBE_SECONDS, _PROBES = 8, 3, 4
+_SILENCE_SECONDS = _IDLE_SECONDS + _PROBE_SECONDS * _PROBES
+_BACKLOG = 65535  # The kernel lowers it to net.core.somaxconn.
+
+
+class AddressInUseError(RendezvousError):
+    """Another socket is bound to the port."""
+
+
+class AddressNotLocalError(RendezvousError):
+    """The address is not one of this host's."""
+
+
+def make_room(error: OSError) -> None:
+    """Raise the descriptor limit after `error`, so that the call can be retried, or say why not."""
+    if error.errno not in (errno.EMFILE, errno.ENFILE):
+        raise error
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if error.errno == errno.ENFILE or soft >= hard:
+        remedy = "fs.file-max" if error.errno == errno.ENFILE else f"`ulimit -n`, now {soft}"
+        raise RendezvousError(f"too few file descriptors ({error.strerror}): raise {remedy}") from error
+    log.debug("out of file descriptors: raising the limit from %d", soft)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2 * soft + 64), hard))
+
+
+def new_socket(family: int) -> socket.socket:
+    while True:
+        try:
+            return keep_from_children(socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
+        except OSError as error:
+            make_room(error)
+
+
+def tune(sock: socket.socket, *, bulk: bool = True) -> None:
+    """Send without delay, and fail after about 20 s of silence from the peer's host."""
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_SECONDS)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _PROBES)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    expect_bulk(sock, bulk)
+
+
+def expect_bulk(sock: socket.socket, bulk: bool) -> None:
+    """Say whether `sock` may send more than the peer's kernel will hold unread.
+
+    Keepalive rests while sent data is unacknowledged, and TCP_USER_TIMEOUT covers that case. But
+    Linux also applies it to a live peer whose window is full, so bulk traffic must go without.
+    """
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0 if bulk else _SILENCE_SECONDS * 1000)
+
+
+def _endpoint(ip: str, port: int) -> tuple[int, Any]:
+    if "%" in ip:  # Only getaddrinfo turns a link-local address's interface into a scope number.
+        return socket.AF_INET6, socket.getaddrinfo(ip, port, flags=socket.AI_NUMERICHOST)[0][4]
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET, (ip, port)
+
+
+def listen(ip: str, port: int = 0) -> socket.socket:
+    """Listen on exactly `ip`; "::" takes IPv4 too. Accepted sockets inherit the tuning for bulk."""
+    sock = None
+    try:
+        family, endpoint = _endpoint(ip, port)
+        sock = new_socket(family)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if family == socket.AF_INET6:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        tune(sock)
+        sock.bind(endpoint)
+        sock.listen(_BACKLOG)
+    except OSError as error:
+        if sock is not None:
+            sock.close()
+        failure = f"cannot listen on {Address(ip, port)}"
+        if error.errno == errno.EADDRINUSE:
+            raise AddressInUseError(
+                f"{failure}: the port is in use. Stop the program that holds it (`ss -tanp` names it), "
+                "or choose another port"
+            ) from error
+        if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+            raise AddressNotLocalError(
+                f"{failure}: it is not an address of this host. Give one that `ip address` lists"
+            ) from error
+        raise RendezvousError(f"{failure}: {error.strerror}") from error
+    return sock
+
+
+async def dial(ip: str, port: int, *, bulk: bool = True) -> socket.socket:
+    """Connect once, or raise OSError. Cancelling closes the socket."""
+    family, endpoint = _endpoint(ip, port)
+    sock = new_socket(family)
+    try:
+        tune(sock, bulk=bulk)
+        # Without this, a socket that lingers after closing keeps a listener off its port.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        code = sock.connect_ex(endpoint)
+        if code == errno.EINPROGRESS:
+            await _writable(sock)
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        # Dialling a free local port can draw that very port as the source, and reach itself.
+        if not code and sock.getsockname()[:2] == sock.getpeername()[:2]:
+            code = errno.ECONNREFUSED
+        if code:
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+async def _writable(sock: socket.socket) -> None:
+    # Within a host the connection is made by now, which saves a turn of the loop.
+    poller = select.poll()
+    poller.register(sock, select.POLLOUT)
+    if poller.poll(0):
+        return
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
+    loop.add_writer(sock.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_writer(sock.fileno())
