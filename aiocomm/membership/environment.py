@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from aiocomm.errors import RendezvousError
+from aiocomm.net import bare_host
 
 Launcher = Literal["aiocomm", "torchrun", "openmpi", "hydra", "slurm", "manual"]
 
@@ -101,8 +102,7 @@ async def detect() -> Environment | None:
     """
     place = position() or Position("manual", None, None)
     launcher, rank, size = place.launcher, place.rank, place.world_size
-    host, port = text("MASTER_ADDR"), integer("MASTER_PORT", 1, 65535)
-    host = host and host.removeprefix("[").removesuffix("]")
+    host, port = _master_address(), integer("MASTER_PORT", 1, 65535)
     job = "/".join(text(name) or "" for name in _JOB_VARIABLES.get(launcher, ()))
     if host and port:
         serves = launcher == "aiocomm" or flag("TORCHELASTIC_USE_AGENT_STORE")
@@ -130,6 +130,13 @@ async def detect() -> Environment | None:
             f"set {missing} for rank 0's host{how}, or pass init_method"
         )
     return Environment(launcher, rank, size, host, port, job=job)
+
+
+def _master_address() -> str | None:
+    value = text("MASTER_ADDR")
+    if value and (value.count(":") == 1 or re.search(r"[\s/,]|\]:", value)):
+        raise RendezvousError(f"MASTER_ADDR is {value!r}; set it to one host, and the port in MASTER_PORT")
+    return value and bare_host(value)
 
 
 def _owner_of_rank_variable() -> Launcher:
