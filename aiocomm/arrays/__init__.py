@@ -1,0 +1,40 @@
+"""One view of any array; trees, byte streams and reduction kernels over views; objects made of them."""
+
+from aiocomm.arrays.decode import decode_object
+from aiocomm.arrays.describe import view_of
+from aiocomm.arrays.dtypes import DType, dtype_of
+from aiocomm.arrays.encode import Encoded, encode_object
+from aiocomm.arrays.kernels import Kernel, ReduceOp, kernel_for, reduce_op
+from aiocomm.arrays.overlap import check_output, check_outputs, overlaps, same_elements
+from aiocomm.arrays.results import finish, new_bytes, new_like, split_rows
+from aiocomm.arrays.stream import Stream, stream_of
+from aiocomm.arrays.tree import Tree, flatten, is_tree
+from aiocomm.arrays.view import View, address
+
+__all__ = [
+    "DType",
+    "Encoded",
+    "Kernel",
+    "ReduceOp",
+    "Stream",
+    "Tree",
+    "View",
+    "address",
+    "check_output",
+    "check_outputs",
+    "decode_object",
+    "dtype_of",
+    "encode_object",
+    "finish",
+    "flatten",
+    "is_tree",
+    "kernel_for",
+    "new_bytes",
+    "new_like",
+    "overlaps",
+    "reduce_op",
+    "same_elements",
+    "split_rows",
+    "stream_of",
+    "view_of",
+]

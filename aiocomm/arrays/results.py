@@ -1,0 +1,102 @@
+"""Makes arrays for results, and hands them over as the caller's kind."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import functools
+import importlib
+import itertools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from aiocomm.arrays import device as gpu
+from aiocomm.arrays.describe import view_of
+from aiocomm.arrays.dtypes import UINT8, Array, numpy_dtype
+from aiocomm.arrays.tensors import mark_written, tensor_view
+from aiocomm.arrays.view import View, aligned_bytes
+
+
+def new_bytes(nbytes: int, device: int | None) -> View:
+    """Uninitialised uint8 memory, aligned to 64 bytes."""
+    if device is None:
+        return view_of(aligned_bytes(nbytes))
+    return gpu.allocate((nbytes,), UINT8.storage, device)
+
+
+def new_like(view: View, shape: Sequence[int]) -> View:
+    """An uninitialised, plain array on `view`'s device. `finish` gives it as the caller's kind."""
+    library, owner, dtype = view.library, view.owner, view.dtype
+    if library == "torch":
+        return tensor_view(sys.modules["torch"].empty(shape, dtype=owner.dtype, device=owner.device))
+    if library == "numpy" and view.convert is None:
+        return view_of(np.empty(shape, numpy_dtype(dtype)))
+    shape = tuple(shape)
+    if view.device is None:
+        memory = aligned_bytes(math.prod(shape) * dtype.itemsize)  # JAX copies what is less aligned
+        result = view_of(np.ndarray(shape, numpy_dtype(dtype), memory))
+    elif view.immutable:
+        result = gpu.allocate(shape, dtype.storage, view.device)
+        result.dtype = dtype
+    else:
+        result = gpu.allocate(shape, numpy_dtype(dtype), view.device)
+    result.convert = view.convert or _converter(view)
+    return result
+
+
+def _converter(view: View) -> Callable[[Any], object] | None:
+    owner = view.owner
+    if view.library == "jax":
+        (place,) = owner.devices()
+        return functools.partial(to_jax, dtype=owner.dtype, place=place)
+    if view.library == "dlpack" and hasattr(owner, "__array_namespace__"):
+        return owner.__array_namespace__().from_dlpack  # type: ignore[no-any-return]
+    if isinstance(owner, memoryview):
+        return memoryview
+    if isinstance(owner, array.array):
+        return functools.partial(_to_sequence, functools.partial(to_typed_array, owner.typecode))
+    if isinstance(owner, (bytes, bytearray)):
+        return functools.partial(_to_sequence, bytes if isinstance(owner, bytes) else bytearray)
+    return None
+
+
+def _to_sequence(make: Callable[[Any], object], result: Array) -> object:
+    """Python's own buffers have one axis, so a result with more stays a NumPy array."""
+    return make(result.view(np.uint8).data) if result.ndim == 1 else result
+
+
+def to_typed_array(typecode: str, data: memoryview) -> array.array[Any]:
+    result: array.array[Any] = array.array(typecode)
+    result.frombytes(data)
+    return result
+
+
+def to_jax(result: Any, dtype: np.dtype[Any], place: object = None) -> object:
+    """A JAX array with the bits of a NumPy or CuPy array, sharing its memory where JAX can."""
+    jax = importlib.import_module("jax")
+    # JAX would silently narrow 64-bit types unless they are switched on.
+    narrows = jax.dtypes.canonicalize_dtype(dtype) != dtype
+    with jax.enable_x64(True) if narrows else contextlib.nullcontext():
+        if isinstance(result, np.ndarray):
+            return jax.device_put(result, place or jax.local_devices(backend="cpu")[0], may_alias=True)
+        return gpu.to_jax(jax, result, dtype)
+
+
+def finish(view: View) -> Any:
+    """The array that the caller gets, once `view` has been written."""
+    if view.library == "torch":
+        mark_written(view.owner)
+    elif view.convert is not None:
+        return view.convert(view.owner)
+    return view.owner
+
+
+def split_rows(view: View, rows: Sequence[int]) -> list[Any]:
+    """Finish a view from `new_like` as consecutive slices of its first axis."""
+    bounds = itertools.pairwise(itertools.accumulate(rows, initial=0))
+    parts = [view.owner[start:stop] for start, stop in bounds]
+    return parts if view.convert is None else [view.convert(part) for part in parts]
