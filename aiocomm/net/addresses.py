@@ -60,6 +60,10 @@ def _literal(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     return getattr(ip, "ipv4_mapped", None) or ip
 
 
+def is_ip(host: str) -> bool:
+    return _literal(host) is not None
+
+
 def is_loopback(ip: str) -> bool:
     literal = _literal(ip)
     return literal is not None and literal.is_loopback
@@ -73,7 +77,7 @@ def is_wildcard(ip: str) -> bool:
 async def resolve(host: str) -> list[str]:
     """The IP addresses of `host`, IPv4 first. Cancelling abandons the look-up."""
     host = bare_host(host)
-    if _literal(host) is not None:
+    if is_ip(host):
         return [host]
     try:
         found = await asyncio.get_running_loop().getaddrinfo(host, 0, type=socket.SOCK_STREAM)

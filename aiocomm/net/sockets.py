@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import errno
 import logging
+import math
 import os
 import resource
 import select
@@ -31,16 +32,27 @@ class AddressNotLocalError(RendezvousError):
     """The address is not one of this host's."""
 
 
+def descriptor_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def raise_descriptor_limit() -> bool:
+    """Double this process's limit, as far as it may. False if it was at the ceiling."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft >= hard:
+        return False
+    log.debug("raising the limit of %d file descriptors", soft)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2 * soft + 64), hard))
+    return True
+
+
 def make_room(error: OSError) -> None:
     """Raise the descriptor limit after `error`, so that the call can be retried, or say why not."""
     if error.errno not in (errno.EMFILE, errno.ENFILE):
         raise error
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if error.errno == errno.ENFILE or soft >= hard:
-        remedy = "fs.file-max" if error.errno == errno.ENFILE else f"`ulimit -n`, now {soft}"
+    if error.errno == errno.ENFILE or not raise_descriptor_limit():
+        remedy = "fs.file-max" if error.errno == errno.ENFILE else f"`ulimit -n`, now {descriptor_limit()}"
         raise RendezvousError(f"too few file descriptors ({error.strerror}): raise {remedy}") from error
-    log.debug("out of file descriptors: raising the limit from %d", soft)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2 * soft + 64), hard))
 
 
 def new_socket(family: int) -> socket.socket:
@@ -105,7 +117,7 @@ def listen(ip: str, port: int = 0) -> socket.socket:
     return sock
 
 
-async def dial(ip: str, port: int, *, bulk: bool = True) -> socket.socket:
+async def dial(ip: str, port: int, *, bulk: bool = True, timeout: float = math.inf) -> socket.socket:
     """Connect once, or raise OSError. Cancelling closes the socket."""
     family, endpoint = _endpoint(ip, port)
     sock = new_socket(family)
@@ -115,8 +127,8 @@ async def dial(ip: str, port: int, *, bulk: bool = True) -> socket.socket:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         code = sock.connect_ex(endpoint)
         if code == errno.EINPROGRESS:
-            await _writable(sock)
-            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            settled = await ready(sock, writing=True, timeout=timeout)
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) if settled else errno.ETIMEDOUT
         # Dialling a free local port can draw that very port as the source, and reach itself.
         if not code and sock.getsockname()[:2] == sock.getpeername()[:2]:
             code = errno.ECONNREFUSED
@@ -128,16 +140,30 @@ async def dial(ip: str, port: int, *, bulk: bool = True) -> socket.socket:
     return sock
 
 
-async def _writable(sock: socket.socket) -> None:
-    # Within a host the connection is made by now, which saves a turn of the loop.
+async def ready(sock: socket.socket, *, writing: bool = False, timeout: float = math.inf) -> bool:
+    """Wait until `sock` can be read, or written; False if it still cannot after `timeout`.
+
+    Cancelling leaves the socket as it was.
+    """
     poller = select.poll()
-    poller.register(sock, select.POLLOUT)
+    poller.register(sock, select.POLLOUT if writing else select.POLLIN)
     if poller.poll(0):
-        return
+        return True
     loop = asyncio.get_running_loop()
-    ready = asyncio.Event()
-    loop.add_writer(sock.fileno(), ready.set)
+    woken = loop.create_future()
+
+    def wake() -> None:
+        if not woken.done():
+            woken.set_result(None)
+
+    descriptor = sock.fileno()
+    (loop.add_writer if writing else loop.add_reader)(descriptor, wake)
+    timer = None if timeout == math.inf else loop.call_later(timeout, wake)
     try:
-        await ready.wait()
+        await woken
     finally:
-        loop.remove_writer(sock.fileno())
+        (loop.remove_writer if writing else loop.remove_reader)(descriptor)
+        if timer is not None:
+            timer.cancel()
+    # Asking the kernel is right even if our own loop was late and the timer came first.
+    return bool(poller.poll(0))

@@ -1,0 +1,183 @@
+"""Reaching a store's server: the retries, the greeting, and naming what is wrong."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+import random
+import socket
+import time
+from dataclasses import dataclass
+
+from aiocomm import net
+from aiocomm.errors import CommTimeoutError, RendezvousError
+from aiocomm.store import wire
+from aiocomm.store.base import LAST_LOOK, pauses, within
+from aiocomm.store.connection import Connection
+from aiocomm.store.errors import NoStoreError
+from aiocomm.store.guest import PURPOSE
+
+log = logging.getLogger("aiocomm.store")
+
+#: A listener that stays silent, or keeps hanging up, for this long is not a store.
+PATIENCE = 5.0
+#: An address that drops our packets must not keep us from the host's other addresses.
+_DIAL_SECONDS = 4.0
+_NAME_PATIENCE = 30.0
+_jitter = random.SystemRandom()  # Ranks often seed `random` alike, and we must not draw from theirs.
+
+
+class _HungUp(ConnectionError):
+    pass
+
+
+@dataclass(repr=False)
+class Route:
+    """How to reach one server. After the first connection it keeps to the address that answered."""
+
+    address: net.Address
+    token: str
+    allow_tokenless: bool
+    ip: str | None = None
+    local_ip: str = ""
+    authenticated: bool = False
+
+    async def connect(self, timeout: float, *, retry: bool) -> Connection:
+        deadline = time.monotonic() + max(timeout, LAST_LOOK)
+        hanging_up_since = math.inf
+        backoff = pauses(0.002, 0.25)
+        problem: OSError
+        ips: list[str] = []
+        while True:
+            try:
+                ips = ips or await self._resolve(deadline, retry)
+                return await self._attempt(ips, deadline)
+            except _HungUp as error:
+                # A store does this too while it is closing, or is swamped by strangers.
+                problem, hanging_up_since = error, min(hanging_up_since, time.monotonic())
+                if time.monotonic() - hanging_up_since > min(PATIENCE, timeout / 2):
+                    raise self._not_a_store("it hangs up on our greeting") from None
+            except OSError as error:
+                hanging_up_since = math.inf
+                problem = error
+                if not retry:
+                    raise NoStoreError(f"no store answers at {self.address}: {problem}") from None
+            left = deadline - time.monotonic()
+            if left <= 0:
+                raise CommTimeoutError(
+                    f"no store answered at {self.address} in {timeout:g} s ({problem}). Check that its host "
+                    "has started, and that the name does not resolve to loopback there"
+                )
+            await asyncio.sleep(min(next(backoff) * _jitter.uniform(0.5, 1), left))
+
+    async def _attempt(self, ips: list[str], deadline: float) -> Connection:
+        problem: OSError = TimeoutError("no answer")
+        for ip in ips:
+            log.debug("connecting to the store at %s (%s)", self.address, ip)
+            try:
+                limit = min(_DIAL_SECONDS, max(deadline - time.monotonic(), LAST_LOOK))
+                sock = await net.dial(ip, self.address.port, bulk=False, timeout=limit)
+            except OSError as error:
+                log.debug("the store at %s (%s) did not answer: %s", self.address, ip, error)
+                problem = error
+                continue
+            try:
+                numbered = await self._greet(sock, deadline)
+                self.ip, self.local_ip = ip, sock.getsockname()[0]
+                return Connection(sock, self.address, numbered)
+            except BaseException:
+                sock.close()
+                raise
+        raise problem
+
+    async def _resolve(self, deadline: float, retry: bool) -> list[str]:
+        if self.ip or net.is_ip(self.address.host):
+            return [self.ip or self.address.host]
+        # A cluster's name service often learns of a host only as that host starts.
+        give_up = min(deadline, time.monotonic() + _NAME_PATIENCE * retry)
+        while True:
+            try:
+                async with within(max(deadline - time.monotonic(), LAST_LOOK)):
+                    return await net.resolve(self.address.host)
+            except RendezvousError as error:
+                log.debug("%s", error)
+                if time.monotonic() + LAST_LOOK > give_up:
+                    raise
+            await asyncio.sleep(LAST_LOOK)
+
+    async def _greet(self, sock: socket.socket, deadline: float) -> bool:
+        """Whether the server numbers its replies."""
+        # torch's server needs the first five bytes in one piece.
+        verdict = await self._exchange(sock, wire.VALIDATE + wire.PING + wire.HELLO, 4, deadline)
+        if verdict == wire.CHALLENGE:
+            await self._prove_token(sock, deadline)
+        elif verdict == wire.WRONG_VERSION:
+            raise RendezvousError(
+                f"the store at {self.address} speaks another protocol version: "
+                "install the same version of aiocomm on every host"
+            )
+        elif verdict == wire.NO_DESCRIPTORS:
+            raise RendezvousError(
+                f"the store at {self.address} has too few file descriptors for another client: "
+                "raise `ulimit -n` on its host"
+            )
+        elif verdict not in (wire.NUMBERED, wire.HELLO):
+            raise self._not_a_store(f"its answer begins {verdict!r}")
+        elif self.token and not self.allow_tokenless:
+            raise net.AuthenticationError(
+                f"the store at {self.address} has no token, but we have one, so it may not be our job's: "
+                "give every process the same AIOCOMM_TOKEN, or none"
+            )
+        self.authenticated = verdict == wire.CHALLENGE
+        return verdict != wire.HELLO
+
+    async def _prove_token(self, sock: socket.socket, deadline: float) -> None:
+        if not self.token:
+            raise net.AuthenticationError(
+                f"the store at {self.address} requires a token: set AIOCOMM_TOKEN, or pass token=, "
+                "to the one that its host has"
+            )
+        responder = net.Responder(os.fsencode(self.token), PURPOSE)
+        answer = responder.answer(await self._exchange(sock, b"", net.CHALLENGE_SIZE, deadline))
+        with contextlib.suppress(net.AuthenticationError):
+            if await self._exchange(sock, answer, 4, deadline) == wire.NUMBERED:
+                responder.verify(await self._exchange(sock, b"", net.CONFIRMATION_SIZE, deadline))
+                return
+        raise net.AuthenticationError(
+            f"wrong token for the store at {self.address}: give every process the same AIOCOMM_TOKEN, "
+            "and check that no other job uses this port"
+        )
+
+    async def _exchange(self, sock: socket.socket, message: bytes, size: int, deadline: float) -> bytes:
+        # A server that has answered before is a store, however long it now takes.
+        patience = math.inf if self.ip else PATIENCE
+        give_up = time.monotonic() + min(patience, max(deadline - time.monotonic(), LAST_LOOK))
+        reply = b""
+        # A refusal may be waiting to be read even if this fails. So little always fits.
+        with contextlib.suppress(OSError):
+            if message:
+                sock.send(message, socket.MSG_NOSIGNAL)
+        while len(reply) < size:
+            if not await net.ready(sock, timeout=give_up - time.monotonic()):
+                if self.ip:
+                    raise TimeoutError("no answer to our greeting")
+                raise self._not_a_store(
+                    "it accepts connections and stays silent, as a frozen store would too"
+                )
+            try:
+                data = sock.recv(size - len(reply))
+            except ConnectionError:
+                data = b""
+            if not data:
+                raise _HungUp("it hung up")
+            reply += data
+        return reply
+
+    def _not_a_store(self, evidence: str) -> RendezvousError:
+        return RendezvousError(
+            f"something else, not a store, is listening at {self.address} ({evidence}): "
+            "the port is in use, so choose another"
+        )

@@ -1,0 +1,116 @@
+"""A store kept in an etcd cluster. It needs the `etcd` extra."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import importlib.util
+import warnings
+from typing import TYPE_CHECKING, Any, Self
+
+from aiocomm.errors import CommTimeoutError
+from aiocomm.runtime import forking, monitor
+from aiocomm.store.arguments import Timeout, checked_address
+from aiocomm.store.base import DEFAULT_TIMEOUT, Store, within
+from aiocomm.store.wire import Op
+
+if TYPE_CHECKING:
+    from aiocomm.store.etcd_table import EtcdTable
+
+
+class EtcdStore(Store):
+    """The keys under `namespace` in the etcd at `host` and `port`. Any loop or thread may use it.
+
+    It connects on first use, and waits until its timeout for etcd to come up.
+    """
+
+    _table: EtcdTable | None = None
+
+    def __init__(
+        self,
+        host: str = "127.0.0.1",
+        port: int = 2379,
+        *,
+        namespace: str = "/aiocomm",
+        timeout: Timeout = DEFAULT_TIMEOUT,
+    ) -> None:
+        if importlib.util.find_spec("aetcd") is None:
+            raise ImportError("EtcdStore needs an extra: pip install 'aiocomm[etcd]'")
+        super().__init__(timeout)
+        self._address = checked_address(host, port)
+        self.host, self.port = self._address
+        self.namespace = namespace
+        self.url = f"etcd://{self._address}"
+        self._pid = forking.pid
+        self._calls: set[asyncio.Task[Any]] = set()
+
+    @classmethod
+    async def connect(
+        cls, host: str, port: int, *, namespace: str = "/aiocomm", timeout: Timeout = DEFAULT_TIMEOUT
+    ) -> Self:
+        """A store whose etcd has answered. Cancelling leaves nothing open."""
+        store = cls(host, port, namespace=namespace, timeout=timeout)
+        try:
+            await store.check([""])
+        except BaseException as error:
+            store.close_now()
+            if isinstance(error, CommTimeoutError):
+                raise CommTimeoutError(
+                    f"no etcd answered at {store._address} in {store.timeout:g} s"
+                ) from None
+            raise
+        return store
+
+    async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
+        if self._pid != forking.pid:
+            raise RuntimeError("an EtcdStore cannot be used in a forked child: start it with spawn instead")
+        # gRPC's asyncio layer is only reliable when one loop has it to itself.
+        async with within(timeout):
+            return await monitor.run(self._execute_on_monitor(op, fields, number))
+
+    async def _execute_on_monitor(self, op: Op, fields: list[bytes], number: int) -> Any:
+        if self._table is None:
+            # Importing gRPC would hold up the monitor for a tenth of a second.
+            module = await asyncio.to_thread(importlib.import_module, "aiocomm.store.etcd_table")
+            if self._table is None and not self._closed:
+                self._table = module.EtcdTable(self._address, self.namespace.encode())
+        if self._closed or self._table is None:
+            raise self._closed_error()
+        call = asyncio.create_task(self._table.execute(op, fields, number))
+        self._calls.add(call)
+        try:
+            return await call
+        except asyncio.CancelledError:
+            if self._closed:
+                raise self._closed_error() from None
+            raise
+        finally:
+            self._calls.discard(call)
+
+    async def clone(self) -> Self:
+        """Another client of the same etcd. It does not wait."""
+        twin = self._twin()
+        twin._table, twin._calls = None, set()
+        return twin
+
+    async def close(self) -> None:
+        """Fail the calls under way and disconnect. Repeatable. Cancelling still closes."""
+        await super().close()
+        if self._pid == forking.pid:
+            await asyncio.shield(monitor.run(self._disconnect()))
+
+    def close_now(self) -> None:
+        super().close_now()
+        if self._pid == forking.pid:
+            monitor.submit(self._disconnect())
+
+    async def _disconnect(self) -> None:
+        for call in self._calls:
+            call.cancel()
+        if self._table is not None:
+            await self._table.close()
+
+    def __del__(self) -> None:
+        if self._table is not None and not self._closed and self._pid == forking.pid:
+            self.close_now()
+            warnings.warn(f"unclosed {self!r}", ResourceWarning, stacklevel=1, source=self)
