@@ -1,0 +1,32 @@
+"""The flight recorder, snapshots of it, and the verdict on whose fault a failure is."""
+
+from aiocomm.diagnostics.cause import Cause, CauseKind, Subject
+from aiocomm.diagnostics.evidence import Absence, Place, Snapshot
+from aiocomm.diagnostics.judging import judge
+from aiocomm.diagnostics.recorder import Entry, Recorder, Signature
+from aiocomm.diagnostics.report import Report, error_for
+from aiocomm.diagnostics.saved import Survey, history_to_save, load_report, save_report
+from aiocomm.diagnostics.snapshot import take_snapshot
+from aiocomm.diagnostics.text import name_ranks, printable
+
+__all__ = [
+    "Absence",
+    "Cause",
+    "CauseKind",
+    "Entry",
+    "Place",
+    "Recorder",
+    "Report",
+    "Signature",
+    "Snapshot",
+    "Subject",
+    "Survey",
+    "error_for",
+    "history_to_save",
+    "judge",
+    "load_report",
+    "name_ranks",
+    "printable",
+    "save_report",
+    "take_snapshot",
+]

@@ -1,0 +1,127 @@
+"""Looks at a user's event loop from the monitor thread: is it blocked, and where is the user's code?"""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Collection, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from aiocomm.diagnostics.evidence import Frame, Loop, Task
+from aiocomm.diagnostics.recorder import Recorder
+from aiocomm.diagnostics.text import printable
+from aiocomm.runtime import monitor
+
+#: A turn of the loop that has lasted this many seconds counts as blocked.
+_LONG_TURN = 0.05
+_PING_TIMEOUT = 0.02
+_MOST_FRAMES = 8
+_MOST_TASKS = 8
+_MOST_TASKS_INSPECTED = 256
+
+_LOOP_PACKAGES = {"asyncio", "uvloop", "selectors"}
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_OCCUPATIONS = ("sleep", "to_thread", "StreamReader.", "StreamWriter.", "Process.")
+
+
+def frame_at(code: CodeType, line: int | None) -> Frame:
+    return Frame(printable(code.co_filename[-200:]), line or 0, printable(code.co_name, 100))
+
+
+async def inspect_loop(recorder: Recorder, issuers: Collection[str]) -> Loop:
+    """The state of the recorder's loop. Tasks named in `issuers` come first. Cancelling is harmless."""
+    loop, thread = recorder.loop, recorder.thread_id
+    if not loop.is_running():
+        return Loop("stopped", stack=_users_stack(_frames_of(thread)))
+    tasks = _tasks(loop, issuers) or _main_thread(thread)
+    plainly_blocked = asyncio.current_task(loop) is not None and _turn_age(loop, thread) > _LONG_TURN
+    if plainly_blocked or not await _answers(loop):
+        age, frames = _turn_age(loop, thread), _frames_of(thread)
+        # A loop that is merely short of a core is still in its own code, with a stale clock.
+        if age > _LONG_TURN and frames and _package(frames[0]) not in _LOOP_PACKAGES:
+            return Loop("blocked", age, _users_stack(frames))
+    return Loop(tasks=tasks)
+
+
+async def _answers(loop: asyncio.AbstractEventLoop) -> bool:
+    here = asyncio.get_running_loop()
+    answer = here.create_future()
+    monitor.notify(loop, monitor.notify, here, answer.set_result, None)
+    await asyncio.wait([answer], timeout=_PING_TIMEOUT)
+    return answer.done()
+
+
+def _turn_age(loop: asyncio.AbstractEventLoop, thread: int) -> float:
+    """Seconds since the loop's turn began. Both loops note that anyway, so no heartbeat is needed."""
+    began = loop.time()  # uvloop reads its clock once in each turn
+    if isinstance(loop, asyncio.BaseEventLoop):
+        for frame in _frames_of(thread):
+            if frame.f_code.co_name == "_run_once":
+                began = frame.f_locals.get("end_time", began)
+                break
+    return time.monotonic() - began
+
+
+def _frames_of(thread: int | None) -> list[FrameType]:
+    frames = []
+    frame = sys._current_frames().get(thread or 0)
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_library(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return file.startswith((_STANDARD_LIBRARY, "<frozen")) or "-packages" + os.sep in file
+
+
+def _users_stack(frames: list[FrameType]) -> tuple[Frame, ...]:
+    """The user's own frames inside the loop, innermost first; failing those, the libraries'."""
+    inside = itertools.takewhile(lambda frame: frame.f_code is not asyncio.Runner.run.__code__, frames)
+    foreign = [frame for frame in inside if _package(frame) not in {"aiocomm", *_LOOP_PACKAGES}]
+    chosen = [frame for frame in foreign if not _is_library(frame)] or foreign
+    return tuple(frame_at(frame.f_code, frame.f_lineno) for frame in chosen[:_MOST_FRAMES])
+
+
+def _awaiting(coroutine: Any) -> Iterator[FrameType]:
+    """The frames of a suspended coroutine and of all that it awaits, outermost first."""
+    while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
+        yield frame
+        coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
+
+
+def _tasks(loop: asyncio.AbstractEventLoop, issuers: Collection[str]) -> tuple[Task, ...]:
+    coroutines = [task.get_coro() for task in asyncio.all_tasks(loop)]
+    named = [(getattr(coroutine, "__qualname__", ""), coroutine) for coroutine in coroutines]
+    named.sort(key=lambda pair: (pair[0] not in issuers, pair[0]))
+    tasks: dict[Task, None] = {}
+    for name, coroutine in named[:_MOST_TASKS_INSPECTED]:
+        frames = list(_awaiting(coroutine))[::-1]
+        if stack := _users_stack(frames):
+            callee = frames[0].f_code.co_qualname
+            occupied = _package(frames[0]) == "asyncio" and callee.startswith(_OCCUPATIONS)
+            tasks[Task(printable(name, 100), stack, occupied)] = None
+    return tuple(tasks)[:_MOST_TASKS]
+
+
+def _main_thread(loop_thread: int) -> tuple[Task, ...]:
+    main = threading.main_thread().ident
+    frames = [] if main == loop_thread else _frames_of(main)
+    if not (stack := _users_stack(frames)):
+        return ()
+    on_future = any(
+        _package(frame) == "aiocomm" or frame.f_code is concurrent.futures.Future.result.__code__
+        for frame in frames[:4]
+    )
+    return (Task("main thread", stack, occupied=not on_future, thread=True),)
