@@ -59,13 +59,27 @@ async def _answers(loop: asyncio.AbstractEventLoop) -> bool:
 
 def _turn_age(loop: asyncio.AbstractEventLoop, thread: int) -> float:
     """Seconds since the loop's turn began. Both loops note that anyway, so no heartbeat is needed."""
-    began = loop.time()  # uvloop reads its clock once in each turn
-    if isinstance(loop, asyncio.BaseEventLoop):
-        for frame in _frames_of(thread):
-            if frame.f_code.co_name == "_run_once":
-                began = frame.f_locals.get("end_time", began)
-                break
-    return time.monotonic() - began
+    import uvloop
+
+    if isinstance(loop, uvloop.Loop):
+        return time.monotonic() - _libuv_time(loop)
+    for frame in _frames_of(thread):
+        if frame.f_code.co_name == "_run_once" and (began := frame.f_locals.get("end_time")):
+            return time.monotonic() - float(began)
+    return 0.0
+
+
+def _libuv_time(loop: asyncio.AbstractEventLoop) -> float:
+    """libuv's cached clock, which `loop.time()` would refresh."""
+    import ctypes
+
+    binding: Any = sys.modules["uvloop.loop"]
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    # PYFUNCTYPE keeps the GIL, which a loop blocked in Python code would be slow to give back.
+    uv_now = ctypes.PYFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p)(("uv_now", ctypes.PyDLL(binding.__file__)))
+    return float(uv_now(unwrap(binding.libuv_get_loop_t_ptr(loop), None))) / 1000
 
 
 def _frames_of(thread: int | None) -> list[FrameType]:
