@@ -8,9 +8,8 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Category: TypeAlias = Literal["bool", "int", "uint", "float", "complex", "opaque"]
 
 
@@ -71,7 +70,8 @@ def dtype_of(dtype: np.dtype[Any]) -> DType:
 def extension_dtype(name: str) -> np.dtype[Any]:
     """NumPy's dtype for a type that it lacks, such as bfloat16."""
     try:
-        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+        scalar: type[np.generic] = getattr(importlib.import_module("ml_dtypes"), name)
+        return np.dtype(scalar)
     except (ImportError, AttributeError):
         raise TypeError(f"NumPy arrays of {name!r} need ml_dtypes: pip install -U ml_dtypes") from None
 

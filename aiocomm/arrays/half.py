@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from aiocomm.arrays.dtypes import Array
-from aiocomm.arrays.view import array_at
+from aiocomm.arrays.view import aligned_bytes, array_at, host_address
 
 #: torch's grain size: up to this many elements it stays on the calling thread, so that its pool never
 #: spins on a core that a peer rank needs. The scratch for a block also stays in cache.
@@ -30,8 +30,7 @@ _SUBNORMAL = 5e-324
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        self.a, self.b = np.empty((2, BLOCK), _F32)
-        self.x, self.y = np.empty((2, BLOCK), _U32)
+        self.a, self.b, self.x, self.y = (aligned_bytes(4 * BLOCK).view(t) for t in (_F32, _F32, _U32, _U32))
 
 
 _scratch = _Scratch()
@@ -45,7 +44,7 @@ def _loaded_torch() -> Any:
 
 def _tensor(torch: Any, block: Array, dtype: object) -> Any:
     if not block.flags.writeable:  # torch warns of these, though it only reads them here
-        block = array_at(block.ctypes.data, block.shape, block.strides, block.dtype, block)
+        block = array_at(host_address(block), block.shape, block.strides, block.dtype, block)
     return torch.frombuffer(block, dtype=dtype)
 
 
@@ -62,7 +61,8 @@ def _blocks(*arrays: Array) -> Iterator[list[Array]]:
 
 def _exceeds(bits: Array, magnitude: int) -> bool:
     """Whether any element's magnitude bits are above these."""
-    return bool(_largest(bits.view(_I16)) > magnitude or _largest(bits) > 0x8000 | magnitude)
+    signed = bits.view(_I16)  # argmax starts up faster than max
+    return bool(signed.item(signed.argmax()) > magnitude or bits.item(bits.argmax()) > 0x8000 | magnitude)
 
 
 class Format:

@@ -52,7 +52,8 @@ class Kernel(msgspec.Struct, frozen=True):
     #: `(source, target)`, from the storage type to `dtype` and back; None where they are the same.
     widen: Callable[[Array, Array], None] | None = None
     narrow: Callable[[Array, Array], None] | None = None
-    #: Whether two ranks that combine the same operands in the same order get the same bits.
+    #: Whether two ranks that combine the same operands in the same order get the same bits. For a
+    #: single element, that needs an `out` apart from both: in place, NumPy may keep the other one's NaN.
     reproducible: bool = True
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -81,25 +81,26 @@ def check_output(view: View) -> None:
             f"the output {view} overlaps itself (a broadcast or expanded view?), so it cannot hold a result: "
             "pass a copy"
         )
-    host = view.host
-    if view.immutable or (view.readonly if host is None else not host.flags.writeable):
+    if view.readonly or view.immutable:
         raise ValueError(f"the output {view} is read-only: pass a writable array, such as a copy")
-
-
-def owns_memory(views: Iterable[View]) -> bool:
-    """Whether all are NumPy arrays with an allocation of their own, so that distinct ones share nothing."""
-    return all([view.host is view.owner and view.owner.flags.owndata for view in views])  # noqa: C419
 
 
 def check_outputs(views: Sequence[View]) -> None:
     """`check_output` on each, and raise ValueError if any two overlap."""
-    for view in views:
-        host = view.host
-        if host is None or not view.plain or not host.flags.writeable:
-            check_output(view)
-    if len(views) < 2 or (owns_memory(views) and len({id(view.host) for view in views}) == len(views)):
+    unusual = [view for view in views if not view.plain or view.readonly or view.immutable]
+    for view in unusual:
+        check_output(view)
+    if len(views) < 2:
         return
-    for count, (i, j) in enumerate(_suspects(views)):
+    starts = np.array([view.pointer or address(view) for view in views], np.int64)
+    ends = starts + np.array([view.nbytes for view in views], np.int64)
+    for index, view in enumerate(views if unusual else ()):
+        if not view.plain:
+            low, high = reach(view.shape, strides_of(view), view.dtype.itemsize)
+            starts[index], ends[index] = view.pointer + low, view.pointer + high
+    if (np.sort(ends)[:-1] <= np.sort(starts)[1:]).all():
+        return
+    for count, (i, j) in enumerate(_suspects(views, starts, ends)):
         if count > _MAX_PAIRS:
             raise ValueError("the outputs interleave too intricately to rule out an overlap: pass copies")
         if overlaps(views[i], views[j]):
@@ -109,17 +110,11 @@ def check_outputs(views: Sequence[View]) -> None:
             )
 
 
-def _suspects(views: Sequence[View]) -> Iterator[tuple[int, int]]:
-    """Pairs of indices that include every pair that overlaps."""
-    starts = np.array([view.pointer or address(view) for view in views], np.int64)
-    ends = starts + [view.nbytes for view in views]
-    for index in [index for index, view in enumerate(views) if not view.plain]:
-        view = views[index]
-        low, high = reach(view.shape, strides_of(view), view.dtype.itemsize)
-        starts[index], ends[index] = view.pointer + low, view.pointer + high
+def _suspects(views: Sequence[View], starts: Array, ends: Array) -> Iterator[tuple[int, int]]:
+    """Pairs of indices that include every pair that overlaps, given each view's range of addresses."""
     order = np.flatnonzero(ends > starts)
     order = order[np.argsort(starts[order])]
-    # A cluster is a run of views whose ranges chain together. Almost always, each is alone.
+    # A cluster is a run of views whose ranges chain together.
     apart = np.maximum.accumulate(ends[order])[:-1] <= starts[order][1:]
     edges = np.concatenate(([0], np.flatnonzero(apart) + 1, [len(order)]))
     for cluster in np.flatnonzero(np.diff(edges) > 1):

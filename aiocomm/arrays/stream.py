@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import msgspec
 import numpy as np
 from numpy import frombuffer
 
+from aiocomm.arrays.batch import Batch
 from aiocomm.arrays.dtypes import UINT8, Array
 from aiocomm.arrays.strided import pack, unpack
 from aiocomm.arrays.view import View
@@ -90,6 +90,7 @@ class _Joined(Stream):
     _starts: list[int]
     #: The indices of the large arrays.
     _large: list[int]
+    _batch: Batch
 
     def _locate(self, lo: int, hi: int) -> tuple[int, int]:
         """The indices of the first and last arrays that a range touches."""
@@ -104,13 +105,12 @@ class _Joined(Stream):
         start = self._starts[first]
         if first == last:
             return self._part(first).read(lo - start, hi - start)
-        parts: list[Any] = [self._part(first).read(lo - start, self._views[first].nbytes)]
-        parts += [
-            view.host if view.plain else stream_of((view,)).read(0, view.nbytes)
-            for view in self._views[first + 1 : last]
-        ]
-        parts.append(self._part(last).read(0, hi - self._starts[last]))
-        return frombuffer(bytearray().join(parts), _BYTE)
+        head, tail = self._starts[first + 1] - lo, self._starts[last] - lo
+        packed = np.empty(hi - lo, _BYTE)
+        packed[:head] = self._part(first).read(lo - start, self._views[first].nbytes)
+        self._batch.pack(slice(first + 1, last), packed[head:tail])
+        packed[tail:] = self._part(last).read(0, hi - lo - tail)
+        return packed
 
     def window(self, lo: int, hi: int) -> Array | None:
         first, last = self._locate(lo, hi)
@@ -125,14 +125,7 @@ class _Joined(Stream):
             return
         head, tail = self._starts[first + 1] - lo, self._starts[last] - lo
         self._part(first).write(lo - start, self._views[first].nbytes, data[:head])
-        # `readinto` fills an array of any shape and dtype, several times faster than NumPy assigns one.
-        middle: Any = io.BytesIO(data[head:tail].data)
-        fill = middle.readinto
-        for view in self._views[first + 1 : last]:
-            if view.plain:
-                fill(view.host)
-            else:
-                unpack(view, 0, frombuffer(middle.read(view.nbytes), _BYTE))
+        self._batch.unpack(slice(first + 1, last), data[head:tail])
         self._part(last).write(0, hi - lo - tail, data[tail:])
 
     def cut(self, lo: int, limit: int) -> int:
@@ -164,4 +157,4 @@ def stream_of(views: Sequence[View]) -> Stream:
     sizes = [view.nbytes for view in filled]
     starts = list(itertools.accumulate(sizes, initial=0))
     large = [index for index, size in enumerate(sizes) if size >= LARGE] if max(sizes) >= LARGE else []
-    return _Joined(starts[-1], 1, None, filled, starts, large)
+    return _Joined(starts[-1], 1, None, filled, starts, large, Batch(filled, sizes))

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from aiocomm.arrays.dtypes import BFLOAT16, Array
 from aiocomm.arrays.view import View
+
+_SHORT_AXIS = 4
+_CACHE_LINE = 64
+_ALIASING_STRIDE = 2048
 
 
 def _boxes(array: Array, start: int, stop: int) -> Iterator[Array]:
@@ -40,6 +45,27 @@ def _pairs(view: View, start: int, packed: Array) -> Iterator[tuple[Array, Array
         offset += box.nbytes
 
 
+def _thrashes(box: Array) -> bool:
+    """Whether reading in logical order would evict each cache line before the rest of it is used.
+
+    That befalls a transposed matrix whose rows are a power of two apart. Reading it in memory order
+    first, and transposing the compact copy, is several times faster.
+    """
+    if box.ndim < 2 or box.strides[-1] == 0 or box.strides[-1] % _ALIASING_STRIDE:
+        return False
+    return box.shape[-1] > _SHORT_AXIS and min(map(abs, box.strides)) < _CACHE_LINE
+
+
+def _copy(target: Array, source: Array) -> None:
+    rows, columns = (0, 0, *target.shape)[-2:]
+    if rows > 64 and columns <= _SHORT_AXIS and target.size > 1024 and target.strides[-1] == target.itemsize:
+        # NumPy would start an inner loop for every few elements.
+        for column in range(columns):
+            target[..., column] = source[..., column]
+    else:
+        target[...] = source
+
+
 def _toggle_lazy_bits(view: View, packed: Array) -> None:
     values = packed.view(view.dtype.storage)
     if view.conjugate:
@@ -53,7 +79,7 @@ def _toggle_lazy_bits(view: View, packed: Array) -> None:
 def pack(view: View, start: int, packed: Array) -> None:
     """Fill the bytes `packed` with whole elements, from element `start` on."""
     for box, part in _pairs(view, start, packed):
-        part[...] = box
+        _copy(part, box.copy("K") if _thrashes(box) else box)
     if view.conjugate or view.negative:
         _toggle_lazy_bits(view, packed)
 
@@ -64,4 +90,26 @@ def unpack(view: View, start: int, packed: Array) -> None:
         packed = packed.copy()
         _toggle_lazy_bits(view, packed)
     for box, part in _pairs(view, start, packed):
-        box[...] = part
+        _copy(box, part)
+
+
+def _is_direct(view: View, host: Any) -> bool:
+    return host.dtype == view.dtype.storage and not (view.conjugate or view.negative)
+
+
+def pack_all(view: View) -> bytes | memoryview:
+    """All of a small array's bytes, with little overhead."""
+    host: Any = view.host
+    if _is_direct(view, host):
+        return host.tobytes()  # type: ignore[no-any-return]
+    packed = np.empty(view.nbytes, np.uint8)
+    pack(view, 0, packed)
+    return packed.data
+
+
+def unpack_all(view: View, packed: Array) -> None:
+    host: Any = view.host
+    if _is_direct(view, host):
+        host[...] = np.ndarray(view.shape, host.dtype, packed)
+    else:
+        unpack(view, 0, packed)

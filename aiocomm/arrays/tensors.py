@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import sys
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 from numpy import ndarray
 
 from aiocomm.arrays import device
-from aiocomm.arrays.dtypes import DType, dtype_named
-from aiocomm.arrays.view import Memory, View, array_at
+from aiocomm.arrays.dtypes import Array, DType, dtype_named
+from aiocomm.arrays.view import Memory, View, array_at, dense_strides
 
+_MANY = 16
 _dtypes: dict[object, DType] = {}
 _memory_at = Memory.from_address
 
@@ -65,6 +69,62 @@ def tensor_view(tensor: Any) -> View:
             raise ValueError(f"pass x.resolve_conj().resolve_neg() for a lazy view of {dtype.name}")
         view.conjugate, view.negative, view.plain = tensor.is_conj(), tensor.is_neg(), False
     return view
+
+
+class _LeafView(View, eq=False, gc=False):
+    """A plain CPU tensor among many. Streams reach it by address, so its ndarray is seldom needed."""
+
+    @property  # type: ignore[misc]
+    def host(self) -> Array:  # type: ignore[override]
+        strides = dense_strides(self.shape, self.dtype.itemsize)
+        return array_at(self.pointer, self.shape, strides, self.dtype.storage, self.export)
+
+
+def plain_tensor_views(leaves: list[Any]) -> list[View]:
+    """Describe many plain CPU tensors at once, or give nothing if any leaf needs a closer look.
+
+    Reading each attribute in one C loop takes half the time of `tensor_view` on each.
+    """
+    torch = sys.modules.get("torch")
+    if len(leaves) < _MANY or not hasattr(torch, "nn"):
+        return []
+    assert torch is not None
+    tensor = torch.Tensor
+    usual = (tensor, torch.nn.Parameter)
+    if type(leaves[0]) not in usual or not set(map(type, leaves)).issubset(usual):
+        return []
+    try:
+        if (
+            not all(map(attrgetter("is_cpu"), leaves))
+            or any(map(attrgetter("grad_fn"), leaves))
+            or not all(map(tensor.is_contiguous, leaves))
+            or any(map(tensor.is_neg, leaves))
+        ):
+            return []
+        kinds = list(map(attrgetter("dtype"), leaves))
+        dtypes = {kind: tensor_dtype(kind) for kind in set(kinds)}
+        if any(kind.is_complex for kind in dtypes) and any(map(tensor.is_conj, leaves)):
+            return []
+        storages = list(map(tensor.untyped_storage, leaves))
+        pointers = list(map(tensor.data_ptr, leaves))
+        shapes = list(map(tuple, map(attrgetter("shape"), leaves)))
+    except (RuntimeError, TypeError):
+        return []
+    sizes = list(map(math.prod, shapes))
+    types = list(map(dtypes.__getitem__, kinds))
+    allocated = all(compress(pointers, sizes)) and all(
+        map(torch.UntypedStorage.nbytes, compress(storages, sizes))
+    )
+    if not allocated or math.gcd(*pointers) % max(dtype.itemsize for dtype in dtypes.values()):
+        return []
+    return [
+        _LeafView(
+            leaf, "torch", dtype, shape, size, size * dtype.itemsize, None, True, pointer, None, (), storage
+        )
+        for leaf, dtype, shape, size, pointer, storage in zip(
+            leaves, types, shapes, sizes, pointers, storages, strict=True
+        )
+    ]
 
 
 def check_tensor_type(kind: Any) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 
 from aiocomm.arrays.describe import view_of
-from aiocomm.arrays.overlap import identity, owns_memory
+from aiocomm.arrays.overlap import identity
 from aiocomm.arrays.results import finish
-from aiocomm.arrays.tensors import mark_written
+from aiocomm.arrays.tensors import mark_written, plain_tensor_views
 from aiocomm.arrays.view import View, address
 
 MAX_DEPTH = 64
@@ -93,7 +93,7 @@ def _refill(node: _Node, arrays: Iterator[object]) -> object:
 def _spell(key: object) -> str:
     """The same text in every process for keys that are equal."""
     if isinstance(key, str):
-        return str.__repr__(key)
+        return ascii(str.__str__(key))
     if isinstance(key, numbers.Integral) or (isinstance(key, float) and key.is_integer()):
         return repr(int(key))
     if isinstance(key, float):
@@ -110,6 +110,16 @@ def _spell(key: object) -> str:
         f"a dict key of type {type(key).__name__} cannot be matched across ranks: "
         "use strings, numbers, bytes, enums or tuples of them"
     )
+
+
+def _shared_order(mapping: dict[Any, Any]) -> tuple[list[Any], str]:
+    """The keys in an order that ignores their insertion, and a text that stands for them."""
+    if set(map(type, mapping)) <= {str}:
+        names = sorted(mapping)
+        return names, ascii(names)
+    names = sorted([key for key in mapping if isinstance(key, str)], key=str.__str__)
+    others = sorted([key for key in mapping if not isinstance(key, str)], key=_spell)
+    return names + others, ascii(list(map(str.__str__, names))) + ",".join(map(_spell, others))
 
 
 class _Walk:
@@ -137,13 +147,7 @@ class _Walk:
         keys: Sequence[Any]
         label: object
         if isinstance(container, dict):
-            if set(map(type, container)) <= {str}:
-                keys = sorted(container)
-                label = ascii(keys).encode()
-            else:
-                spelt = sorted([(_spell(key), key) for key in container], key=lambda pair: pair[0])
-                keys = [key for _, key in spelt]
-                label = ascii([text for text, _ in spelt]).encode()
+            keys, label = _shared_order(container)
             values = [container[key] for key in keys]
         else:
             keys, label, values = range(len(container)), len(container), container
@@ -176,7 +180,8 @@ def _paths(node: _Node, prefix: str = "") -> Iterator[str]:
 
 
 def _describe(root: _Node, leaves: list[Any]) -> list[View]:
-    views: list[View] = []
+    if views := plain_tensor_views(leaves):
+        return views
     try:
         views.extend(map(view_of, leaves))
     except (TypeError, ValueError) as error:
@@ -187,11 +192,7 @@ def _describe(root: _Node, leaves: list[Any]) -> list[View]:
 
 def _untie(leaves: list[View]) -> tuple[list[View], list[int] | None]:
     """The distinct arrays, and each leaf's index among them if some are tied."""
-    if owns_memory(leaves):
-        places = {id(leaf.host) for leaf in leaves}
-    else:
-        places = {leaf.pointer or address(leaf) for leaf in leaves}
-    if len(places) == len(leaves):
+    if len({leaf.pointer or address(leaf) for leaf in leaves}) == len(leaves):
         return leaves, None
     views: list[View] = []
     slots = []
@@ -206,19 +207,20 @@ def _untie(leaves: list[View]) -> tuple[list[View], list[int] | None]:
     return views, slots if len(views) < len(leaves) else None
 
 
+def _folded(values: list[Any]) -> list[Any]:
+    """A list that is shorter to hash if, as usual, all its values are the same."""
+    return values[:1] if values and values.count(values[0]) == len(values) else values
+
+
 def flatten(x: Any) -> Tree:
     """Find and describe the arrays in a nested list, tuple or dict."""
     walk = _Walk()
     root = walk.visit(x, 1)
     leaves = _describe(root, walk.leaves)
     views, slots = _untie(leaves)
-    facts = (
-        root.outline,
-        slots,
-        [view.dtype.name for view in views],
-        [view.shape for view in views],
-        [view.device is None for view in views],
-    )
+    names = _folded([view.dtype.name for view in views])
+    on_cpu = _folded([view.device is None for view in views])
+    facts = (root.outline, slots, names, on_cpu, [view.shape for view in views])
     hashed = hashlib.sha256(msgspec.msgpack.encode(facts)).digest()
     digest = int.from_bytes(hashed[:8]) >> 1
     shown = [f"{path[:60]} {leaf}" for path, leaf in zip(_paths(root), leaves[:_SHOWN], strict=False)]

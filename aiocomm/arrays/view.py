@@ -15,6 +15,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 ALIGNMENT = 64
 _CONTIGUOUS_AND_ALIGNED = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED
+_WRITEABLE = 0x400
 
 
 # Untracked, so that a tree of thousands of arrays does not set off the garbage collector. The price:
@@ -37,13 +38,12 @@ class View(msgspec.Struct, eq=False, gc=False):
     device: int | None = None
     #: On a GPU, in bytes.
     strides: Shape = ()
-    #: On a GPU, whatever keeps the memory alive if `owner` lets go of it.
+    #: Whatever keeps the memory alive if `owner` lets go of it, where `host` does not.
     export: Any = None
     #: torch's lazy bits: the values are the conjugates or negatives of what memory holds.
     conjugate: bool = False
     negative: bool = False
     immutable: bool = False
-    #: On a GPU; on the CPU, `host` knows.
     readonly: bool = False
     #: The stream that a foreign GPU array is ready on, if it names one.
     stream: int | None = None
@@ -57,19 +57,30 @@ class View(msgspec.Struct, eq=False, gc=False):
 def host_view(owner: object, library: Library, array: Array) -> View:
     """Describe `owner`, whose elements are those of the base-class ndarray `array`."""
     dtype = NATIVE.get(array.dtype)
-    plain = array.flags.num & _CONTIGUOUS_AND_ALIGNED == _CONTIGUOUS_AND_ALIGNED
+    flags = array.flags.num
+    plain = flags & _CONTIGUOUS_AND_ALIGNED == _CONTIGUOUS_AND_ALIGNED
     if dtype is None:
         dtype = dtype_of(array.dtype)
         if dtype.foreign:
             array = array.view(dtype.storage.newbyteorder(array.dtype.byteorder))
         plain = plain and array.dtype == dtype.storage
-    return View(owner, library, dtype, array.shape, array.size, array.nbytes, array, plain)
+    view = View(owner, library, dtype, array.shape, array.size, array.nbytes, array, plain)
+    view.readonly = not flags & _WRITEABLE
+    return view
 
 
 class Memory(ctypes.c_char * (1 << 56)):  # type: ignore[misc]
     """The memory from an address onwards, as a buffer that keeps its `holder` alive."""
 
     __slots__ = ("holder",)
+
+
+#: Indexed by address. It keeps nothing alive, so slice it only while holding the view.
+ADDRESS_SPACE = memoryview(Memory.from_address(0)).cast("B")
+_WORDS = ADDRESS_SPACE.cast("Q")
+# An ndarray's data pointer follows its object header. That is fixed by NumPy's C ABI (PyArray_DATA is
+# inlined into every extension), and reading it is ten times faster than `array.ctypes.data`.
+_DATA_WORD = object.__basicsize__ // 8
 
 
 def array_at(pointer: int, shape: Shape, strides: Shape, dtype: np.dtype[Any], holder: object) -> Array:
@@ -106,16 +117,13 @@ def strides_of(view: View) -> Shape:
 
 
 def host_address(array: Array) -> int:
-    try:  # four times faster, but only for writable, contiguous arrays
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
-    except (TypeError, ValueError):
-        return array.ctypes.data
+    return _WORDS[(id(array) >> 3) + _DATA_WORD]
 
 
 def address(view: View) -> int:
     """The address of the first element."""
     if not view.pointer and view.host is not None:
-        view.pointer = host_address(view.host) if view.plain else view.host.ctypes.data
+        view.pointer = host_address(view.host)
     return view.pointer
 
 
