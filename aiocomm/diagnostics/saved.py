@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -94,14 +94,23 @@ def load_report(path: Path) -> Survey:
 
 
 def _checked(survey: Survey) -> Survey:
-    report, size = survey.report, survey.report.world_size
+    size = survey.report.world_size
     if not 0 < size <= MOST_RANKS:
         raise ValueError(f"its world size is {size}")
-    ranks = [
-        *report.culprits,
-        *(each.rank for each in survey.snapshots),
-        *(each.rank for each in survey.absences),
-    ]
-    if strays := [rank for rank in ranks if not 0 <= rank < size]:
-        raise ValueError(f"it names rank {strays[0]} in a group of {size}")
+    for rank in _ranks_named(survey):
+        if rank is not None and not 0 <= rank < size:
+            raise ValueError(f"it names rank {rank} in a group of {size}")
     return survey
+
+
+def _ranks_named(survey: Survey) -> Iterator[int | None]:
+    yield from survey.report.culprits
+    if cause := survey.report.cause:
+        yield from (cause.origin, *cause.ranks, cause.subject.peer if cause.subject else None)
+    yield from (absence.rank for absence in survey.absences)
+    for snapshot in survey.snapshots:
+        yield from (snapshot.rank, *(op.peer for op in snapshot.pending))
+        for other in snapshot.elsewhere:
+            yield from other.peers.values()
+            for span in other.members:
+                yield from (span[0], *range(*span)[-1:])

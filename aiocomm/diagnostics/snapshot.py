@@ -69,10 +69,11 @@ def _entries(recorder: Recorder) -> tuple[list[Entry], list[Entry]]:
     unfinished = [entry for entry in held.values() if entry.state != "succeeded"]
     finished = []
     for entry in recent:
-        if entry.state == "succeeded" or (entry.state == "cancelled" and id(entry) not in held):
+        if entry.state == "succeeded":
             finished.append(entry)
         elif id(entry) not in held:
-            unfinished.append(entry)
+            withdrawn = entry.state in ("cancelled", "aborted") and direction_of(entry.signature.op) == "recv"
+            (finished if withdrawn else unfinished).append(entry)
     unfinished.sort(key=lambda entry: entry.started)
     return unfinished, finished
 

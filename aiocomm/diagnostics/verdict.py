@@ -130,7 +130,8 @@ class Inquiry:
         if wait is None:
             return canceller if cause.kind == "cancelled" else Verdict("stuck")
         waited = wait.operation.elapsed
-        if cause.kind == "cancelled" and wait.operation.site and waited < _AT_ONCE:
+        at_once = wait.operation.site is not None and waited < _AT_ONCE
+        if cause.kind == "cancelled" and (at_once or not (self.snapshots or self.absences)):
             return canceller
         if verdict := self._follow([wait]):
             return verdict
