@@ -33,6 +33,7 @@ from aiocomm.net.sockets import (
     tune,
 )
 from aiocomm.net.trust import check_exposure, find_token, trusted_network
+from aiocomm.net.watchdog import Watchdog
 
 __all__ = [
     "ANSWER_SIZE",
@@ -44,6 +45,7 @@ __all__ = [
     "AuthenticationError",
     "Challenger",
     "Responder",
+    "Watchdog",
     "bare_host",
     "check_exposure",
     "chosen_interface_address",

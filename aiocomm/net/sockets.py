@@ -20,7 +20,7 @@ log = logging.getLogger("aiocomm.net")
 
 # The peer's kernel answers probes, so a stopped or busy process passes and a vanished host does not.
 _IDLE_SECONDS, _PROBE_SECONDS, _PROBES = 8, 3, 4
-_SILENCE_SECONDS = _IDLE_SECONDS + _PROBE_SECONDS * _PROBES
+SILENCE_SECONDS = _IDLE_SECONDS + _PROBE_SECONDS * _PROBES
 _BACKLOG = 65535  # The kernel lowers it to net.core.somaxconn.
 
 
@@ -70,16 +70,17 @@ def tune(sock: socket.socket, *, bulk: bool = True) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _PROBES)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    expect_bulk(sock, bulk)
+    if not bulk:
+        expect_bulk(sock, False)
 
 
 def expect_bulk(sock: socket.socket, bulk: bool) -> None:
     """Say whether `sock` may send more than the peer's kernel will hold unread.
 
     Keepalive rests while sent data is unacknowledged, and TCP_USER_TIMEOUT covers that case. But
-    Linux also applies it to a live peer whose window is full, so bulk traffic must go without.
+    Linux also applies it to a live peer whose window is full, so bulk traffic needs a Watchdog instead.
     """
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0 if bulk else _SILENCE_SECONDS * 1000)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0 if bulk else SILENCE_SECONDS * 1000)
 
 
 def _endpoint(ip: str, port: int) -> tuple[int, Any]:

@@ -240,8 +240,9 @@ class Store(abc.ABC):
     async def close(self) -> None:
         """Fail the calls under way with StoreConnectionError. Repeatable. Cancelling still closes."""
         try:
-            loop = asyncio.get_running_loop()
-            if ours := [task for task in list(self._unclaimed) if task.get_loop() is loop]:
+            if ours := [
+                task for task in list(self._unclaimed) if task.get_loop() is asyncio.get_running_loop()
+            ]:
                 await asyncio.wait(ours, timeout=10 * LAST_LOOK)
         finally:
             self.close_now()

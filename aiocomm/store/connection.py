@@ -21,8 +21,6 @@ from aiocomm.store.spinning import SLICE, Spinner
 from aiocomm.store.wire import Op
 
 _READ_SIZE = 32 << 10
-#: What the kernel of a stopped server is sure to take in.
-_SURELY_BUFFERED = 16 << 10
 
 
 class Connection:
@@ -44,8 +42,8 @@ class Connection:
             self._asked: deque[tuple[int, int, int]] = deque()
             self._replies = wire.read_torch_replies(self._inbox, self._asked)
         self._failure: str | None = None
-        self._flush_due = self._writing = self._bulk = False
-        self._unread = 0  # At most this many bytes wait for the server to read them.
+        self._flush_due = self._writing = False
+        self._watchdog = net.Watchdog(self._loop, lambda _: self._lost(TimeoutError("its host went silent")))
         self._resumed_at = 0.0
         poller = select.poll()
         poller.register(sock, select.POLLIN)
@@ -125,24 +123,17 @@ class Connection:
         if not outbox.size or self._failure is not None:
             return
         try:
-            self._unread += outbox.size
-            if self._unread > _SURELY_BUFFERED and not self._bulk:
-                self._expect_bulk(True)
             outbox.send(self._sock)
         except OSError as error:
             self._lost(error)
             return
+        self._watchdog.sent_on(self._sock)
         if self._writing != bool(outbox.size):
             self._writing = not self._writing
             if self._writing:
                 self._loop.add_writer(self._sock.fileno(), self._flush)
             else:
                 self._loop.remove_writer(self._sock.fileno())
-
-    def _expect_bulk(self, bulk: bool) -> None:
-        self._bulk = bulk
-        if self._sock.family != socket.AF_UNIX:
-            net.expect_bulk(self._sock, bulk)
 
     def _receive(self) -> None:
         try:
@@ -152,10 +143,6 @@ class Connection:
             self._inbox += data
             while reply := next(self._replies):
                 sequence, result = reply
-                if sequence + 1 == self._sequence:
-                    self._unread = 0
-                    if self._bulk:
-                        self._expect_bulk(False)
                 future = self._pending.pop(sequence, None)
                 if future is None or future.done():
                     continue
@@ -184,6 +171,7 @@ class Connection:
         self._failure = self._failure or reason
         pending, self._pending = self._pending, {}
         if not self._loop.is_closed():
+            self._watchdog.close()
             if (descriptor := self._sock.fileno()) >= 0:
                 self._loop.remove_reader(descriptor)
                 if self._writing:

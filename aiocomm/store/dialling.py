@@ -79,7 +79,7 @@ class Route:
             log.debug("connecting to the store at %s (%s)", self.address, ip)
             try:
                 limit = min(_DIAL_SECONDS, max(deadline - time.monotonic(), LAST_LOOK))
-                sock = await net.dial(ip, self.address.port, bulk=False, timeout=limit)
+                sock = await net.dial(ip, self.address.port, timeout=limit)
             except OSError as error:
                 log.debug("the store at %s (%s) did not answer: %s", self.address, ip, error)
                 problem = error

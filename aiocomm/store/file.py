@@ -120,8 +120,8 @@ class _Journal:
             record = file.read(size) if intact else b""
             if intact and len(record) < size:
                 break
-            request = next(wire.read_requests(bytearray(record)))
-            if not intact or zlib.crc32(record) != checksum or request is None or request[0] not in _WRITES:
+            request = next(wire.read_requests(bytearray(record))) if zlib.crc32(record) == checksum else None
+            if request is None or request[0] not in _WRITES:
                 raise RendezvousError(
                     f"it is damaged at byte {self._end}. Delete it, and start the job again"
                 )

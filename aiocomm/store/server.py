@@ -63,6 +63,7 @@ class Server:
         self._alone.set()
         self._stopping: asyncio.Task[None] | None = None
         self._loop = monitor.loop()
+        self._watchdog = net.Watchdog(self._loop, lambda sock: self._drop(sock.fileno()))
         monitor.call(self._start)
 
     @property
@@ -109,6 +110,7 @@ class Server:
             self._drop(descriptor)
         self._loop.remove_reader(self._epoll.fileno())
         self._epoll.close()
+        self._watchdog.close()
         if self._spare is not None:
             self._spare.close()
         self._table = Table()
@@ -144,6 +146,7 @@ class Server:
             held_back = guest.serve()
             if outbox.size:
                 outbox.send(sock)
+                self._watchdog.sent_on(sock)
         except BlockingIOError:
             return
         except (OSError, wire.ProtocolError) as error:

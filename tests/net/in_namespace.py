@@ -1,0 +1,127 @@
+"""Tests that change the network or listen widely. test_sockets.py gives them a namespace of their own."""
+
+import asyncio
+import contextlib
+import os
+import resource
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+
+from aiocomm import net
+from aiocomm.errors import RendezvousError
+from aiocomm.net import sockets, watchdog
+from aiocomm.store import StoreConnectionError, TCPStore
+from tests.store.helpers import server_process, started
+
+
+def ip(command):
+    subprocess.run(
+        ["ip", *command.split()], env={"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}, check=True
+    )
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch):
+    if any(net_if != "lo" and stats.isup for net_if, stats in psutil.net_if_stats().items()):
+        pytest.skip("needs a network namespace with loopback only")
+    monkeypatch.delenv("AIOCOMM_TOKEN", raising=False)
+
+
+@pytest.fixture
+def quick_keepalive(monkeypatch):
+    for name, value in [("_IDLE_SECONDS", 1), ("_PROBE_SECONDS", 1), ("_PROBES", 1), ("SILENCE_SECONDS", 1)]:
+        monkeypatch.setattr(sockets, name, value)
+    monkeypatch.setattr(watchdog, "_PERIOD", 0.05)
+
+
+@pytest.mark.parametrize(
+    ("bound", "reachable"),
+    [
+        ("127.0.0.2", {"127.0.0.2"}),
+        ("::1", {"::1"}),
+        ("0.0.0.0", {"127.0.0.1", "127.0.0.2"}),
+        ("::", {"127.0.0.1", "127.0.0.2", "::1"}),
+    ],
+)
+async def test_a_store_listens_only_where_it_was_asked_to(bound, reachable):
+    reached = set()
+    async with await TCPStore.serve(bound, token="secret") as host:
+        for address in ("127.0.0.1", "127.0.0.2", "::1"):
+            with contextlib.suppress(StoreConnectionError):
+                await (await TCPStore.connect(address, host.port, token="secret", retry=False)).close()
+                reached.add(address)
+    assert reached == reachable
+
+
+def test_another_hosts_address():
+    with pytest.raises(net.AddressNotLocalError):
+        net.listen("192.0.2.1")
+
+
+def test_an_interface_with_only_ipv6():
+    ip("link add near type veth peer name far")
+    try:
+        with pytest.raises(RendezvousError, match="has no IP address"):
+            net.interface_address("near")
+        ip("address add fe80::5/64 dev near")
+        ip("address add fd00::5/64 dev near")
+        assert net.interface_address("near") == "fd00::5"
+    finally:
+        ip("link delete near")
+
+
+async def test_dialling_a_free_port_never_reaches_itself(monkeypatch):
+    def bound_to_the_target(family):
+        sock = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        sock.bind(("127.0.0.1", 4000))
+        return sock
+
+    monkeypatch.setattr(sockets, "new_socket", bound_to_the_target)
+    with pytest.raises(ConnectionRefusedError):
+        await net.dial("127.0.0.1", 4000)
+
+
+async def test_a_vanished_host_is_noticed_whether_idle_or_sending(quick_keepalive):
+    async with (
+        await TCPStore.serve() as host,
+        await TCPStore.connect("127.0.0.1", host.port) as idle,
+        await idle.clone() as sending,
+    ):
+        reading = await started(idle, idle.get("a"))
+        control = await net.dial("127.0.0.1", host.port, bulk=False)
+        ip("link set lo down")
+        try:
+            async with asyncio.timeout(30):
+                control.send(b"x")
+                await host.set("a", "a reply that is never acknowledged")
+                calls = [reading, sending.set("b", bytes(1 << 20))]
+                outcomes = await asyncio.gather(*calls, return_exceptions=True)
+                assert await host.wait_until_alone()
+                assert await net.ready(control)
+                assert control.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        finally:
+            control.close()
+            ip("link set lo up")
+    assert [type(outcome) for outcome in outcomes] == [StoreConnectionError] * 2
+
+
+async def test_a_stopped_process_is_not_a_vanished_host(quick_keepalive):
+    with server_process() as (process, port):
+        async with await TCPStore.connect("127.0.0.1", port) as idle, await idle.clone() as sending:
+            process.send_signal(signal.SIGSTOP)
+            calls = asyncio.gather(idle.get("a"), sending.set("a", bytes(8 << 20)))
+            await asyncio.wait([calls], timeout=2.5)
+            process.send_signal(signal.SIGCONT)
+            assert len((await calls)[0]) == 8 << 20
+
+
+def test_descriptors_are_found_up_to_the_hard_limit():
+    """Last, because a lowered hard limit cannot be raised again."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 256))
+    with contextlib.ExitStack() as stack, pytest.raises(RendezvousError, match=r"`ulimit -n`, now 256"):
+        for _ in range(256):
+            stack.enter_context(net.new_socket(socket.AF_INET))
