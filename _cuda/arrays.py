@@ -1,11 +1,11 @@
-"""CuPy arrays: the memory behind new results, and the way in for DLPack producers."""
+"""Memory for new results, and where a foreign array's memory is."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from _cuda.device import open_device
-from _cuda.libraries import cupy_module
+from _cuda.libraries import cupy_module, runtime
 
 
 def empty(shape: tuple[int, ...], dtype: Any, device: int) -> Any:
@@ -19,12 +19,7 @@ def empty(shape: tuple[int, ...], dtype: Any, device: int) -> Any:
         gpu.leave(previous)
 
 
-def from_dlpack(array: Any, device: int) -> Any:
-    """An array that holds `array`'s export. The producer orders CuPy's current stream after its own."""
-    cupy = cupy_module("cupy")
-    gpu = open_device(device)
-    previous = gpu.enter()
-    try:
-        return cupy.from_dlpack(array)
-    finally:
-        gpu.leave(previous)
+def device_of(pointer: int) -> int:
+    """The GPU that holds that address. An empty array, which has none, is on the current one."""
+    cuda = runtime()
+    return int(cuda.pointerGetAttributes(pointer).device if pointer else cuda.getDevice())

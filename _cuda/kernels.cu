@@ -77,7 +77,7 @@ template <typename T>
 struct Integer {
   typedef T Stored;
   typedef T Value;
-  __device__ static T load(T stored) { return stored; }
+  __device__ static T load(T stored, u64) { return stored; }
   __device__ static T store(T value, u64) { return value; }
   __device__ static T apply(u64 op, T a, T b) {
     switch (op) {
@@ -96,7 +96,7 @@ template <typename T>
 struct Real {
   typedef T Stored;
   typedef T Value;
-  __device__ static T load(T stored) { return stored; }
+  __device__ static T load(T stored, u64) { return stored; }
   __device__ static T store(T value, u64 divisor) { return divisor == 1 ? value : value / (T)divisor; }
   __device__ static T apply(u64 op, T a, T b) {
     switch (op) {
@@ -123,15 +123,17 @@ __device__ u16 to_half(float value) {
 
 struct Half : Real<float> {
   typedef u16 Stored;
-  __device__ static float load(u16 bits) { return from_half(bits); }
+  __device__ static float load(u16 bits, u64) { return from_half(bits); }
   __device__ static u16 store(float value, u64 divisor) { return to_half(Real::store(value, divisor)); }
 };
 
 struct Bfloat : Real<float> {
   typedef u16 Stored;
-  __device__ static float load(u16 bits) { return __uint_as_float((u32)bits << 16); }
+  // It has float's range, so an average is scaled down by a power of two first, or the sum could overflow.
+  __device__ static float scale(u64 divisor) { return __uint_as_float((u32)(63 + __clzll(divisor - 1)) << 23); }
+  __device__ static float load(u16 bits, u64 divisor) { return __uint_as_float((u32)bits << 16) * scale(divisor); }
   __device__ static u16 store(float value, u64 divisor) {
-    u32 bits = __float_as_uint(Real::store(value, divisor));
+    u32 bits = __float_as_uint(value / (divisor * scale(divisor)));
     return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
   }
 };
@@ -140,23 +142,23 @@ template <typename T>
 struct ComplexProduct {  // sums are done as pairs of reals
   struct Value { T real, imag; };
   typedef Value Stored;
-  __device__ static Value load(Value stored) { return stored; }
+  __device__ static Value load(Value stored, u64) { return stored; }
   __device__ static Value store(Value value, u64) { return value; }
   __device__ static Value apply(u64, Value a, Value b) {
     return {a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};
   }
 };
 
-#define COMBINE(number, Kind)                                                     \
-  case number:                                                                    \
-    EACH(i, job.count) {                                                          \
-      Kind::Value value = Kind::load(((const Kind::Stored*)job.sources[0])[i]);   \
-      _Pragma("unroll 1") for (u64 k = 1; k < job.nsources; k++) {                \
-        u64 source = job.step ? job.sources[0] + k * job.step : job.sources[k];   \
-        value = Kind::apply(job.op, value, Kind::load(((const Kind::Stored*)source)[i])); \
-      }                                                                           \
-      ((Kind::Stored*)job.target)[i] = Kind::store(value, job.divisor);           \
-    }                                                                             \
+#define COMBINE(number, Kind)                                                                          \
+  case number:                                                                                         \
+    EACH(i, job.count) {                                                                               \
+      Kind::Value value = Kind::load(((const Kind::Stored*)job.sources[0])[i], job.divisor);           \
+      _Pragma("unroll 1") for (u64 k = 1; k < job.nsources; k++) {                                     \
+        u64 source = job.step ? job.sources[0] + k * job.step : job.sources[k];                        \
+        value = Kind::apply(job.op, value, Kind::load(((const Kind::Stored*)source)[i], job.divisor)); \
+      }                                                                                                \
+      ((Kind::Stored*)job.target)[i] = Kind::store(value, job.divisor);                                \
+    }                                                                                                  \
     break;
 
 extern "C" __global__ void combine(const Reduction job) {

@@ -27,7 +27,6 @@ def simulated_cuda(seed=0):
     replacements = {
         "open_device": machine.open_device,
         "empty": machine.empty,
-        "from_dlpack": machine.from_dlpack,
         "unique_id": functools.partial(nccl.unique_id, machine),
         "connect": functools.partial(nccl.connect, machine),
     }

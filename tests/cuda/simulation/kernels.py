@@ -63,9 +63,10 @@ class Kernels:
         @np.errstate(all="ignore")
         def kernel():
             arrays = (self._memory(at, count * stored.itemsize).view(stored).astype(wide) for at in sources)
-            result = functools.reduce(UFUNCS[op], arrays)
+            scale = 0.5 ** (divisor - 1).bit_length() if dtype == "bfloat16" else 1
+            result = functools.reduce(UFUNCS[op], (each * scale if scale != 1 else each for each in arrays))
             if divisor != 1:
-                result /= divisor
+                result /= divisor * scale
             self._memory(target, count * stored.itemsize).view(stored)[:] = result
 
         self._device.stream_at(stream).launch(kernel)

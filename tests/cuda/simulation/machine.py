@@ -50,9 +50,6 @@ class Machine:
         array.host[...] = values
         return array
 
-    def from_dlpack(self, array, device):
-        return array.exported
-
     def stream(self, device=0):
         """A stream of the user's own. `with` makes it current."""
         return Stream(self, self.open_device(device))
@@ -169,7 +166,7 @@ class Array:
 
     @property
     def __cuda_array_interface__(self):
-        return {**self.host.__array_interface__, "version": 3, "stream": 1}
+        return {**self.host.__array_interface__, "version": 3, "stream": None}
 
     def viewed(self, function):
         """The view that `function` makes of a NumPy array: `x.viewed(np.transpose)`."""

@@ -1,0 +1,219 @@
+"""The `Backend` for arrays on a GPU."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import math
+import threading
+from collections import deque
+
+import _cuda
+from aiocomm.arrays import View
+from aiocomm.backends.cuda import lane as lanes
+from aiocomm.backends.cuda.job import Job, stream_of
+from aiocomm.backends.cuda.lane import Lane
+from aiocomm.backends.cuda.link import Party
+from aiocomm.backends.cuda.placement import choose_link
+from aiocomm.backends.cuda.poller import Poller
+from aiocomm.backends.cuda.watchdog import Watchdog
+from aiocomm.backends.protocol import BackendContext, Operation
+from aiocomm.runtime import monitor
+
+_REDUCIBLE = _cuda.NCCL_DTYPES | {"bool", "int16", "uint16", "complex64", "complex128"}
+#: How long after `abort` the communicators are aborted even if the peers have not been told.
+_TELLING_SECONDS = 0.25
+
+
+class CudaBackend:
+    """One generation of one group, on one GPU. Lanes are made when first used."""
+
+    def __init__(self, context: BackendContext, device: int, allow_ipc: bool) -> None:
+        self._context, self._allow_ipc = context, allow_ipc
+        self._device = _cuda.open_device(device)
+        self._rank, self._alone = context.rank, context.world_size == 1
+        self._lanes: dict[str, Lane] = {}
+        self._poller = Poller(context, self._device)
+        self._watchdog = Watchdog(context, self._device, self._poller.busy)
+        self._to_self: dict[str, deque[Job]] = {"send": deque(), "recv": deque()}
+        self._aborted = self._stopped = False
+        context.when_broken(self._abort_lanes)
+
+    def prepare(self, operation: Operation) -> Job:
+        device = self._device
+        index, reduces = device.index, operation.reduction is not None
+        sources, targets = operation.sources, operation.targets
+        origins: list[str | int] = []
+        for view in sources if targets is sources else (*sources, *targets):
+            if view.device != index or not view.plain or (reduces and view.dtype.name not in _REDUCIBLE):
+                _check(view, index, reduces)
+            if (origin := view.stream or view.library) not in origins:
+                origins.append(origin)
+        previous = device.enter()
+        try:
+            job = Job(device, origins)
+            job.follow_callers(device)
+        finally:
+            device.leave(previous)
+        if operation.prepared is not None:
+            job.take_over(operation.prepared)
+        return job
+
+    def start(self, operation: Operation) -> None:
+        if self._aborted or self._stopped:
+            return
+        job: Job = operation.prepared
+        if job.lane is not None:
+            job = operation.prepared = self._again(job)
+        channel = operation.channel
+        if channel == "message":
+            if operation.peer == self._rank:
+                self._start_to_self(job, operation)
+                return
+            ends = (self._rank, operation.peer) if operation.kind == "send" else (operation.peer, self._rank)
+            lane = self._lane(f"{ends[0]}>{ends[1]}", ends)
+        elif self._alone and len(job.ready) == 1 and _moves_nothing(operation):
+            self._await_caller(job, operation)
+            return
+        else:
+            lane = self._lanes.get(channel) or self._lane(channel, range(self._context.world_size))
+        job.operation, job.lane = operation, lane
+        lane.submit(job, operation)
+        self._watch(job, lane)
+
+    def poll(self) -> None:
+        """Report what has ended, now: a deadline may have fired only because the loop was late."""
+        self._poller.poll(math.inf)
+
+    def block_current_stream(self, operation: Operation) -> None:
+        """Order the calling thread's current stream after the operation, blocking until its launch."""
+        job: Job = operation.prepared
+        if not job.launched:
+            self._wait_for_launch(job)
+        device = self._device
+        previous = device.enter()
+        try:
+            for origin in job.origins:
+                caller = stream_of(origin, device)
+                device.wait(caller[0], job.event)
+        finally:
+            device.leave(previous)
+
+    def withdraw(self, operation: Operation) -> None:
+        job: Job = operation.prepared
+        if job.lane is None:
+            job.withdrawn = True
+        else:
+            job.lane.mover.withdraw(job)
+
+    def abort(self) -> None:
+        if not self._aborted:
+            self._aborted = True
+            self._poller.stop()
+            for lane in self._lanes.values():
+                lane.drop()
+            monitor.call(lambda: monitor.loop().call_later(_TELLING_SECONDS, self._abort_lanes))
+
+    async def close(self) -> None:
+        """Return once all kernels have ended. If it is cancelled, the lanes still free themselves."""
+        if self._context.broken:
+            self.abort()
+        self._poller.stop()
+        if not self._aborted:
+            self._stopped = True
+            for lane in self._lanes.values():
+                if lane.jobs:  # a withdrawn receive
+                    lane.drop()
+                lane.stop(abort=bool(lane.jobs))
+        closing = {asyncio.wrap_future(lane.freed): lane for lane in self._lanes.values()}
+        while closing:
+            _, pending = await asyncio.wait(closing, timeout=lanes.PATIENCE_SECONDS)
+            # NCCL cannot be stopped while it waits for a rank that died as they connected.
+            closing = {future: closing[future] for future in pending if not closing[future].quiet}
+        for jobs in (*(lane.jobs for lane in self._lanes.values()), *self._to_self.values()):
+            while jobs:
+                job = jobs.pop()
+                job.operation = job.partner = None
+
+    def _lane(self, name: str, members: range | tuple[int, ...]) -> Lane:
+        if (lane := self._lanes.get(name)) is None:
+            sends = isinstance(members, range) or members[0] == self._rank
+            choose = functools.partial(choose_link, allow_ipc=self._allow_ipc, sends=sends)
+            party = Party(self._context, name, members)
+            lane = Lane(self._context, self._device, party, choose, self._poller.wake_from_thread)
+            self._lanes[name] = lane
+            if self._stopped:  # the monitor thread has just stopped the others
+                lane.stop(abort=True)
+        return lane
+
+    def _watch(self, job: Job, lane: Lane) -> None:
+        self._poller.busy[lane] = None
+        if job.launched:
+            self._poller.wake()
+        if not self._watchdog.armed:
+            self._watchdog.arm()
+
+    def _await_caller(self, job: Job, operation: Operation) -> None:
+        """With nothing to move, the operation ends when the caller's stream reaches it."""
+        job.launched = True
+        if self._device.query(job.event) == 0:
+            self._context.succeed(operation)
+            return
+        lane = self._lane("self", (self._rank,))
+        job.operation, job.lane = operation, lane
+        lane.jobs.append(job)
+        self._watch(job, lane)
+
+    def _start_to_self(self, job: Job, operation: Operation) -> None:
+        lane = self._lane("self", (self._rank,))
+        job.operation, job.lane = operation, lane
+        self._to_self[operation.kind].append(job)
+        if all(self._to_self.values()):
+            send, receive = self._to_self["send"].popleft(), self._to_self["recv"].popleft()
+            receive.partner = send
+            for each in (receive, send):
+                assert each.operation is not None
+                lane.submit(each, each.operation)
+                self._watch(each, lane)
+
+    def _again(self, first: Job) -> Job:
+        """A second run of a send. It follows the first on its lane, so it has nothing to wait for."""
+        previous = self._device.enter()
+        try:
+            job = Job(self._device, first.origins)
+        finally:
+            self._device.leave(previous)
+        job.callers = first.callers
+        return job
+
+    def _wait_for_launch(self, job: Job) -> None:
+        if job.lane is None and asyncio._get_running_loop() is self._context.loop:
+            raise RuntimeError("this operation has not started, and cannot while its loop is blocked")
+        job.waiter = job.waiter or threading.Event()
+        while not job.launched:
+            if self._aborted or self._stopped or self._context.broken:
+                raise RuntimeError("the operation was never launched, because the group broke or closed")
+            job.waiter.wait(0.01)
+
+    def _abort_lanes(self) -> None:
+        self._stopped = True
+        for lane in list(self._lanes.values()):
+            lane.stop(abort=True)
+
+
+def _moves_nothing(operation: Operation) -> bool:
+    """Of an operation in a group of one. Views are equal only if they are the same."""
+    sources, targets = operation.sources, operation.targets
+    return targets is sources or not targets or list(targets) == list(sources)
+
+
+def _check(view: View, device: int, reduces: bool) -> None:
+    if view.device != device:
+        raise ValueError(
+            f"this array is on GPU {view.device}, and the group's is GPU {device}: move it there, "
+            "or make another group with device="
+        )
+    if reduces and view.dtype.name not in _REDUCIBLE:
+        raise TypeError(f"{view.dtype.name} cannot be reduced on a GPU: convert it to a type such as float64")
+    if view.negative and view.dtype.category not in ("float", "complex"):
+        raise ValueError(f"pass x.resolve_neg() for a lazily negated GPU tensor of {view.dtype.name}")

@@ -1,0 +1,217 @@
+"""Jobs that run in one order: a stream, a link, and a thread for every call that can block.
+
+Ordered collectives, tagged ones and each direction between two ranks have a lane each, because a
+communicator runs its launches in order and would make them wait for one another.
+"""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures
+import contextlib
+import logging
+import queue
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable
+
+import _cuda
+from aiocomm.backends.cuda.job import Job
+from aiocomm.backends.cuda.link import Link, Party, Shortcut
+from aiocomm.backends.cuda.mover import Mover, StoppedError, weight_of
+from aiocomm.backends.protocol import BackendContext, Operation
+
+logger = logging.getLogger(__name__)
+
+#: The loop launches only below this weight in flight, far from where NCCL's queue would block it.
+MAX_LOAD = 128
+#: Time for news of a failure to reach the peers, before an aborted kernel can hand them garbage.
+NOTICE_SECONDS = 0.02
+#: A peer's death also shows as an NCCL error. This long is left for the better explanation to arrive.
+EXPLANATION_SECONDS = 0.1
+#: How long to wait for NCCL to set up or free a communicator that runs no kernel.
+PATIENCE_SECONDS = 2.0
+
+_THREAD_WEIGHT = 16
+_MAX_SHORTCUTS = 4096
+_stopped_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+class Lane:
+    def __init__(
+        self,
+        context: BackendContext,
+        device: _cuda.Device,
+        party: Party,
+        choose_link: Callable[[Party, Mover], Link],
+        on_launch: Callable[[], None],
+    ) -> None:
+        #: Started and not yet seen to end, oldest first. Only the loop changes it.
+        self.jobs: deque[Job] = deque()
+        self.load = 0
+        self.mover = Mover(device)
+        self.link: Link | None = None
+        #: Whether no kernel of this lane can be running.
+        self.quiet = True
+        self.freed: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self.freed.set_running_or_notify_cancel()
+        self._context, self._device, self._party = context, device, party
+        self._choose_link, self._on_launch = choose_link, on_launch
+        self._shortcuts: dict[Hashable, Shortcut] = {}
+        self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._given = self._taken = 0  # each has one writer; when equal, the thread is idle
+        self._thread = threading.Thread(target=self._work, name=f"aiocomm-cuda-{party.name}", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job, operation: Operation) -> None:
+        """Launch the job here if that cannot block, or else on the thread."""
+        self.jobs.append(job)
+        if self._given != self._taken or self.load >= MAX_LOAD or not self._repeat(job, operation):
+            job.weight = _THREAD_WEIGHT
+            self._given += 1
+            self._queue.put(job)
+        self.load += job.weight
+
+    def drop(self) -> None:
+        """Launch nothing more, and order the callers' streams after what has been."""
+        self.mover.halt()
+        self.mover.fence(self.jobs)
+
+    def stop(self, abort: bool) -> None:
+        """Begin to free everything. Any thread; only the first call counts."""
+        with contextlib.suppress(concurrent.futures.InvalidStateError):
+            self._party.stopping.set_result(abort)
+            _stopped_threads.add(self._thread)
+            if abort:
+                # One stuck communicator can block another's abort, so each has a thread.
+                threading.Thread(target=self._interrupt, name="aiocomm-cuda-abort", daemon=True).start()
+            else:
+                self._queue.put(None)
+
+    def _repeat(self, job: Job, operation: Operation) -> bool:
+        plain = _plain_call(operation)
+        if plain is None or (shortcut := self._shortcuts.get(plain[0])) is None:
+            return False
+        device, mover = self._device, self.mover
+        _, source, target, nbytes = plain
+        previous = device.enter()
+        try:
+            with mover.gate:
+                if mover.halted:
+                    return True
+                for event in job.ready:
+                    device.wait(mover.stream, event)
+                shortcut(source, target)
+                device.record(job.event, mover.stream)
+        except StoppedError:
+            return True
+        except RuntimeError as error:
+            self._context.fail(operation, str(error))
+            return True
+        finally:
+            device.leave(previous)
+        job.weight = weight_of(nbytes)
+        job.launched = True
+        if job.waiter is not None:
+            job.waiter.set()
+        return True
+
+    def _work(self) -> None:
+        try:
+            while self._run_next():
+                self._taken += 1
+            self._free()
+        except Exception:
+            logger.exception("could not free the GPU resources of lane %s", self._party.name)
+        finally:
+            self.quiet = True
+            self.freed.set_result(None)
+
+    def _run_next(self) -> bool:
+        if (job := self._queue.get()) is None:
+            return False
+        operation = job.operation
+        if operation is None or self.mover.halted or self._party.stopping.done():
+            return True
+        try:
+            self._run(job, operation)
+        except StoppedError:
+            self.mover.halt()
+        except Exception as error:
+            self.mover.halt()
+            concurrent.futures.wait([self._party.stopping], EXPLANATION_SECONDS)
+            if not self._party.stopping.done():
+                logger.debug("%s failed on the GPU", operation.kind, exc_info=True)
+                self._context.fail(operation, str(error) or repr(error))
+        if self.mover.halted:
+            self.mover.fence([job])  # a launch that was blocked may have come after `drop`
+        return True
+
+    def _run(self, job: Job, operation: Operation) -> None:
+        mover = self.mover
+        if self.link is None:
+            self._device.adopt_thread()
+            mover.open()
+            self.link = self._choose_link(self._party, mover)
+            self.link.open()
+            self.quiet = False
+            if self._party.stopping.done():
+                raise StoppedError
+        mover.begin(job)
+        shortcut = self.link.run(job)
+        self._device.record(job.event, mover.stream)
+        if shortcut is not None and (plain := _plain_call(operation)) is not None:
+            if len(self._shortcuts) >= _MAX_SHORTCUTS:
+                self._shortcuts.clear()
+            self._shortcuts[plain[0]] = shortcut
+        job.launched = True
+        mover.end()
+        if job.waiter is not None:
+            job.waiter.set()
+        self._on_launch()
+
+    def _interrupt(self) -> None:
+        try:
+            if self.jobs:
+                time.sleep(NOTICE_SECONDS)
+            if self.link is not None:
+                self._device.adopt_thread()
+                self.link.interrupt()
+        finally:
+            self._queue.put(None)
+
+    def _free(self) -> None:
+        abort = self._party.stopping.result()
+        self.mover.halt()
+        self.quiet |= not abort
+        try:
+            if self.link is not None:
+                self.link.close(abort)
+        finally:
+            self.mover.close()
+
+
+def _plain_call(operation: Operation) -> tuple[Hashable, int, int, int] | None:
+    """(key, source, target, nbytes) for an operation on at most one plain array each way."""
+    sources, targets = operation.sources, operation.targets
+    if len(sources) > 1 or len(targets) > 1 or not (sources or targets):
+        return None
+    source = sources[0] if sources else targets[0]
+    target = targets[0] if targets else source
+    if not (source.plain and target.plain):
+        return None
+    nbytes = source.nbytes
+    key = (operation.kind, operation.reduction, operation.peer, source.dtype, nbytes, source is target)
+    if operation.send_bytes or operation.recv_bytes:
+        return (key, *operation.send_bytes, *operation.recv_bytes), source.pointer, target.pointer, nbytes
+    return key, source.pointer, target.pointer, nbytes
+
+
+@atexit.register
+def _let_aborts_finish() -> None:
+    # NCCL's threads can crash if CUDA is unloaded beneath them.
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    for thread in list(_stopped_threads):
+        thread.join(max(0, deadline - time.monotonic()))

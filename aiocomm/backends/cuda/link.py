@@ -1,0 +1,71 @@
+"""What carries a lane's bytes, and how the lane's ranks meet on the host."""
+
+from __future__ import annotations
+
+import concurrent.futures
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
+
+import msgspec
+
+from aiocomm.backends.cuda.job import Job
+from aiocomm.backends.cuda.mover import Mover, StoppedError
+from aiocomm.backends.cuda.transfers import Transfer, transfers_of
+from aiocomm.backends.protocol import BackendContext
+
+T = TypeVar("T")
+
+#: Given (source, target), repeats an operation on plain arrays without blocking.
+Shortcut: TypeAlias = Callable[[int, int], None]
+
+
+class Party:
+    """The ranks of one lane. Its own numbering follows `members`."""
+
+    def __init__(self, context: BackendContext, name: str, members: Sequence[int]) -> None:
+        self.name, self.members = name, members
+        self.rank, self.size = members.index(context.rank), len(members)
+        #: Resolved when the lane is told to stop, with whether that is an abort.
+        self.stopping: concurrent.futures.Future[bool] = concurrent.futures.Future()
+        self._context = context
+
+    def meet(self, topic: str, value: T) -> list[T]:
+        """Block until every member has given a value of this type for the topic."""
+        ranks = sorted(self.members)
+        future = self._context.exchange(f"cuda/{self.name}/{topic}", msgspec.msgpack.encode(value), ranks)
+        either: list[concurrent.futures.Future[object]] = [future, self.stopping]  # type: ignore[list-item]
+        concurrent.futures.wait(either, return_when=concurrent.futures.FIRST_COMPLETED)
+        if self.stopping.done():
+            raise StoppedError
+        values = dict(zip(ranks, future.result(), strict=True))
+        return [msgspec.msgpack.decode(values[rank], type=type(value)) for rank in self.members]
+
+
+class Link:
+    """Its methods run on the lane's thread, unless they say otherwise."""
+
+    def __init__(self, party: Party, mover: Mover) -> None:
+        self.party, self.mover = party, mover
+
+    def open(self) -> None:
+        """Connect to the peers. `close` follows even if this fails."""
+
+    def run(self, job: Job) -> Shortcut | None:
+        """Launch the job's operation, and say how to repeat it if it came to a single launch."""
+        assert job.operation is not None
+        shortcut = None
+        for transfer in transfers_of(job.operation, self.party.rank, self.party.size):
+            shortcut = self.carry(transfer)
+        return shortcut
+
+    def carry(self, transfer: Transfer) -> Shortcut | None:
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Raise RuntimeError if something has failed in the background. Any thread; it does not block."""
+
+    def interrupt(self) -> None:
+        """Stop what waits for peers, on the GPU or in the lane's thread. It gets a thread of its own."""
+
+    def close(self, abort: bool) -> None:
+        """Free everything."""

@@ -1,0 +1,31 @@
+"""A rank's transfers to itself, which are copies."""
+
+from __future__ import annotations
+
+from aiocomm.backends.cuda.job import Job
+from aiocomm.backends.cuda.link import Link, Shortcut
+from aiocomm.backends.cuda.transfers import Flat, share_of_bucket
+
+
+class LocalLink(Link):
+    def run(self, job: Job) -> Shortcut | None:
+        # A send to this rank is carried out by its receive, which comes just before it.
+        sender = (job.partner or job).operation
+        assert job.operation is not None and sender is not None
+        sources, targets = sender.sources, job.operation.targets
+        if sender.reduction is not None and targets:
+            moved = [pair for pair in zip(sources, targets, strict=True) if pair[0] is not pair[1]]
+            sources, targets = [source for source, _ in moved], [target for _, target in moved]
+        source, target = Flat(sources).whole(), Flat(targets).whole()
+        nbytes, limit, mover = target.nbytes, share_of_bucket(1), self.mover
+        if not nbytes:
+            return None
+        for offset in range(0, nbytes, limit):
+            piece = target.piece(offset, limit)
+            if pointer := piece.pointer():
+                mover.pack(source.piece(offset, limit), pointer)
+            else:
+                mover.unpack(mover.readable(source.piece(offset, limit)), piece)
+        if job.partner is not None:
+            return None
+        return lambda source, target: mover.device.copy(target, source, nbytes, mover.stream)

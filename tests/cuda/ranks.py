@@ -1,0 +1,126 @@
+"""CUDA backends with no group above them, so that a test decides what starts, fails and aborts when."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import math
+import threading
+
+import numpy as np
+
+from aiocomm.arrays import reduce_op, view_of
+from aiocomm.backends.cuda import CudaBackend
+from aiocomm.backends.protocol import Operation
+from aiocomm.runtime import monitor
+
+
+class World:
+    def __init__(self, gpus, devices, allow_ipc):
+        self.gpus, self.size = gpus, len(devices)
+        self.loop = asyncio.get_running_loop()
+        #: (rank, operation, reason, timed_out) of the first failure.
+        self.failure = concurrent.futures.Future()
+        self.lock = threading.RLock()
+        self.meetings = {}
+        self.ranks = [Rank(self, rank, device, allow_ipc) for rank, device in enumerate(devices)]
+
+    def __iter__(self):
+        return iter(self.ranks)
+
+    def __getitem__(self, rank):
+        return self.ranks[rank]
+
+    async def done(self, futures):
+        """Wait for the operations, and raise if the world fails instead."""
+        everything = asyncio.gather(*futures)
+        failure = asyncio.wrap_future(self.failure)
+        await asyncio.wait([everything, failure], timeout=30, return_when=asyncio.FIRST_COMPLETED)
+        assert not self.failure.done(), self.failure.result()
+        everything.result()
+
+    async def failed(self):
+        return await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(self.failure)), 30)
+
+    async def allreduce(self, count=4):
+        """Connects, and makes the next allreduce of that many float32 a direct launch from the loop."""
+        arrays = [rank.array(np.arange(count, dtype="f4") + rank.rank) for rank in self]
+        await self.done([rank.allreduce(x) for rank, x in zip(self, arrays, strict=True)])
+        await self.idle()
+        return arrays
+
+    async def idle(self):
+        lanes = [lane for rank in self for lane in rank.backend._lanes.values()]
+        await until(lambda: all(lane._given == lane._taken for lane in lanes))
+
+
+class Rank:
+    """A backend and its context."""
+
+    def __init__(self, world, rank, device, allow_ipc):
+        self.world, self.rank, self.device = world, rank, device
+        self.world_size, self.loop = world.size, world.loop
+        self.backend = CudaBackend(self, device, allow_ipc)
+
+    @property
+    def broken(self):
+        return self.world.failure.done()
+
+    def succeed(self, operation):
+        assert asyncio.get_running_loop() is self.loop
+        operation.ticket.set_result(None)
+
+    def fail(self, operation, reason, *, timed_out=False):
+        with contextlib.suppress(concurrent.futures.InvalidStateError):
+            self.world.failure.set_result((self.rank, operation, reason, timed_out))
+
+    def exchange(self, key, value, ranks):
+        with self.world.lock:
+            values, future = self.world.meetings.setdefault(key, ({}, concurrent.futures.Future()))
+            assert self.rank not in values
+            values[self.rank] = value
+            if len(values) == len(ranks):
+                future.set_result([values[rank] for rank in ranks])
+        return future
+
+    def when_broken(self, callback):
+        self.world.failure.add_done_callback(lambda _: monitor.call(callback))
+
+    def array(self, values):
+        return self.world.gpus.array(values, self.device)
+
+    def prepare(self, kind, sources, targets, op=None, channel=None, deadline=math.inf, **fields):
+        views = {id(array): view_of(array) for array in (*sources, *targets)}
+        sources, targets = ([views[id(array)] for array in arrays] for arrays in (sources, targets))
+        operation = Operation(kind, sources, targets, op and reduce_op(op), **fields)
+        operation.channel = channel or ("message" if kind in ("send", "recv") else "ordered")
+        operation.deadline = deadline
+        operation.prepared = self.backend.prepare(operation)
+        return operation
+
+    def start(self, operation):
+        operation.ticket = self.loop.create_future()
+        self.backend.start(operation)
+        return operation.ticket
+
+    def issue(self, *arguments, **fields):
+        return self.start(self.prepare(*arguments, **fields))
+
+    def allreduce(self, x, op="sum", **fields):
+        return self.issue("allreduce", [x], [x], op, **fields)
+
+
+@contextlib.asynccontextmanager
+async def world_of(gpus, link, size=2, allow_ipc=True):
+    """`link` is "nccl", "ipc", or each rank's device."""
+    devices = link if isinstance(link, list) else [rank if link == "nccl" else 0 for rank in range(size)]
+    world = World(gpus, devices, allow_ipc)
+    try:
+        yield world
+    finally:
+        await asyncio.wait_for(asyncio.gather(*(rank.backend.close() for rank in world)), 30)
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.001)
