@@ -4,7 +4,7 @@ Streams, events and memory are plain integers. Callers reach everything through 
 attributes (`_cuda.open_device`), so that the tests can put a simulation in its place.
 """
 
-from _cuda.arrays import device_of, empty
+from _cuda.arrays import current_device, device_of, empty, from_dlpack
 from _cuda.description import Description, describe
 from _cuda.device import PENDING, Device, open_device
 from _cuda.kernels import MAX_SEGMENTS, MAX_SOURCES, Kernels, Strided
@@ -23,9 +23,11 @@ __all__ = [
     "Kernels",
     "Strided",
     "connect",
+    "current_device",
     "describe",
     "device_of",
     "empty",
+    "from_dlpack",
     "open_device",
     "unique_id",
 ]

@@ -21,5 +21,13 @@ def empty(shape: tuple[int, ...], dtype: Any, device: int) -> Any:
 
 def device_of(pointer: int) -> int:
     """The GPU that holds that address. An empty array, which has none, is on the current one."""
-    cuda = runtime()
-    return int(cuda.pointerGetAttributes(pointer).device if pointer else cuda.getDevice())
+    return int(runtime().pointerGetAttributes(pointer).device) if pointer else current_device()
+
+
+def current_device() -> int:
+    """The GPU that this thread chose, through any library."""
+    return int(runtime().getDevice())
+
+
+def from_dlpack(array: Any) -> Any:
+    return cupy_module("cupy").from_dlpack(array)

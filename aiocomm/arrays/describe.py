@@ -79,7 +79,8 @@ def _jax_view(x: Any) -> View:
         # This waits until the array is computed, and shares its buffer so that it cannot be donated.
         view = host_view(x, "jax", np.asarray(x))
     else:
-        view = device.export_view(x, "jax", export_of(x))
+        # Naming no stream should mean the same one, but JAX then blocks until the array is computed.
+        view = device.export_view(x, "jax", export_of(x, stream=1))
     view.immutable = True
     return view
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import importlib
 import math
+import sys
 from typing import Any
 
 import numpy as np
 
 from aiocomm.arrays.dlpack import Export
-from aiocomm.arrays.dtypes import DType, dtype_of
-from aiocomm.arrays.view import Library, Shape, View, dense_strides
+from aiocomm.arrays.dtypes import UINT8, DType, dtype_of
+from aiocomm.arrays.view import ALIGNMENT, Library, Shape, View, dense_strides
 
 
 def _describe(
@@ -109,19 +110,38 @@ def allocate(shape: Shape, dtype: np.dtype[Any], device: int) -> View:
     return cupy_view(array) if type(array).__module__ == "cupy" else interface_view(array)
 
 
+def allocate_bytes(nbytes: int, device: int) -> View:
+    """Uninitialised uint8 memory, from torch if that uses the GPU.
+
+    A pool reuses memory in the order of its own library's streams, so tensors are safest in torch's.
+    It also spares a torch program the import of CuPy.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return allocate((nbytes,), UINT8.storage, device)
+    return tensor_view(torch.empty(nbytes, dtype=torch.uint8, device=device), UINT8, None, True)
+
+
 def carve(blob: View, offset: int, nbytes: int, dtype: np.dtype[Any], shape: Shape) -> Any:
-    """A CuPy array that shares part of a uint8 array from `allocate`."""
-    return blob.owner[offset : offset + nbytes].view(dtype).reshape(shape)
+    """A CuPy array that shares part of the memory from `allocate_bytes`."""
+    part = blob.owner[offset : offset + nbytes]
+    if blob.library == "torch":
+        part = importlib.import_module("_cuda").from_dlpack(part)
+    return part.view(dtype).reshape(shape)
 
 
 def carve_tensor(torch: Any, blob: View, offset: int, nbytes: int, dtype: object, shape: Shape) -> Any:
     """The same as a tensor, whose storage is only its own part."""
     if nbytes == 0:
-        return torch.empty(shape, dtype=dtype, device=f"cuda:{blob.device}")
+        return torch.empty(shape, dtype=dtype, device=blob.device)
     return torch.from_dlpack(blob.owner[offset : offset + nbytes]).view(dtype).view(shape)
 
 
 def to_jax(jax: Any, array: Any, dtype: np.dtype[Any]) -> Any:
     """A JAX array of `dtype` with the bits of a CuPy array."""
+    if array.data.ptr % ALIGNMENT:  # XLA's kernels assume it, and rows of a result may start anywhere
+        array = array.copy()
+    if dtype.name == "bfloat16":  # CuPy can export it, and a view in JAX would compile a kernel
+        array = array.view(dtype)
     result = jax.dlpack.from_dlpack(array)
     return result if result.dtype == dtype else result.view(dtype)

@@ -73,14 +73,14 @@ class Export(msgspec.Struct):
     readonly: bool
 
 
-def export_of(x: Any) -> Export:
+def export_of(x: Any, **options: object) -> Export:
     """Export `x`. On a GPU, its producer makes it ready on the legacy default stream."""
     kind = type(x).__name__
     try:
         try:
-            capsule = x.__dlpack__(max_version=(1, 0))
+            capsule = x.__dlpack__(max_version=(1, 0), **options)
         except TypeError:  # the protocol's way to find that a producer is older
-            capsule = x.__dlpack__()
+            capsule = x.__dlpack__(**options)
     except (BufferError, RuntimeError) as error:
         raise ValueError(f"this {kind} cannot share its memory through DLPack: {error}") from error
     name = _capsule_name(capsule)

@@ -16,7 +16,7 @@ import numpy as np
 
 from aiocomm.arrays import device as gpu
 from aiocomm.arrays.describe import view_of
-from aiocomm.arrays.dtypes import UINT8, Array, numpy_dtype
+from aiocomm.arrays.dtypes import Array, numpy_dtype
 from aiocomm.arrays.tensors import mark_written, tensor_view
 from aiocomm.arrays.view import View, aligned_bytes
 
@@ -25,7 +25,7 @@ def new_bytes(nbytes: int, device: int | None) -> View:
     """Uninitialised uint8 memory, aligned to 64 bytes."""
     if device is None:
         return view_of(aligned_bytes(nbytes))
-    return gpu.allocate((nbytes,), UINT8.storage, device)
+    return gpu.allocate_bytes(nbytes, device)
 
 
 def new_like(view: View, shape: Sequence[int]) -> View:

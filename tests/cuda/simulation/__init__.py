@@ -26,6 +26,7 @@ def simulated_cuda(seed=0):
     machine = Machine(seed)
     replacements = {
         "open_device": machine.open_device,
+        "current_device": lambda: 0,
         "empty": machine.empty,
         "unique_id": functools.partial(nccl.unique_id, machine),
         "connect": functools.partial(nccl.connect, machine),
