@@ -1,0 +1,123 @@
+"""What groups leave in the store for newcomers, launchers and observers."""
+
+from __future__ import annotations
+
+import hmac
+import itertools
+import os
+from collections.abc import AsyncIterator
+from typing import Literal, TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+from aiocomm.errors import RendezvousError
+from aiocomm.membership.messages import PROTOCOL_VERSION
+from aiocomm.membership.roster import Lineup
+from aiocomm.store import Store
+
+T = TypeVar("T")
+
+_INDEX, _NEWS = "aiocomm/groups", "aiocomm/news"
+#: Set by a launcher once a rank has died for good, so that nobody waits for it to join.
+LOST_RANK = "aiocomm/lost"
+ANOTHER_VERSION = "install the same version of aiocomm on every host"
+
+
+class Listing(msgspec.Struct, frozen=True):
+    """A group's latest generation, and what it takes beside the token to reach its members."""
+
+    name: str
+    group_id: str
+    salt: bytes
+    seal: bytes
+    lineup: Lineup
+    version: int = PROTOCOL_VERSION
+
+
+class News(msgspec.Struct, frozen=True):
+    kind: Literal["left_out", "blamed", "turned_away"]
+    group: str
+    workers: tuple[str, ...]
+
+
+class LostRank(msgspec.Struct, frozen=True):
+    rank: int
+    detail: str
+
+
+def secret_of(token: str, salt: bytes) -> bytes:
+    return hmac.digest(os.fsencode(token), salt, "sha256")
+
+
+def seal_of(secret: bytes) -> bytes:
+    """Tells apart ranks with different tokens, where the store does not check them."""
+    return hmac.digest(secret, b"seal", "sha256")[:8]
+
+
+def folder(job: str, name: str) -> str:
+    return f"aiocomm/group/{quote(job, safe='')}/{quote(name, safe='', errors='surrogatepass')}"
+
+
+def parse(data: bytes | bytearray, kind: type[T]) -> T:
+    try:
+        return msgspec.msgpack.decode(data, type=kind)
+    except (ValueError, RecursionError) as error:
+        raise RendezvousError(
+            f"the store holds a record of another protocol version ({error}): {ANOTHER_VERSION}"
+        ) from None
+
+
+async def publish(store: Store, where: str, listing: Listing) -> None:
+    """If cancelled, the listing may still land."""
+    if not await store.check([f"{where}/listing"]):
+        await store.append(_INDEX, f"{where}\n")
+    await store.set(f"{where}/listing", msgspec.msgpack.encode(listing))
+
+
+async def read_listing(store: Store, where: str, timeout: float) -> Listing:
+    """Waits for one. Cancelling ends only the wait."""
+    listing = parse(await store.get(f"{where}/listing", timeout), Listing)
+    if listing.version != PROTOCOL_VERSION:
+        raise RendezvousError(
+            f"group {listing.name!r} speaks protocol version {listing.version}, "
+            f"and this process {PROTOCOL_VERSION}: {ANOTHER_VERSION}"
+        )
+    return listing
+
+
+async def is_listed(store: Store, where: str) -> bool:
+    """Cancelling changes nothing."""
+    return await store.check([f"{where}/listing"])
+
+
+async def all_listings(store: Store) -> list[Listing]:
+    """Of the groups that have closed, too. Cancelling changes nothing."""
+    if not await store.check([_INDEX]):
+        return []
+    places = dict.fromkeys((await store.get(_INDEX)).decode(errors="replace").split())
+    return [await read_listing(store, where, 0) for where in places if await is_listed(store, where)]
+
+
+async def post(store: Store, news: News) -> None:
+    """If cancelled, the news may still land."""
+    data = msgspec.msgpack.encode(news)
+    # Claiming a number and filling it in one step leaves no gap, whoever dies when.
+    for number in itertools.count(await store.add(_NEWS, 0)):
+        if await store.compare_set(f"{_NEWS}/{number}", b"", data) == data:
+            await store.set(_NEWS, str(number + 1))
+            return
+
+
+async def news_so_far(store: Store) -> list[News]:
+    """Cancelling changes nothing."""
+    items: list[News] = []
+    while await store.check([key := f"{_NEWS}/{len(items)}"]):
+        items.append(parse(await store.get(key), News))
+    return items
+
+
+async def news(store: Store) -> AsyncIterator[News]:
+    """Every item since the job began, and then each as it comes. Cancelling ends only the wait."""
+    for number in itertools.count():
+        yield parse(await store.get(f"{_NEWS}/{number}", float("inf")), News)

@@ -1,0 +1,166 @@
+"""From the arguments of `init_process_group`, and the environment, to a member of a group."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import math
+import operator
+import time
+
+from aiocomm import net
+from aiocomm.diagnostics import Recorder
+from aiocomm.errors import CommTimeoutError
+from aiocomm.membership import directory, environment
+from aiocomm.membership.member import Member, settle_in
+from aiocomm.membership.newcomer import Admission
+from aiocomm.membership.rendezvous import Rendezvous, Request
+from aiocomm.membership.seat import Seat
+from aiocomm.membership.tasks import within
+from aiocomm.membership.venue import Venue, normal_url
+from aiocomm.store import Store
+
+LONGEST_NAME = 256
+#: A round's entries must fit in one value of the store.
+LARGEST_GROUP = 32768
+
+
+async def join(
+    init_method: str | None = None,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    store: Store | None = None,
+    name: str = "default",
+    timeout: float = 600.0,
+    token: str | None = None,
+    join: bool | None = None,
+) -> Member:
+    """Become a member of a group. Cancelling leaves nothing open, and the name free."""
+    url = None if init_method is None else normal_url(init_method)
+    rank, world_size = _whole("rank", rank, 0), _whole("world_size", world_size, 1)
+    _check(url, store, name)
+    deadline = time.monotonic() + timeout
+    found = await _detect(timeout) if url in (None, "env://") and store is None else None
+    if found is not None:
+        url = net.Address(found.host, found.port).url
+    elif store is not None or url == "env://":
+        url = None if store is None else store.url
+    unplaced = rank is None and world_size is None
+    # Only the launcher's own group takes back a respawned rank.
+    replacement = join is None and unplaced and environment.flag("AIOCOMM_JOIN")
+    if rank is None or world_size is None:
+        rank, world_size = _fill_in(rank, world_size, found or environment.position())
+    if world_size is None and not (join or replacement):
+        if rank is not None or (found is None and (url or store is not None)):
+            raise ValueError("world_size is missing: pass it, or start the ranks with a launcher")
+        world_size, url = 1, None
+    if rank is not None and world_size is not None and rank >= world_size and not join:
+        raise ValueError(
+            f"rank is {rank} but world_size is {world_size}: ranks run from 0 to {world_size - 1}"
+        )
+    if url is None and store is None:
+        replacement = False
+        if join or world_size != 1:
+            raise ValueError(
+                "nothing says where the ranks meet: pass init_method or store, or start them with a launcher"
+            )
+    served = found is not None and found.launcher_serves
+    request = Request(
+        name,
+        directory.folder(found.job if found else "", name),
+        rank,
+        world_size,
+        deadline,
+        Recorder(),
+        hosts=False if served or join or replacement or rank else (rank == 0 or None),
+        supervised=found is not None and found.launcher == "aiocomm" and unplaced,
+    )
+    secret = net.find_token(found.token if token is None and found else token)
+    tokenless = served and found is not None and found.launcher != "aiocomm"
+
+    async def find_seat() -> Seat:
+        venue = Venue(url, secret, timeout, given=store, tokenless=tokenless)
+        try:
+            await _open(venue, request, served)
+            if replacement:
+                return await _replace(request, venue)
+            return await (
+                Admission(request, venue, replacement=False) if join else Rendezvous(request, venue)
+            ).run()
+        except BaseException:
+            venue.close()
+            await asyncio.sleep(0)
+            raise
+
+    return await settle_in(find_seat)
+
+
+def _whole(what: str, value: int | None, lowest: int) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{what} must be an integer, not {type(value).__name__}")
+    if not lowest <= (value := operator.index(value)) < LARGEST_GROUP + lowest:
+        raise ValueError(f"{what} must be from {lowest} to {LARGEST_GROUP + lowest - 1}, not {value}")
+    return value
+
+
+def _check(url: str | None, store: Store | None, name: str) -> None:
+    if store is not None and not isinstance(store, Store):
+        raise TypeError(f"store must be an aiocomm Store, not {type(store).__name__}")
+    if store is not None and url is not None:
+        raise ValueError("give init_method or store, not both")
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {type(name).__name__}")
+    if len(name.encode()) > LONGEST_NAME:
+        raise ValueError(f"name must be at most {LONGEST_NAME} bytes long")
+
+
+async def _detect(timeout: float) -> environment.Environment | None:
+    try:
+        async with within(timeout):
+            return await environment.detect()
+    except TimeoutError:
+        raise CommTimeoutError(f"waited {timeout:g} s for every rank to call init_process_group") from None
+
+
+def _fill_in(
+    rank: int | None, world_size: int | None, position: environment.Position | None
+) -> tuple[int | None, int | None]:
+    """A launcher's rank means nothing in a group of another size."""
+    if position is None or world_size not in (None, position.world_size):
+        return rank, world_size
+    return position.rank if rank is None else rank, position.world_size
+
+
+async def _open(venue: Venue, request: Request, served: bool) -> None:
+    try:
+        await venue.open(request.remaining, host=request.hosts)
+    except CommTimeoutError as error:
+        if served or not request.rank or not venue.is_tcp:
+            raise
+        message = f"joining group {request.name!r} waited for rank 0, which hosts its store: {error}"
+        raise CommTimeoutError(message, ranks=[0]) from None
+
+
+async def _replace(request: Request, venue: Venue) -> Seat:
+    """The rank that this process replaces may have died before the group was formed."""
+    if request.world_size is not None and not await directory.is_listed(venue.store, request.folder):
+        rendezvous = Rendezvous(dataclasses.replace(request, supervised=False), venue)
+        meeting = asyncio.ensure_future(rendezvous.run())
+        listed = asyncio.ensure_future(directory.read_listing(venue.store, request.folder, math.inf))
+        try:
+            await asyncio.wait([meeting, listed], return_when=asyncio.FIRST_COMPLETED)
+            seat = rendezvous.seat
+            if (
+                meeting.done()
+                or listed.exception()
+                or (seat and listed.result().lineup.rank_of(seat.card) is not None)
+            ):
+                return await meeting
+        finally:
+            meeting.cancel()
+            listed.cancel()
+            await asyncio.gather(meeting, listed, return_exceptions=True)
+    return await Admission(request, venue, replacement=True).run()

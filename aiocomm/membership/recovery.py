@@ -1,0 +1,191 @@
+"""Drives one generation's agreement on the next: its links, its clock, and what follows from its end."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from aiocomm.diagnostics import Recorder, Report, name_ranks
+from aiocomm.errors import CommTimeoutError, RendezvousError
+from aiocomm.membership.agreement import (
+    BLAMED_GRACE,
+    SILENCE,
+    Agreement,
+    Commit,
+    Dismiss,
+    Ready,
+    Refusal,
+    Vote,
+)
+from aiocomm.membership.endpoint import GoneError, Purpose
+from aiocomm.membership.link import Link
+from aiocomm.membership.mesh import Mesh
+from aiocomm.membership.messages import Goodbye, Message
+from aiocomm.membership.roster import Lineup, Newcomer, reseat
+from aiocomm.membership.session import Session
+from aiocomm.membership.tasks import detached
+
+if TYPE_CHECKING:
+    from aiocomm.membership.seat import Seat
+
+_TICK_SECONDS = 0.05
+_REJOIN = "To take part again, close the group and call init_process_group(..., join=True)"
+
+
+class Call(NamedTuple):
+    """A call to `recover` or `admit`, and the recorder for the generation that it leads to."""
+
+    progress: float
+    min_size: int
+    grace: float | None
+    recorder: Recorder
+
+
+class RecoveryTimeoutError(CommTimeoutError, RendezvousError):
+    """Too few ranks came in time. The recovery stays open, and `recover()` can wait for it again."""
+
+
+class Recovery:
+    def __init__(self, seat: Seat, session: Session) -> None:
+        self._seat, self._session, self._lineup = seat, session, session.lineup
+        self._loop = asyncio.get_running_loop()
+        rank = session.roster.rank
+        self.mesh = Mesh(seat.endpoint, self._lineup, rank, Purpose.AGREE, self)
+        self._agreement = Agreement(rank, self.mesh.size, self._draft, self._loop.time())
+        self._agreement.set_newcomers(seat.newcomers.values())
+        self._call: Call | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._timer: asyncio.Handle | None = None
+        self._called = 0.0
+        self._store_kept_for = -1
+        self._over = False
+
+    def enter(self, call: Call) -> asyncio.Future[None]:
+        """The future is done once the next generation is installed and open."""
+        timeout, self._called = self._seat.venue.timeout, self._loop.time()
+        patience = (timeout, min(timeout, BLAMED_GRACE)) if call.grace is None else (call.grace, call.grace)
+        report = self._session.inquiry.report
+        blamed = _blamed(report.result()) if report.done() else frozenset()
+        self._call, self._waiter = call, self._loop.create_future()
+        self._agreement.become_ready(Ready(call.progress, call.min_size, *patience, blamed), self._called)
+        if not report.done():
+            report.add_done_callback(lambda _: self._agreement.blame(_blamed(report.result())))
+        waiter = self._waiter
+        self._advance()
+        return waiter
+
+    def newcomers_changed(self) -> None:
+        self._agreement.set_newcomers(self._seat.newcomers.values())
+        self._advance_soon()
+
+    def abandon(self, error: Exception) -> None:
+        self._stop()
+        self._answer(error)
+
+    def link_added(self, link: Link) -> None:
+        pass
+
+    def received(self, link: Link | None, message: Message) -> None:
+        if isinstance(message, Goodbye):
+            self._exclude("the others have gone on without it")
+        elif isinstance(message, Vote):
+            self._agreement.receive(-1 if link is None else link.peer, message, self._loop.time())
+            self._advance_soon()
+
+    def link_ended(self, link: Link) -> None:
+        # Only a refusal proves that the peer is gone.
+        self.mesh.connect(link.peer)
+
+    def dial_failed(self, peer: int, error: Exception) -> None:
+        if isinstance(error, GoneError):
+            self._agreement.mark_gone([peer])
+            self._advance_soon()
+
+    def _draft(self, progress: Mapping[int, float], newcomers: Sequence[Newcomer]) -> Lineup:
+        cards, fates = self._lineup.cards, self._session.fates
+        seated, membership = reseat(cards, progress, newcomers)
+        dropped = [cards[rank] for rank in membership.lost if rank not in fates or fates[rank].kind != "left"]
+        # A launcher ends those left out, and a process may hold several ranks.
+        workers = {card.worker for card in dropped} - {card.worker for card in seated} - {""}
+        return Lineup(
+            secrets.token_hex(8), self._lineup.generation + 1, seated, membership, (*sorted(workers),)
+        )
+
+    def _advance_soon(self) -> None:
+        """Take in everything that has arrived in this turn of the loop before acting on any of it."""
+        self._schedule(self._loop.call_soon(self._advance))
+
+    def _schedule(self, timer: asyncio.Handle | None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = timer
+
+    def _advance(self) -> None:
+        if self._over:
+            return
+        agreement, now = self._agreement, self._loop.time()
+        agreement.mark_gone(fate.rank for fate in self._session.fates.values() if fate.proved)
+        for peer, vote in agreement.advance(now):
+            if peer >= 0:
+                self.mesh.send(peer, vote, replace=True)
+        match agreement.outcome:
+            case None:
+                self._schedule(self._loop.call_later(_TICK_SECONDS, self._advance))
+                self._wait_on(now)
+            case Commit(lineup):
+                self._commit(lineup)
+            case Dismiss():
+                self._exclude("it did not call recover() in time, and the others went on without it")
+            case Refusal(ready, silent):
+                self._exclude(
+                    f"{name_ranks(ready)} cannot go on without a majority. Nothing proves "
+                    f"{name_ranks(silent)} dead, and ranks that are only stopped or cut off by a network "
+                    "partition may form the group themselves"
+                )
+
+    def _wait_on(self, now: float) -> None:
+        agreement, timeout = self._agreement, self._seat.venue.timeout
+        short_at, gone = agreement.short_at, agreement.gone
+        if short_at is not None and agreement.leader == agreement.rank and self._store_kept_for != len(gone):
+            # Newcomers find the group through its store.
+            self._store_kept_for = len(gone)
+            self._seat.keep_store([card for rank, card in enumerate(self._lineup.cards) if rank not in gone])
+        if self._call is None or now - self._called < timeout:
+            return
+        waited = f"the recovery of group {self._seat.name!r} waited {now - self._called:.1f} s"
+        if short_at is not None:
+            message = f"{waited} for newcomers: it has {short_at} of the ranks that min_size asks for"
+            self._answer(RecoveryTimeoutError(message, ranks=gone))
+        elif now - self._called > timeout + (self._call.grace or timeout) + 10 * SILENCE:
+            self._answer(RecoveryTimeoutError(f"{waited}, and its ranks cannot all reach each other"))
+
+    def _commit(self, lineup: Lineup) -> None:
+        if self._call is None or lineup.rank_of(self._seat.card) is None:
+            return self._exclude(f"the others formed generation {lineup.generation} without it")
+        self._stop()
+        self._seat.move_to(lineup, self._call.recorder)
+        detached.start(self._seat.reopen()).add_done_callback(lambda _: self._answer(None))
+
+    def _exclude(self, reason: str) -> None:
+        who = f"rank {self.mesh.rank} was left out of group {self._seat.name!r}"
+        self._seat.exclude(RendezvousError(f"{who}: {reason}. {_REJOIN}."))
+
+    def _answer(self, error: Exception | None) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            if error is None:
+                self._waiter.set_result(None)
+            else:
+                self._waiter.set_exception(error)
+
+    def _stop(self) -> None:
+        self._over = True
+        self._schedule(None)
+        self.mesh.close()
+
+
+def _blamed(report: Report) -> frozenset[int]:
+    """The ranks that have had their time already."""
+    waited = report.cause is not None and report.cause.kind in ("timeout", "cancelled", "unreachable")
+    return frozenset(report.culprits if waited else ())

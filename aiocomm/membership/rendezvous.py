@@ -1,0 +1,319 @@
+"""Forming a group's first generation through its store, in numbered rounds.
+
+Each rank adds an entry to the current round, and whoever fills it, or finds a conflict in it, writes
+its outcome. A store may hold the entries of ranks long dead, so a full round counts only once all
+its members have answered on their control links. Otherwise the living meet in the next round.
+A round costs each rank about ten store calls, whatever the size of the group.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from aiocomm import net
+from aiocomm.diagnostics import Recorder, name_ranks, printable
+from aiocomm.errors import CommTimeoutError, Error, PeerLostError, RendezvousError
+from aiocomm.membership import directory, endpoint, messages
+from aiocomm.membership.roster import Card, Lineup, deal
+from aiocomm.membership.seat import Seat, visit
+from aiocomm.membership.tasks import log, within
+from aiocomm.membership.venue import Venue
+from aiocomm.store import Store, StoreConnectionError
+
+#: How long the holder of a disputed rank gets to answer, or to finish closing.
+_PROBE_SECONDS = 2.0
+_PARTING_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a process asks for when it joins."""
+
+    name: str
+    folder: str
+    rank: int | None
+    world_size: int | None
+    deadline: float
+    recorder: Recorder
+    #: True to host the store unless one answers; None to do so only if its address is ours.
+    hosts: bool | None = False
+    #: A launcher that knows of every rank's death started exactly these ranks.
+    supervised: bool = False
+
+    @property
+    def remaining(self) -> float:
+        return max(self.deadline - time.monotonic(), 0)
+
+
+class Entry(msgspec.Struct, frozen=True):
+    version: int
+    seal: bytes
+    rank: int | None
+    world_size: int
+    card: Card
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    """The round is full, or is refused for `conflict`, or else was given up."""
+
+    full: bool = False
+    conflict: str = ""
+    #: Who had not come, if a rank gave the round up because its time ran out.
+    absent: tuple[int, ...] | None = None
+
+
+def find_conflict(entries: Sequence[Entry], name: str) -> tuple[str, Entry, Entry] | None:
+    """The first disagreement among the entries that would make up the group."""
+    first, holders = entries[0], dict[int, Entry]()
+    for entry in entries[: first.world_size]:
+        if entry.version != first.version:
+            problem = (
+                f"speak protocol versions {first.version} and {entry.version}: {directory.ANOTHER_VERSION}"
+            )
+            return f"the ranks of group {name!r} {problem}", first, entry
+        if entry.world_size != first.world_size:
+            return _disputed_size(name, first, entry), first, entry
+        if entry.rank is not None and (holder := holders.setdefault(entry.rank, entry)) is not entry:
+            return _duplicate(name, holder, entry.card), holder, entry
+    return None
+
+
+def _whose(card: Card) -> str:
+    return printable(f"pid {card.process.partition('/')[0]} at {card.ip}")
+
+
+def _disputed_size(name: str, first: Entry, second: Entry) -> str:
+    return (
+        f"the world size of group {name!r} is disputed: {_whose(first.card)} says {first.world_size}, and "
+        f"{_whose(second.card)} says {second.world_size}. Give every rank the same world_size"
+    )
+
+
+def _duplicate(name: str, holder: Entry, card: Card) -> str:
+    return (
+        f"duplicate rank: {_whose(holder.card)} and {_whose(card)} both claim rank {holder.rank} of group "
+        f"{name!r}. Give each process its own rank, and each group that is open at once its own name="
+    )
+
+
+def wrong_token(name: str) -> RendezvousError:
+    return RendezvousError(f"wrong token for group {name!r}: give every process the same AIOCOMM_TOKEN")
+
+
+def loopback_only(name: str) -> RendezvousError:
+    return RendezvousError(
+        f"the ranks of group {name!r} are on several hosts, and some listen on loopback only: "
+        "set AIOCOMM_SOCKET_IFNAME on each host to an interface that the others can reach"
+    )
+
+
+class Rendezvous:
+    def __init__(self, request: Request, venue: Venue) -> None:
+        assert request.world_size is not None
+        self.seat: Seat | None = None
+        self._request, self._venue, self._size = request, venue, request.world_size
+        self._round: int | None = None
+        self._absent: set[int] | None = None
+        self._elsewhere: list[Card] = []
+        self._own_cards: set[str] = set()
+
+    async def run(self) -> Seat:
+        """The venue must be open. Cancelling gives the round up, so that the others start another."""
+        try:
+            while True:
+                try:
+                    async with within(self._request.remaining):
+                        while not await self._take_part():
+                            await self._vacate()
+                    assert self.seat is not None
+                    return self.seat
+                except StoreConnectionError as error:
+                    if not self._venue.is_tcp or self._venue.given is not None:
+                        raise
+                    log.debug("starting over: %s", error)
+                    await self._vacate()
+                    await self._venue.open(self._request.remaining, host=self._request.hosts)
+        except TimeoutError:
+            raise await self._time_out() from None
+        except BaseException:
+            await self._give_up(None)
+            raise
+
+    @property
+    def _store(self) -> Store:
+        return self._venue.store
+
+    def _key(self, leaf: str, number: int | None = None) -> str:
+        return f"{self._request.folder}/{self._round if number is None else number}/{leaf}"
+
+    async def _take_part(self) -> bool:
+        request, store = self._request, self._store
+        salt = await store.compare_set(f"{request.folder}/salt", b"", os.urandom(32))
+        ip = self._venue.local_ip(self._elsewhere)
+        seat = self.seat = Seat(request.name, request.folder, self._venue, salt, ip, top_level=True)
+        self._seal = directory.seal_of(seat.endpoint.secret)
+        self._own_cards.add(seat.card.id)
+        number = await store.add(f"{request.folder}/round", 0)
+        if number and request.rank is not None:
+            await self._check_rank_is_free(seat, number - 1)
+        mine = Entry(messages.PROTOCOL_VERSION, self._seal, request.rank, self._size, seat.card)
+        log.debug("joining group %r as rank %s in round %d", request.name, request.rank, number)
+        await store.append(self._key("entries", number), messages.encode(mine))
+        entries = await self._read_entries(number)
+        await self._check_token(entries[: entries.index(mine)])
+        self._round = number
+        entries = self._ours(entries)
+        if conflict := find_conflict(entries, request.name):
+            alive = [await self._is_alive(entry.card) for entry in conflict[1:]]
+            outcome = await self._settle(Outcome(conflict=conflict[0] if all(alive) else ""))
+        elif len(entries) >= entries[0].world_size:
+            outcome = await self._settle(Outcome(full=True))
+        else:
+            outcome = await self._await_outcome()
+        if outcome.conflict:
+            raise RendezvousError(printable(outcome.conflict))
+        if outcome.absent is not None:
+            self._absent = set(outcome.absent)
+        if not outcome.full:
+            return False
+        if len(entries) < entries[0].world_size:
+            entries = self._ours(await self._read_entries(number))
+        self._round = self._absent = None
+        entries = entries[: entries[0].world_size]
+        return mine in entries and await self._link(seat, deal([(e.rank, e.card) for e in entries]))
+
+    async def _link(self, seat: Seat, cards: list[Card]) -> bool:
+        elsewhere = [card for card in cards if card.host != seat.card.host]
+        if elsewhere and any(net.is_loopback(card.ip) for card in cards):
+            if self._elsewhere:
+                raise loopback_only(self._request.name)
+            self._elsewhere = elsewhere
+            return False
+        lineup = Lineup.first(cards)
+        session = seat.install(lineup.id, lineup, self._request.recorder, tentative=True)
+        await seat.open()
+        if session.opening.released is not None:
+            return True
+        if session.opening.obstacle is not None:
+            raise session.opening.obstacle
+        if session.cause is not None and session.cause.kind == "unreachable":
+            cause = session.cause
+            raise RendezvousError(
+                f"rank {cause.origin} of group {seat.name!r} cannot reach {name_ranks(cause.ranks)} at "
+                f"{cards[cause.ranks[0]].ip} ({cause.detail or 'no answer'}): check the firewall, "
+                "or set AIOCOMM_SOCKET_IFNAME to an interface that all hosts share"
+            )
+        return False
+
+    async def _read_entries(self, number: int) -> list[Entry]:
+        data = bytearray(await self._store.get(self._key("entries", number)))
+        try:
+            return [directory.parse(body, Entry) for body in messages.split(data)]
+        except messages.ProtocolError as error:
+            raise RendezvousError(f"the store holds something else under our keys: {error}") from None
+
+    def _ours(self, entries: Sequence[Entry]) -> list[Entry]:
+        return [entry for entry in entries if entry.seal == self._seal]
+
+    async def _settle(self, outcome: Outcome) -> Outcome:
+        """The round's outcome, which is `outcome` if it has none yet."""
+        assert self._round is not None
+        key = self._key("outcome")
+        data = await self._store.compare_set(key, b"", msgspec.msgpack.encode(outcome))
+        await self._advance()
+        await self._store.set(key, data)  # torch's older server wakes nobody for compare_set.
+        return directory.parse(data, Outcome)
+
+    async def _advance(self) -> None:
+        assert self._round is not None
+        await self._store.compare_set(f"{self._request.folder}/round", str(self._round), str(self._round + 1))
+
+    async def _await_outcome(self) -> Outcome:
+        store, key = self._store, self._key("outcome")
+        if self._request.supervised:
+            waits = [asyncio.ensure_future(store.wait([k], math.inf)) for k in (key, directory.LOST_RANK)]
+            try:
+                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for wait in waits:
+                    wait.cancel()
+                await asyncio.gather(*waits, return_exceptions=True)
+            if not await store.check([key]):
+                lost = directory.parse(await store.get(directory.LOST_RANK), directory.LostRank)
+                message = f"group {self._request.name!r} cannot form: rank {lost.rank} {lost.detail}."
+                raise PeerLostError(printable(message), ranks=[lost.rank])
+        outcome = directory.parse(await store.get(key, math.inf), Outcome)
+        if not outcome.full and not outcome.conflict:
+            await self._advance()
+        return outcome
+
+    async def _is_alive(self, card: Card) -> bool:
+        assert self.seat is not None
+        with contextlib.suppress(OSError):
+            async with within(_PROBE_SECONDS), visit(card, self.seat.endpoint.secret):
+                return True
+        return False
+
+    async def _check_token(self, earlier: Sequence[Entry]) -> None:
+        """The latecomer is the one refused, and the others pass over its entry."""
+        if earlier and all(entry.seal != self._seal for entry in earlier):
+            for entry in earlier:
+                with contextlib.suppress(OSError):
+                    async with within(_PROBE_SECONDS):
+                        (await endpoint.connect(entry.card, entry.card.host == endpoint.this_host())).close()
+                    raise wrong_token(self._request.name)
+
+    async def _check_rank_is_free(self, seat: Seat, previous: int) -> None:
+        for entry in self._ours(await self._read_entries(previous)):
+            if entry.rank == self._request.rank and entry.card.id not in self._own_cards:
+                presence = None
+                with contextlib.suppress(OSError):
+                    async with within(_PROBE_SECONDS), visit(entry.card, seat.endpoint.secret) as holder:
+                        presence = await holder.receive()
+                        if presence != messages.Presence("broken"):
+                            await holder.receive()
+                        presence = None
+                if presence is not None:
+                    raise RendezvousError(_duplicate(seat.name, entry, seat.card))
+
+    async def _vacate(self) -> None:
+        seat, self.seat, self._round = self.seat, None, None
+        if seat is not None:
+            await asyncio.shield(seat.close(0))
+
+    async def _give_up(self, absent: tuple[int, ...] | None) -> None:
+        with contextlib.suppress(Error, OSError):
+            async with within(_PARTING_SECONDS):
+                if self._round is not None:
+                    await self._settle(Outcome(absent=absent))
+        await self._vacate()
+        await self._venue.let_clients_go(_PARTING_SECONDS / 2)
+
+    async def _time_out(self) -> CommTimeoutError:
+        request, absent, size = self._request, self._absent, self._size
+        if self.seat is not None and self.seat.session is not None:
+            absent = set(self.seat.session.opening.awaited())
+        elif self._round is not None:
+            with contextlib.suppress(Error, OSError):
+                async with within(_PARTING_SECONDS):
+                    entries = self._ours(await self._read_entries(self._round))
+                    free = sorted(set(range(size)) - {entry.rank for entry in entries})
+                    missing = set(free[sum(entry.rank is None for entry in entries) :])
+                    # Ranks that have timed out before this one did come.
+                    absent = missing & (absent or set()) or missing
+        ranks = tuple(sorted(absent or ()))
+        await self._give_up(ranks)
+        return CommTimeoutError(
+            f"joining group {request.name!r} of {size} ranks at {self._venue.url or 'its store'} waited "
+            f"{self._venue.timeout:g} s for {name_ranks(ranks) if ranks else 'the others'}. "
+            "Check that every rank has started, with the same address, name and world size.",
+            ranks=ranks,
+        )

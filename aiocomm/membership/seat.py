@@ -1,0 +1,259 @@
+"""A member as the monitor thread holds it: one endpoint, through all the group's generations."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from typing import Any, Literal
+
+from aiocomm.diagnostics import Cause, Recorder, Report
+from aiocomm.errors import Error, RendezvousError
+from aiocomm.membership import directory, endpoint, messages
+from aiocomm.membership.agreement import Commit
+from aiocomm.membership.directory import Listing, News
+from aiocomm.membership.endpoint import Endpoint, Hello, Purpose
+from aiocomm.membership.link import Conversation, Link
+from aiocomm.membership.messages import Fate, Goodbye, Message, Presence, StoreAddress, Welcome
+from aiocomm.membership.recovery import Call, Recovery
+from aiocomm.membership.roster import Card, Lineup, Newcomer
+from aiocomm.membership.session import Session
+from aiocomm.membership.tasks import Tasks, detached, finished, log
+from aiocomm.membership.venue import Venue
+from aiocomm.store import StoreConnectionError
+
+#: How long the store, or a member that has just stopped, may hold up a new generation.
+_STORE_SECONDS, _OPENING_SECONDS = 1.0, 3.0
+
+
+@contextlib.asynccontextmanager
+async def visit(card: Card, secret: bytes) -> AsyncIterator[Conversation]:
+    """A conversation with a member, which begins with its `Presence` and ends when it leaves."""
+    sock = await endpoint.dial(card, secret, Hello(Purpose.VISIT), local=card.host == endpoint.this_host())
+    with Conversation(sock) as conversation:
+        yield conversation
+
+
+class Seat:
+    def __init__(
+        self, name: str, folder: str, venue: Venue, salt: bytes, ip: str, *, top_level: bool
+    ) -> None:
+        self.name, self.folder, self.venue, self.salt = name, folder, venue, salt
+        self.endpoint = Endpoint(ip, directory.secret_of(venue.token, salt), self._connected)
+        self.card = self.endpoint.card
+        self.group_id = ""
+        self.session: Session | None = None
+        self.newcomers: dict[Link, Newcomer] = {}
+        #: Why this member is out of the group, if it did not leave by choice.
+        self.exclusion: RendezvousError | None = None
+        self._top_level = top_level
+        self._previous: Session | None = None
+        self._recovery: Recovery | None = None
+        self._early: list[tuple[Hello, socket.socket]] = []
+        self._guests: set[Link] = set()
+        self._tasks = Tasks()
+        self._errands: set[asyncio.Task[None]] = set()
+        self._closing: asyncio.Task[None] | None = None
+
+    def install(
+        self, group_id: str, lineup: Lineup, recorder: Recorder, *, tentative: bool = False
+    ) -> Session:
+        rank = lineup.rank_of(self.card)
+        assert rank is not None
+        self.group_id = group_id
+        self.session = Session(self, lineup, rank, recorder, tentative)
+        early, self._early = self._early, []
+        for hello, sock in early:
+            self._connected(hello, sock)
+        return self.session
+
+    async def open(self) -> None:
+        """Pass the first generation's barrier, or see it break. Cancelling ends only the wait."""
+        assert self.session is not None
+        opening = self.session.opening
+        opening.arrive(StoreAddress(self.venue.url, self.card.id) if self.venue.hosting else None)
+        await asyncio.shield(opening.settled)
+        if opening.released is not None:
+            self.venue.follow(opening.store)
+            if self.session.roster.rank == 0:
+                await finished(self._run_errand(self._publish()), _STORE_SECONDS)
+
+    async def reopen(self) -> None:
+        """The same for a later generation, whose lowest survivor sees to the store."""
+        assert self.session is not None
+        session, lineup = self.session, self.session.lineup
+        keeper = next(rank for rank, old in enumerate(lineup.membership.previous) if old is not None)
+        address = None
+        if session.roster.rank == keeper:
+            await finished(self.keep_store(lineup.cards), _STORE_SECONDS)
+            address = StoreAddress(self.venue.url, self.venue.host)
+            self._post("left_out", lineup.left_out)
+        opening = session.opening
+        opening.arrive(address)
+        opening.settled.add_done_callback(lambda _: self.venue.follow(opening.store))
+        await finished(opening.settled, _OPENING_SECONDS)
+
+    def keep_store(self, living: Sequence[Card]) -> asyncio.Task[None]:
+        """List the group in its store, hosting a new one if that has gone."""
+        return self._run_errand(self._keep_store(living))
+
+    async def recover(self, call: Call) -> None:
+        """Install the next generation. Cancelling ends only the wait."""
+        if self.exclusion is not None or self._closing is not None:
+            raise self.exclusion or RendezvousError(f"group {self.name!r} is closed")
+        await asyncio.shield(self._recovering().enter(call))
+
+    def committed(self, previous: Lineup, lineup: Lineup) -> None:
+        if self.session is not None and previous is self.session.lineup and self._closing is None:
+            self._recovering().received(None, Commit(lineup))
+
+    def move_to(self, lineup: Lineup, recorder: Recorder) -> None:
+        assert self.session is not None
+        self._previous, self._recovery = self.session, None
+        self._run_errand(self._previous.close(None, Commit(lineup), lineup.membership.lost))
+        self.install(self.group_id, lineup, recorder)
+        for link, newcomer in list(self.newcomers.items()):
+            self._knocked(link, newcomer)
+
+    def exclude(self, error: RendezvousError) -> None:
+        """Leave at once, which is how the others know that this rank will not vote."""
+        assert self.session is not None
+        self.exclusion = error
+        rank = self.session.roster.rank
+        if self.session.cause is None:
+            self.session.fail(Cause("abort", rank, (rank,), "it was left out of the group"))
+        self.close(None)
+
+    def blame(self, lineup: Lineup, report: Report) -> None:
+        self._post("blamed", [lineup.cards[rank].worker for rank in report.culprits])
+
+    def close(self, collectives_done: int | None) -> asyncio.Task[None]:
+        """Leave, in well under two seconds. The venue stays open."""
+        if self._closing is None:
+            self._closing = detached.start(self._close(collectives_done))
+            if self._recovery is not None:
+                self._recovery.abandon(self.exclusion or RendezvousError(f"group {self.name!r} is closed"))
+            # Refusing calls says "gone", which must not get ahead of a goodbye or of a failure's notice.
+            if self.exclusion is not None or self.session is None:
+                self.endpoint.close()
+        return self._closing
+
+    async def _close(self, collectives_done: int | None) -> None:
+        self._tasks.cancel()
+        if self.session is not None:
+            await self.session.conclude()
+        self.endpoint.close()
+        for _, sock in self._early:
+            sock.close()
+        for guest in self._guests:
+            guest.close()
+        self.newcomers.clear()
+        if self.session is not None:
+            await self.session.close(collectives_done)
+        if unfinished := [*self._errands, *(guest.closed for guest in self._guests)]:
+            await asyncio.wait(unfinished, timeout=0.5)
+
+    def _recovering(self) -> Recovery:
+        assert self.session is not None
+        if self._recovery is None:
+            self._recovery = Recovery(self, self.session)
+        return self._recovery
+
+    def _connected(self, hello: Hello, sock: socket.socket) -> None:
+        session, previous = self.session, self._previous
+        if hello.purpose in (Purpose.VISIT, Purpose.KNOCK):
+            link = Link(sock, self._guest_said, self._guest_left)
+            self._guests.add(link)
+            opened = session is not None and (session.opening.released or session.lineup.generation)
+            link.send(Presence("broken" if session and session.cause else "healthy" if opened else "joining"))
+        elif session is None or hello.generation > session.lineup.generation:
+            self._early.append((hello, sock))
+        elif hello.lineup == session.lineup.id and 0 <= hello.rank < session.mesh.size:
+            if hello.purpose != Purpose.AGREE:
+                session.accept(hello, sock)
+            elif self._closing is None:
+                self._recovering().mesh.add(hello.rank, sock)
+            else:
+                sock.close()
+        elif hello.purpose == Purpose.DATA:
+            sock.close()
+        else:
+            link = Link(sock, lambda *_: None, lambda _: None)
+            if previous is not None and hello.lineup == previous.lineup.id:
+                link.send(Commit(session.lineup))
+            link.send(Goodbye(None))
+            link.close()
+
+    def _guest_said(self, link: Link, message: Message) -> None:
+        session = self.session
+        if session is None:
+            link.close()
+            self._guests.discard(link)
+        elif isinstance(message, messages.Knock):
+            self._knocked(link, message.newcomer)
+        elif isinstance(message, messages.Inspect):
+            self._tasks.start(self._inspected(link, session, message.history))
+        elif isinstance(message, messages.Obituary):
+            ranks = [rank for rank, card in enumerate(session.lineup.cards) if card.worker == message.worker]
+            session.liveness.learn(Fate(rank, "died", message.detail, proved=True) for rank in ranks)
+
+    def _guest_left(self, link: Link) -> None:
+        self._guests.discard(link)
+        if self.newcomers.pop(link, None) and self._recovery is not None:
+            self._recovery.newcomers_changed()
+
+    def _knocked(self, link: Link, newcomer: Newcomer) -> None:
+        assert self.session is not None
+        if self.session.lineup.rank_of(newcomer.card) is None:
+            self.newcomers[link] = newcomer
+            if self._recovery is not None:
+                self._recovery.newcomers_changed()
+        else:
+            self.newcomers.pop(link, None)
+            link.send(Welcome(self.session.lineup))
+
+    async def _inspected(self, link: Link, session: Session, history: int) -> None:
+        snapshot = await session.snapshot(history)
+        link.send(messages.Inspection(session.lineup.generation, session.cause, snapshot))
+
+    def _run_errand(self, errand: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        async def run() -> None:
+            try:
+                await errand
+            except (Error, OSError) as error:
+                log.info("group %r goes on without its store: %s", self.name, error)
+
+        task = detached.start(run())
+        self._errands.add(task)
+        task.add_done_callback(self._errands.discard)
+        return task
+
+    def _post(self, kind: Literal["left_out", "blamed"], workers: Sequence[str]) -> None:
+        async def post() -> None:
+            await directory.post(
+                await self.venue.connected(), News(kind, self.name, tuple(filter(None, workers)))
+            )
+
+        if any(workers) and (self._top_level or kind == "blamed"):
+            self._run_errand(post())
+
+    async def _publish(self) -> None:
+        assert self.session is not None
+        seal = directory.seal_of(self.endpoint.secret)
+        listing = Listing(self.name, self.group_id, self.salt, seal, self.session.lineup)
+        await directory.publish(await self.venue.connected(), self.folder, listing)
+
+    async def _keep_store(self, living: Sequence[Card]) -> None:
+        venue = self.venue
+        if venue.hosting:
+            venue.host = self.card.id
+        if not venue.is_tcp:
+            return await self._publish()
+        if venue.host is None or any(card.id == venue.host for card in living):
+            for _ in ("on the old connection", "on a new one"):
+                with contextlib.suppress(StoreConnectionError):
+                    return await self._publish()
+                venue.disconnect()
+        await venue.take_over(self.card)
+        await self._publish()

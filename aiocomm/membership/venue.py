@@ -1,0 +1,318 @@
+"""Where a group meets: reaching its store, hosting it, and hosting it again after its host has gone."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+import os
+import socket
+import time
+from collections.abc import Sequence
+from typing import Any, Self
+from urllib.parse import unquote
+
+from aiocomm import net
+from aiocomm import store as stores
+from aiocomm.errors import RendezvousError
+from aiocomm.membership.messages import StoreAddress
+from aiocomm.membership.roster import Card
+from aiocomm.membership.tasks import detached, log
+from aiocomm.runtime import monitor
+from aiocomm.store import NoStoreError, Store, TCPStore
+from aiocomm.store.wire import Op
+
+LOOPBACK = "127.0.0.1"
+#: How long a port may stay bound after its store has stopped answering.
+_UNBINDING_SECONDS = 0.3
+_GREETING_SECONDS = 2.0
+
+
+class _Lease:
+    """A store that a process's groups share. A hosted one also serves until its last client has gone."""
+
+    def __init__(self, store: Store, token: str) -> None:
+        self.store, self.token, self.holders = store, token, 1
+        self._lingering: asyncio.Task[None] | None = None
+
+    def renew(self) -> _Lease:
+        self.holders += 1
+        if self._lingering is not None:
+            self._lingering.cancel()
+        return self
+
+    def release(self) -> None:
+        self.holders -= 1
+        if self.holders == 0:
+            if isinstance(self.store, TCPStore) and self.store.hosting and self.store.num_clients:
+                self._lingering = detached.start(self._linger(self.store))
+            else:
+                self._close()
+
+    async def _linger(self, store: TCPStore) -> None:
+        await store.wait_until_alone()
+        self._close()
+
+    def _close(self) -> None:
+        for address in [address for address, lease in _hosted.items() if lease is self]:
+            del _hosted[address]
+        self.store.close_now()
+
+
+_hosted: dict[net.Address, _Lease] = {}
+_inherited: list[_Lease] = []
+
+
+def _forget_parents_stores() -> None:
+    _inherited.extend(_hosted.values())
+    _hosted.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parents_stores)
+
+
+def normal_url(init_method: str) -> str:
+    """`init_method` in its one spelling. Raises ValueError."""
+    if not isinstance(init_method, str):
+        raise TypeError(f"init_method must be a string, not {type(init_method).__name__}")
+    scheme, _, rest = init_method.strip().partition("://")
+    match scheme.lower():
+        case "env" if not rest:
+            return "env://"
+        case "file" if rest.startswith("/"):
+            return f"file://{rest}"
+        case "file":
+            raise ValueError(f"{init_method!r} has no absolute path: write file:///path, with three slashes")
+        case "etcd":
+            return f"etcd://{net.parse_address(init_method, 'etcd', 2379)}"
+        case _ if rest and scheme.lower() != "tcp":
+            raise ValueError(f"init_method must begin tcp://, file://, etcd:// or env://, not {scheme!r}")
+    return net.parse_address(init_method).url
+
+
+class Venue:
+    """One member's way to its group's store. It lives on the monitor thread."""
+
+    def __init__(
+        self,
+        url: str | None,
+        token: str,
+        timeout: float,
+        *,
+        given: Store | None = None,
+        tokenless: bool = False,
+    ) -> None:
+        self.url, self.token, self.timeout = url, token, timeout
+        #: The caller's own store, for as long as the group still uses it.
+        self.given = given
+        #: The card of the member that hosts the store, if one does.
+        self.host: str | None = None
+        self.key_prefix = b""
+        self._tokenless = tokenless
+        self._lease: _Lease | None = None
+        self._connecting = asyncio.Lock()
+        self._closed = False
+
+    @property
+    def is_tcp(self) -> bool:
+        return self.url is not None and self.url.startswith("tcp://")
+
+    @property
+    def hosting(self) -> bool:
+        return self._lease in _hosted.values()
+
+    @property
+    def store(self) -> Store:
+        if self._lease is None:
+            raise stores.StoreConnectionError(f"the connection to the store at {self.url} is closed")
+        return self._lease.store
+
+    def share(self) -> Self:
+        """Another venue on the same connection, which can move and close on its own."""
+        twin = copy.copy(self)
+        twin._lease, twin._connecting = self._lease and self._lease.renew(), asyncio.Lock()
+        return twin
+
+    async def open(self, seconds: float, *, host: bool | None = False, wait: bool = True) -> None:
+        """Reach the store. Host it if `host` and none answers; with None, only if its address is ours.
+
+        Cancelling leaves nothing open.
+        """
+        self.disconnect()
+        if self.given is not None:
+            self._hold(_Lease(await self.given.clone(), self.token))
+        elif self.url is not None and self.url.startswith("file://"):
+            self._hold(_Lease(stores.FileStore(unquote(self.url.removeprefix("file://"))), self.token))
+        elif self.url is not None and self.url.startswith("etcd://"):
+            etcd = await stores.EtcdStore.connect(*net.parse_address(self.url, "etcd"), timeout=seconds)
+            self._hold(_Lease(etcd, self.token))
+        elif host is False:
+            await self._connect(seconds, wait)
+        else:
+            try:
+                await self._host_or_connect(seconds)
+            except net.AddressNotLocalError:
+                if host:
+                    raise
+                await self._connect(seconds, wait)
+
+    async def connected(self) -> Store:
+        """The store, reached again if it has moved. Cancelling leaves nothing open."""
+        if self._lease is None and not self._closed:
+            async with self._connecting:
+                if self._lease is None:
+                    await self.open(self.timeout, wait=False)
+        return self.store
+
+    def follow(self, address: StoreAddress | None) -> None:
+        if address is not None:
+            moved = address.url != self.url or self.host not in (None, address.host)
+            if moved and not (self.hosting and address.url == self.url):
+                self.disconnect()
+                self.given = None
+            self.url, self.host = address.url, address.host
+
+    async def take_over(self, card: Card) -> None:
+        """Host a new store, at the old address if that can be had. Cancelling leaves nothing open."""
+        assert self.url is not None
+        old = net.parse_address(self.url)
+        self.disconnect()
+        # A process that has just died may still hold its port for a moment.
+        for pause, address in [(0, old), (0.002, old), (0.02, old), (0, old._replace(host=card.ip))]:
+            await asyncio.sleep(pause)
+            with contextlib.suppress(RendezvousError):
+                await self._host(address)
+                break
+        else:
+            await self._host(net.Address(card.ip, 0))
+        self.given, self.host = None, card.id
+        log.info("the store at %s is gone; this process now hosts one at %s", old, self.url)
+
+    def local_ip(self, others: Sequence[Card] = ()) -> str:
+        """The address for a member to listen on. `others` are on other hosts, and must reach it."""
+        if chosen := net.chosen_interface_address():
+            return chosen
+        store = self.store
+        while isinstance(store, stores.PrefixStore):
+            store = store.store
+        ip: str = getattr(store, "local_address", LOOPBACK)
+        if not (net.is_loopback(ip) or net.is_wildcard(ip)):
+            return ip
+        if others:
+            return _outward_ip(others)
+        return LOOPBACK if net.is_wildcard(ip) else ip
+
+    async def let_clients_go(self, seconds: float) -> None:
+        """Give a hosted store's clients a moment to read its last words. Cancelling ends the wait."""
+        if self._lease is not None and self.hosting and self._lease.holders == 1:
+            assert isinstance(self.store, TCPStore)
+            await self.store.wait_until_alone(seconds)
+
+    def disconnect(self) -> None:
+        lease, self._lease = self._lease, None
+        if lease is not None:
+            lease.release()
+
+    def close(self) -> None:
+        self._closed = True
+        self.disconnect()
+
+    def _hold(self, lease: _Lease) -> None:
+        self.disconnect()
+        self._lease, self.key_prefix = lease, lease.store._prefix
+        # A group's timeout may be far too short for one round trip on a busy host.
+        lease.store.timeout = max(self.timeout, 10.0)
+        if self._closed:
+            self.disconnect()
+
+    async def _connect(self, seconds: float, wait: bool) -> None:
+        assert self.url is not None
+        store = await TCPStore.connect(
+            *net.parse_address(self.url),
+            token=self.token,
+            timeout=seconds,
+            retry=wait,
+            allow_tokenless=self._tokenless,
+        )
+        self._hold(_Lease(store, self.token))
+
+    async def _host_or_connect(self, seconds: float) -> None:
+        give_up = time.monotonic() + _UNBINDING_SECONDS
+        while True:
+            try:
+                return await self._host(net.parse_address(self.url or f"{LOOPBACK}:0"))
+            except net.AddressInUseError:
+                with contextlib.suppress(NoStoreError):
+                    return await self._connect(min(seconds, _GREETING_SECONDS), wait=False)
+                if time.monotonic() > give_up:
+                    raise
+            await asyncio.sleep(0.01)
+
+    async def _host(self, address: net.Address) -> None:
+        if (lease := _hosted.get(address)) and lease.token == self.token:
+            lease.renew()
+        else:
+            ip = await listening_host(address.host, self.token)
+            store = await TCPStore.serve(ip, address.port, token=self.token)
+            address = address._replace(port=store.port)
+            lease = _hosted[address] = _Lease(store, self.token)
+        self.url = address.url
+        self._hold(lease)
+
+
+async def listening_host(host: str, token: str) -> str:
+    """Where to serve a store that others know by the name `host`. Cancelling abandons the look-up.
+
+    Debian maps a host's own name to loopback, while other hosts look for it at its real address.
+    """
+    if net.is_ip(host) or "localhost" in host or not (token or net.trusted_network()):
+        return host
+    return "0.0.0.0" if await net.resolves_to_loopback(host) else host
+
+
+def _outward_ip(others: Sequence[Card]) -> str:
+    for card in others:
+        if not net.is_loopback(card.ip):
+            family = socket.AF_INET6 if ":" in card.ip else socket.AF_INET
+            # Connecting a datagram socket sends nothing, and picks the route.
+            with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect((card.ip, card.port))
+                return str(probe.getsockname()[0])
+    for _, interface in socket.if_nameindex():
+        with contextlib.suppress(RendezvousError):
+            if not net.is_loopback(ip := net.interface_address(interface)):
+                return ip
+    return LOOPBACK
+
+
+class GroupStore(Store):
+    """`pg.store`: the group's store wherever it is now, for any loop. Closing the group closes it."""
+
+    def __init__(self, venue: Venue) -> None:
+        super().__init__(venue.timeout, venue.key_prefix)
+        self._venue = venue
+
+    @property
+    def url(self) -> str | None:  # type: ignore[override]
+        return self._venue.url
+
+    async def clone(self) -> Self:
+        """A handle that can be closed on its own, and lasts as long as the group."""
+        return self._twin()
+
+    async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
+        return await self._forward("_execute", op, fields, number, timeout)
+
+    async def _barrier(self, key: bytes, size: int, timeout: float) -> None:
+        await self._forward("_barrier", key, size, timeout)
+
+    def _barrier_counter(self, key: bytes) -> bytes:
+        return self._venue.store._barrier_counter(key)
+
+    async def _forward(self, method: str, *args: object) -> Any:
+        async def call() -> Any:
+            return await getattr(await self._venue.connected(), method)(*args)
+
+        if self._closed:
+            raise self._closed_error()
+        return await monitor.run(call())
