@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from aiocomm.errors import Error
 
@@ -52,14 +53,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.description = module.__doc__
             module.add_arguments(command)
     args = parser.parse_args(words or ["--help"])
-    return status_of(lambda: module.run(args), args.command)
-
-
-def status_of(action: Callable[[], int], command: str) -> int:
-    """Call `action`, and turn the failures that a user can cause into a message and a status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names need not fit the locale.
     try:
-        status = action()
-        sys.stdout.flush()
+        status: int = module.run(args)
+        print(end="", flush=True)
         return status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -68,5 +66,5 @@ def status_of(action: Callable[[], int], command: str) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (Error, OSError) as error:
-        print(f"aiocomm {command}: {error}", file=sys.stderr)
+        print(f"aiocomm {args.command}: {error}", file=sys.stderr)
         return 1

@@ -1,0 +1,245 @@
+"""Start a script as several ranks, and look after them until all have ended.
+
+Each rank gets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT, and
+its output appears with its rank in front. The exit status is that of the first failure."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import math
+import os
+import shutil
+import sys
+from typing import Any
+
+from aiocomm.cli.launch import guard, supervisor
+from aiocomm.cli.launch.plan import Plan
+from aiocomm.net import Address, bare_host, parse_address
+
+_EXAMPLES = """\
+examples:
+  aiocomm run -n 4 train.py --steps 100
+  aiocomm run -n 4 --on-failure respawn -m package.module
+  AIOCOMM_TOKEN=SECRET aiocomm run -n 8 --nnodes 2 --node-rank 0 --master-addr node0 train.py
+
+Options go before the script. As in torchrun, their names may be written with underscores."""
+
+_DEFAULT_PORT = 29500
+_DEFAULT_ENDPOINT_PORT = 29400
+_MOST_LOCAL_RANKS = 4096
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] [-m] SCRIPT [ARGS ...]"
+    parser.epilog = _EXAMPLES
+    parser.set_defaults(refuse=parser.error)
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help="what ranks run")
+
+    def option(section: argparse._ActionsContainer, *names: str, help: str, **details: Any) -> None:
+        action = section.add_argument(*names, help=help, **details)
+        if "-" in names[-1][2:]:
+            section.add_argument(f"--{action.dest}", help=argparse.SUPPRESS, **details)
+
+    ranks = parser.add_argument_group("ranks")
+    option(
+        ranks,
+        "-n",
+        "--nproc-per-node",
+        type=_local_size,
+        default=1,
+        metavar="N",
+        help="ranks on this host, or cpu, gpu or auto for one on each (default: 1)",
+    )
+    kind = ranks.add_mutually_exclusive_group()
+    option(kind, "-m", "--module", action="store_true", help="SCRIPT is a module, as for python -m")
+    option(kind, "--no-python", action="store_true", help="SCRIPT is a program to run by itself")
+
+    failures = parser.add_argument_group("failures")
+    option(
+        failures,
+        "--on-failure",
+        type=_word,
+        choices=["stop", "continue", "respawn"],
+        help="end the job (default), let the survivors go on, or also restart the failed rank",
+    )
+    option(
+        failures,
+        "--max-restarts",
+        type=_count,
+        metavar="N",
+        help="the most ranks that respawn restarts on this host (default: 3)",
+    )
+    option(
+        failures,
+        "--grace",
+        type=_seconds,
+        default=3.0,
+        metavar="SECONDS",
+        help="time for survivors to end by themselves before SIGTERM (default: 3)",
+    )
+    option(
+        failures,
+        "--shutdown-timeout",
+        type=_seconds,
+        default=10.0,
+        metavar="SECONDS",
+        help="time from SIGTERM or Ctrl-C to SIGKILL (default: 10)",
+    )
+
+    hosts = parser.add_argument_group("several hosts")
+    option(hosts, "--nnodes", type=_host_count, default=1, metavar="N", help="number of hosts (default: 1)")
+    option(
+        hosts,
+        "--node-rank",
+        type=_count,
+        metavar="I",
+        help="this host's number, 0 where the store is (default: by arrival)",
+    )
+    option(hosts, "--master-addr", type=bare_host, metavar="HOST", help="host 0 (default: 127.0.0.1)")
+    option(
+        hosts,
+        "--master-port",
+        type=_port,
+        metavar="PORT",
+        help=f"the store's port (default: a free one, or {_DEFAULT_PORT} with several hosts)",
+    )
+    option(
+        hosts,
+        "--rdzv-endpoint",
+        type=_endpoint,
+        metavar="HOST[:PORT]",
+        help=f"both of those at once (default port: {_DEFAULT_ENDPOINT_PORT})",
+    )
+    option(
+        hosts,
+        "--rdzv-id",
+        type=str.strip,
+        default="",
+        metavar="NAME",
+        help="hosts with different names do not meet",
+    )
+    option(
+        hosts,
+        "--timeout",
+        type=_seconds,
+        default=600.0,
+        metavar="SECONDS",
+        help="time to wait for the other hosts, at the start and the end (default: 600)",
+    )
+    option(hosts, "--rdzv-backend", type=_word, choices=["static", "c10d"], help="as in torchrun; no effect")
+    option(hosts, "--standalone", action="store_true", help="one host on a free port, whatever else is given")
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        plan = _plan(args)
+    except ValueError as error:
+        args.refuse(str(error))
+    return guard.guarded(functools.partial(supervisor.supervise, plan))
+
+
+def _plan(args: argparse.Namespace) -> Plan:
+    words = args.words[1:] if args.words[:1] == ["--"] else args.words
+    if not words:
+        raise ValueError("name the script to run, as in: aiocomm run -n 2 train.py")
+    if args.max_restarts and args.on_failure is None:
+        raise ValueError(
+            "--max-restarts needs --on-failure respawn, which restarts only the rank that failed"
+        )
+    hosts, node_rank = (1, 0) if args.standalone else (args.nnodes, args.node_rank)
+    if node_rank is not None and node_rank >= hosts:
+        raise ValueError(f"--node-rank is {node_rank}, but with --nnodes {hosts} the highest is {hosts - 1}")
+    host, port = _address(args, hosts)
+    return Plan(
+        command=_command(args, words),
+        program=words[0],
+        local_size=args.nproc_per_node,
+        hosts=hosts,
+        node_rank=0 if hosts == 1 else node_rank,
+        host=host,
+        port=port,
+        job=args.rdzv_id,
+        on_failure=args.on_failure or "stop",
+        max_restarts=3 if args.max_restarts is None else args.max_restarts,
+        grace=args.grace,
+        shutdown_timeout=args.shutdown_timeout,
+        timeout=args.timeout,
+    )
+
+
+def _command(args: argparse.Namespace, words: list[str]) -> list[str]:
+    if args.no_python:
+        if shutil.which(words[0]) is None:
+            raise ValueError(f"there is no program {words[0]!r} to run")
+        return words
+    if args.module:
+        return [sys.executable, "-m", *words]
+    if not os.path.exists(words[0]):
+        hint = "; to run a program that is not a script, add --no-python" if shutil.which(words[0]) else ""
+        raise ValueError(f"there is no script {words[0]!r}{hint}")
+    return [sys.executable, "--", *words]
+
+
+def _address(args: argparse.Namespace, hosts: int) -> Address:
+    if args.standalone:
+        return Address("127.0.0.1", 0)
+    port = args.master_port
+    if port is None:
+        port = 0 if hosts == 1 else _DEFAULT_PORT
+    address: Address = args.rdzv_endpoint or Address(args.master_addr or "127.0.0.1", port)
+    if hosts > 1 and address.port == 0:
+        raise ValueError("several hosts need a port that all of them know, not 0")
+    return address
+
+
+def _word(text: str) -> str:
+    return text.strip().lower()
+
+
+def _count(text: str, lowest: int = 0, highest: int = 2**31 - 1) -> int:
+    if not text.strip().isdecimal() or not lowest <= int(text) <= highest:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {lowest} to {highest}")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    return _count(text, 0, 65535)
+
+
+def _local_size(text: str) -> int:
+    word = _word(text)
+    if word in ("gpu", "auto"):
+        import _cuda
+
+        if count := len(_cuda.describe().devices):
+            return count
+        if word == "gpu":
+            raise argparse.ArgumentTypeError("no GPU was found; `aiocomm doctor` says why")
+    return len(os.sched_getaffinity(0)) if word in ("cpu", "auto") else _count(text, 1, _MOST_LOCAL_RANKS)
+
+
+def _host_count(text: str) -> int:
+    least, *most = (_count(part, 1) for part in text.split(":", 1))
+    if most not in ([], [least]):
+        raise argparse.ArgumentTypeError(
+            "give one number: a group shrinks and grows by itself, with --on-failure and join=True"
+        )
+    return least
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, such as 30 or inf")
+    return seconds
+
+
+def _endpoint(text: str) -> Address:
+    try:
+        return parse_address(text, default_port=_DEFAULT_ENDPOINT_PORT)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

@@ -1,0 +1,98 @@
+"""The same program under each launcher."""
+
+import contextlib
+import importlib.util
+import re
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.cli.command import AIOCOMM, Launch, environment
+from tests.namespaces import hosts
+from tests.offline import offline
+
+PROGRAM = Path(__file__).with_name("program.py")
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+
+
+def run_all(directory, *launches):
+    """Run each (command, variables) at once, and check that every rank had the right sums."""
+    with contextlib.ExitStack() as stack:
+        jobs = [stack.enter_context(Launch(c, env=environment(directory, **v))) for c, v in launches]
+        for job in jobs:
+            assert job.finish().returncode == 0, job.err
+    results = sorted(re.findall(r"rank \d+ of .*", "".join(job.out for job in jobs)))
+    size = len(results)
+    sums = [sum(range(size)) + index * size for index in range(3)]
+    assert results == [f"rank {rank} of {size}: {sums * 3}" for rank in range(size)]
+    return size
+
+
+def program(name):
+    found = shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
+    return found or pytest.skip(f"needs the program {name}")
+
+
+def test_no_launcher(tmp_path):
+    assert run_all(tmp_path, ([sys.executable, PROGRAM], {})) == 1
+
+
+def test_aiocomm_run(tmp_path):
+    assert run_all(tmp_path, ([*AIOCOMM, "run", "-n", 3, PROGRAM], {})) == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "variables"),
+    [
+        (["--master-addr=127.0.0.1", "--master-port=29500"], {}),
+        (["--standalone", "--local-addr=127.0.0.1"], {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}),
+    ],
+    ids=["the agent's store", "rank 0's store"],
+)
+def test_torchrun_across_a_restart(tmp_path, options, variables):
+    if importlib.util.find_spec("torch") is None:
+        pytest.skip("needs torch")
+    command = offline([*TORCHRUN, *options, "--max-restarts=1", PROGRAM, "--crash-once"])
+    assert run_all(tmp_path, (command, variables)) == 2
+
+
+def test_mpich(tmp_path):
+    assert run_all(tmp_path, (offline([program("mpiexec.hydra"), "-n", 3, sys.executable, PROGRAM]), {})) == 3
+
+
+def test_mpich_beside_mpi4py(tmp_path):
+    if importlib.util.find_spec("mpi4py") is None:
+        pytest.skip("needs mpi4py")
+    both = f"from mpi4py import MPI; import runpy; runpy.run_path({str(PROGRAM)!r}); MPI.COMM_WORLD.Barrier()"
+    assert (
+        run_all(tmp_path, (offline([program("mpiexec.hydra"), "-n", 2, sys.executable, "-c", both]), {})) == 2
+    )
+
+
+def test_open_mpi(tmp_path):
+    mpirun = [program("mpirun.openmpi"), "--allow-run-as-root", "--oversubscribe", "-n", 3]
+    assert run_all(tmp_path, (offline([*mpirun, sys.executable, PROGRAM]), {})) == 3
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_slurm(tmp_path, count):
+    step = {"SLURM_JOB_ID": "4242", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "3"}
+    if count == 1:
+        step |= {"SLURM_STEP_NODELIST": "node7"}
+    else:
+        step |= {"SLURM_STEP_NODELIST": "10.77.0.[1-2]", "AIOCOMM_TOKEN": "secret"}
+    with hosts(count) as network:
+        tasks = [
+            (network[rank % count].command([sys.executable, PROGRAM]), {**step, "SLURM_PROCID": str(rank)})
+            for rank in range(3)
+        ]
+        assert run_all(tmp_path, *tasks) == 3
+
+
+def test_an_inherited_pmi_variable_without_its_socket_is_explained(tmp_path):
+    variables = environment(tmp_path, PMI_RANK="0", PMI_SIZE="2", PMI_FD="0", MPI_LOCALNRANKS="2")
+    with Launch([sys.executable, PROGRAM], env=variables) as job:
+        assert re.search("RendezvousError: .*PMI_FD is 0.*MASTER_ADDR", job.finish().err)
