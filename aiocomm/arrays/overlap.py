@@ -85,16 +85,17 @@ def check_output(view: View) -> None:
         raise ValueError(f"the output {view} is read-only: pass a writable array, such as a copy")
 
 
-def check_outputs(views: Sequence[View]) -> None:
-    """`check_output` on each, and raise ValueError if any two overlap."""
-    unusual = [view for view in views if not view.plain or view.readonly or view.immutable]
+def check_outputs(outputs: Sequence[View], inputs: Sequence[View] = ()) -> None:
+    """`check_output` on each, and raise ValueError if one overlaps another, or one of `inputs`."""
+    unusual = [view for view in outputs if not view.plain or view.readonly or view.immutable]
     for view in unusual:
         check_output(view)
+    views = [*outputs, *inputs]
     if len(views) < 2:
         return
     starts = np.array([view.pointer or address(view) for view in views], np.int64)
     ends = starts + np.array([view.nbytes for view in views], np.int64)
-    for index, view in enumerate(views if unusual else ()):
+    for index, view in enumerate(views if unusual or inputs else ()):
         if not view.plain:
             low, high = reach(view.shape, strides_of(view), view.dtype.itemsize)
             starts[index], ends[index] = view.pointer + low, view.pointer + high
@@ -103,10 +104,10 @@ def check_outputs(views: Sequence[View]) -> None:
     for count, (i, j) in enumerate(_suspects(views, starts, ends)):
         if count > _MAX_PAIRS:
             raise ValueError("the outputs interleave too intricately to rule out an overlap: pass copies")
-        if overlaps(views[i], views[j]):
+        if min(i, j) < len(outputs) and overlaps(views[i], views[j]):
             raise ValueError(
-                f"the outputs {views[i]} and {views[j]} overlap without being the same array, so one result "
-                "would overwrite the other: pass only the array that they are views of, or copies"
+                f"the arrays {views[i]} and {views[j]} overlap without being the same array, so a result "
+                "would overwrite one: pass only the array that they are views of, or copies"
             )
 
 

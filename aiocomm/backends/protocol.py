@@ -54,7 +54,8 @@ class Operation(msgspec.Struct, eq=False):
     ============== ================================ ===========================================
 
     Where nothing is reduced, only the bytes matter: the two ends may divide them into arrays
-    differently. A source overlaps a target only by being the same view.
+    differently. A source overlaps a target only by being the same view, or where one of them is
+    exactly this rank's block of the other.
     """
 
     kind: Primitive
@@ -113,7 +114,9 @@ class Backend(Protocol):
     def prepare(self, operation: Operation) -> object:
         """Check the operation, in the caller's thread, before anything is sent.
 
-        Raise TypeError or ValueError to refuse it. It may be started much later, or never.
+        Raise TypeError or ValueError to refuse it. It may be started much later, or never. One
+        whose sizes come from the peers is prepared twice: at the call, with sources only, and again
+        on the loop once it is complete.
         """
 
     def start(self, operation: Operation) -> None:

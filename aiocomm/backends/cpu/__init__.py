@@ -1,0 +1,1 @@
+"""Collectives and messages on the CPU: algorithms, the engine that drives them, and links."""

@@ -1,0 +1,84 @@
+"""Memory for `pg.empty`: arrays that same-host peers read in place."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from aiocomm.arrays.view import host_address
+from aiocomm.backends.cpu.link import Array
+from aiocomm.runtime import forking
+
+#: Below this, copying an array costs less than lending it.
+WORTH_LENDING = 32 << 10
+
+# Address space only: a page costs memory once it is touched. One large block means one descriptor
+# and one mapping in each peer, however many arrays there are.
+_BLOCK = 16 << 30
+
+
+class Block:
+    """One shared file, handed out in whole pages."""
+
+    def __init__(self, size: int) -> None:
+        self.descriptor = os.memfd_create("aiocomm-arrays")
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        os.ftruncate(self.descriptor, size)
+        self.memory = mmap.mmap(self.descriptor, size)
+        self.start = host_address(np.frombuffer(self.memory, np.uint8))
+        self.end = self.start + size
+        self._used = 0
+        self._vacant: defaultdict[int, list[int]] = defaultdict(list)
+        self._pid = forking.pid
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array | None:
+        if self._vacant.get(size):
+            offset = self._vacant[size].pop()
+        elif self._used + size <= len(self.memory):
+            offset, self._used = self._used, self._used + size
+        else:
+            return None
+        # Every view of this array keeps it alive, because its own base is not an array.
+        array: Array = np.ndarray(shape, dtype, self.memory, offset)
+        weakref.finalize(array, self._free, offset, size).atexit = False
+        return array
+
+    def _free(self, offset: int, size: int) -> None:
+        if forking.pid == self._pid:  # a child would be wiping its parent's array
+            self.memory.madvise(mmap.MADV_REMOVE, offset, size)
+            self._vacant[size].append(offset)
+
+
+class Arena:
+    """A group's shared arrays. Each stays valid for as long as anyone holds it."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+
+    def empty(self, shape: Any, dtype: Any) -> Array:
+        # NumPy checks the arguments, and touches no memory in doing so.
+        private = np.empty(shape, dtype)
+        if private.dtype.hasobject:
+            raise TypeError("pg.empty cannot share Python objects: give it a numeric dtype")
+        if private.nbytes < WORTH_LENDING:
+            return private
+        size = math.ceil(private.nbytes / mmap.PAGESIZE) * mmap.PAGESIZE
+        while True:
+            for block in self.blocks:
+                if (array := block.allocate(private.shape, private.dtype, size)) is not None:
+                    return array
+            self.blocks.append(Block(max(size, _BLOCK)))
+
+    def locate(self, data: Array) -> tuple[Block, int] | None:
+        """The block and offset of contiguous `data`, if it lies in one of ours."""
+        address = host_address(data)
+        for block in self.blocks:
+            if block.start <= address < block.end:
+                return block, address - block.start
+        return None

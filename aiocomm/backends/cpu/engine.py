@@ -1,0 +1,67 @@
+"""The CPU engine of one rank: two lanes of collectives and a mailbox, each with links of its own."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Callable
+
+from aiocomm.backends.cpu import movement, reductions
+from aiocomm.backends.cpu.events import EngineEvents
+from aiocomm.backends.cpu.lane import Lane, Program
+from aiocomm.backends.cpu.mailbox import Mailbox
+from aiocomm.backends.cpu.network import Placement
+from aiocomm.backends.cpu.receiving import Receiving
+from aiocomm.backends.cpu.sending import Sending
+from aiocomm.backends.cpu.sequencer import Sequencer
+from aiocomm.backends.protocol import Operation
+
+ALGORITHMS: dict[str, Callable[[Lane, Operation], Program]] = {
+    "allreduce": reductions.allreduce,
+    "reduce": reductions.allreduce,
+    "reduce_scatter": reductions.reduce_scatter,
+    "broadcast": movement.broadcast,
+    "allgather": movement.allgather,
+    "alltoall": movement.alltoall,
+    "gather": movement.gather,
+    "scatter": movement.scatter,
+}
+
+
+class Engine:
+    def __init__(self, placement: Placement, events: EngineEvents) -> None:
+        self.ordered = Lane(0, placement, events)
+        self.tagged = Lane(1, placement, events)
+        self.mailbox = Mailbox(2, placement, events)
+        self.sequencer = Sequencer(self.mailbox, placement, events)
+        self.sending = Sending(self.mailbox, events)
+        self.receiving = Receiving(self.mailbox, events, placement.topology.size)
+        self._drivers = (self.ordered, self.tagged, self.mailbox)
+        self._events = events
+        self._closed = False
+
+    def accept(self, peer: int, channel: int, sock: socket.socket) -> None:
+        if self._closed:
+            sock.close()
+        elif not self._drivers[channel].channel.accept(peer, sock):
+            sock.close()
+            detail = 'only some ranks of a host chose backend="tcp": give them all the same backend'
+            self._events.mismatched(None, peer, detail)
+
+    def waiting_for(self) -> tuple[int, ...]:
+        """The peers that collectives under way are asleep on."""
+        return tuple(sorted({link.peer for lane in (self.ordered, self.tagged) for link in lane.armed}))
+
+    def poll(self) -> None:
+        for driver in self._drivers:
+            driver.wake()
+
+    def halt(self) -> None:
+        """Touch no array from now on. The links stay open, so no peer mistakes this for a death."""
+        for driver in self._drivers:
+            driver.halt()
+
+    def close(self) -> None:
+        self.halt()
+        self._closed = True
+        for driver in self._drivers:
+            driver.channel.close()

@@ -1,0 +1,128 @@
+"""A lane runs collectives one after another, in an order that every rank shares."""
+
+from __future__ import annotations
+
+import contextvars
+from collections import deque
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from aiocomm.backends.cpu.driver import IDLE, Blocked, Driver
+from aiocomm.backends.cpu.events import TASK_BITS, EngineEvents
+from aiocomm.backends.cpu.link import Array, LinkEnded, Receiver, Sender
+from aiocomm.backends.cpu.network import Channel, Placement
+
+#: An algorithm under way. It yields None between pieces, or the links that it waits for.
+Program: TypeAlias = Iterator[Blocked]
+
+#: A step of the butterfly: the action, the links to and from its peer, and whether we are first.
+Hop: TypeAlias = tuple[str, Sender, Receiver, bool]
+
+_TASK_MASK = (1 << TASK_BITS) - 1
+
+
+class _Mismatch(Exception):
+    def __init__(self, peer: int) -> None:
+        self.peer = peer
+
+
+class Lane(Driver):
+    """Every frame carries its collective's stamp, and one that differs stops the lane."""
+
+    def __init__(self, number: int, placement: Placement, events: EngineEvents) -> None:
+        loop = placement.session.recorder.loop
+        super().__init__(loop, may_spin=placement.may_spin, crowded=placement.crowded)
+        self.rank = placement.rank
+        self.topology = placement.topology
+        self.size = placement.topology.size
+        self.shares_memory = len(placement.sharing) == self.size
+        self.channel = Channel(number, placement, self)
+        #: The collective under way, if any.
+        self.ticket: Any = None
+        self._events = events
+        self._program: Program = iter(())
+        self._queue: deque[tuple[Program, int, Any]] = deque()
+        self._scratch: dict[int, Array] = {}
+        # Overflow and NaN are results here, whatever the caller's own NumPy settings say.
+        context = contextvars.Context()
+        context.run(np.seterr, all="ignore")
+        self._quietly = context.run
+
+    @cached_property
+    def hops(self) -> list[Hop]:
+        return [
+            (action, self.channel.sender(peer), self.channel.receiver(peer), first)
+            for action, peer, first in self.topology.butterfly(self.rank)
+        ]
+
+    @cached_property
+    def hops_back(self) -> list[Hop]:
+        """The hops over which a whole result returns to the ranks that left the butterfly."""
+        return [hop for hop in reversed(self.hops) if hop[0] != "swap"]
+
+    def scratch(self, which: int, size: int, dtype: np.dtype[Any]) -> Array:
+        """`size` elements of one of the lane's reusable buffers."""
+        nbytes = size * dtype.itemsize
+        if which not in self._scratch or len(self._scratch[which]) < nbytes:
+            self._scratch[which] = np.empty(nbytes, np.uint8)
+        return self._scratch[which][:nbytes].view(dtype)
+
+    def start(self, program: Program, stamp: int, ticket: Any, until: float) -> None:
+        """Run `program` after the others. If there are none it starts now, and may finish now."""
+        if self.ticket is not None or self._queue or self.halted:
+            self._queue.append((program, stamp, ticket))
+            return
+        self.ticket, self.stamp, self._program = ticket, stamp, program
+        self.run(until)
+
+    def continue_with(self, program: Program, stamp: int, ticket: Any) -> None:
+        """While being told that a collective has finished, add a second part to it."""
+        self._queue.appendleft((program, stamp, ticket))
+
+    def current(self) -> Any:
+        """The ticket of the first collective that has not finished."""
+        return self.ticket or next((ticket for _, _, ticket in list(self._queue)[:1]), None)
+
+    def admits(self, peer: int, stamp: int) -> bool:
+        if stamp >> TASK_BITS != self.stamp >> TASK_BITS:
+            raise _Mismatch(peer)
+        theirs = stamp & _TASK_MASK
+        return not (theirs and self.stamp & _TASK_MASK) or self._events.tasks_agree(self.ticket, peer, theirs)
+
+    def halt(self) -> None:
+        super().halt()
+        self.channel.revoke()
+        self._program = iter(())
+        self._queue.clear()
+        self._scratch.clear()
+
+    def _step(self) -> Blocked:
+        if self.ticket is None:
+            if not self._queue:
+                return IDLE
+            self._program, self.stamp, self.ticket = self._queue.popleft()
+        blocked = self._quietly(next, self._program, IDLE)
+        if self.owing and blocked is not None:
+            self._flush()
+            if self.owing:
+                return (*blocked, *self.owing)
+        if blocked is not IDLE:
+            return blocked
+        self._events.finished(self.ticket)
+        self.ticket = None
+        return None if self._queue else IDLE
+
+    def _broke(self, error: BaseException) -> None:
+        ticket = self.ticket
+        if isinstance(error, _Mismatch):
+            self._events.mismatched(ticket, error.peer)
+        elif isinstance(error, LinkEnded) and self.channel.trouble is None:
+            self._events.lost(ticket, error.peer)
+        else:
+            self._events.crashed(ticket, self.channel.trouble or error)
+
+    def _sleeping(self) -> None:
+        self._events.waiting()

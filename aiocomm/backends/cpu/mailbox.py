@@ -1,0 +1,217 @@
+"""Frames that belong to no collective's order: messages, and the announcements of tags.
+
+While anything here is under way, every incoming link is drained, so no frame waits behind another.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from enum import IntEnum
+from typing import Protocol, TypeAlias
+
+from aiocomm.backends.cpu.driver import IDLE, Blocked, Driver
+from aiocomm.backends.cpu.events import EngineEvents
+from aiocomm.backends.cpu.link import NOTHING, Array, Link, LinkEnded, Receiver, Sender
+from aiocomm.backends.cpu.network import Channel, Placement
+
+#: A peer's last connection may reach the loop this long after the news that it has gone.
+_LAST_CONNECTION = 0.025
+_KIND_BITS = 3
+
+
+class Kind(IntEnum):
+    """The low bits of a frame's stamp. The rest is a number that says what it is about."""
+
+    OFFER = 0  # a message is ready
+    EAGER = 1  # the same, with its data
+    GO = 2  # a receive wants an offered message
+    STOP = 3  # that receive was withdrawn
+    DATA = 4
+    DONE = 5  # the receiver has the message
+    READY = 6  # a subtree has issued a tagged collective
+    START = 7  # every rank has
+
+
+#: Called with the peer, the frame's number, the link and the payload.
+Reader: TypeAlias = Callable[[int, int, Receiver, Array], None]
+
+
+class Correspondent(Protocol):
+    """A protocol that runs over the mailbox."""
+
+    #: Its operations under way.
+    pending: int
+
+    def peer_gone(self, peer: int) -> None:
+        """Nothing more will come from `peer`."""
+
+    def forget(self) -> None:
+        """Drop every operation, and so every array."""
+
+
+class _Outbox:
+    """What waits for room on one link. Frames go before bulk data."""
+
+    def __init__(self, sender: Sender) -> None:
+        self.sender = sender
+        self.frames: deque[tuple[Array, int, bytes, Callable[[], None] | None]] = deque()
+        self.streams: dict[int, tuple[int, Iterator[Array]]] = {}
+        self.piece: Array | None = None  # of the first stream
+
+    def pump(self) -> bool:
+        """Send one frame if possible."""
+        if self.frames:
+            data, stamp, extra, then = self.frames[0]
+            if not self.sender.put(data, stamp, extra):
+                return False
+            self.frames.popleft()
+            if then is not None:
+                then()
+            return True
+        key, (stamp, pieces) = next(iter(self.streams.items()))
+        if self.piece is None:
+            self.piece = next(pieces, None)
+        if self.piece is None:
+            del self.streams[key]
+        elif self.sender.lend(self.piece, stamp):
+            self.piece = None
+        else:
+            return False
+        return True
+
+
+class Mailbox(Driver):
+    def __init__(self, number: int, placement: Placement, events: EngineEvents) -> None:
+        loop = placement.session.recorder.loop
+        super().__init__(loop, may_spin=placement.may_spin, crowded=placement.crowded)
+        self.channel = Channel(number, placement, self)
+        self.readers: dict[int, Reader] = {}
+        self.correspondents: list[Correspondent] = []
+        #: Peers from which nothing more will come.
+        self.gone: set[int] = set()
+        self._events = events
+        self._outboxes: dict[int, _Outbox] = {}
+        self._arrived = 0
+
+    @property
+    def flushed(self) -> bool:
+        return not (self._outboxes or self.owing)
+
+    def post(
+        self,
+        peer: int,
+        kind: Kind,
+        number: int,
+        extra: bytes = b"",
+        data: Array = NOTHING,
+        then: Callable[[], None] | None = None,
+    ) -> None:
+        """Send a frame, and call `then` once it has left or never can. The caller wakes the mailbox."""
+        stamp = number << _KIND_BITS | kind
+        try:
+            if peer in self._outboxes or not self.channel.sender(peer).put(data, stamp, extra):
+                return self._outbox(peer).frames.append((data, stamp, extra, then))
+        except LinkEnded:
+            self._cannot_send(peer)
+        return then() if then else None
+
+    def stream(self, peer: int, key: int, number: int, pieces: Iterator[Array]) -> None:
+        self._outbox(peer).streams[key] = (number << _KIND_BITS | Kind.DATA, pieces)
+
+    def stop_stream(self, peer: int, key: int) -> None:
+        if (outbox := self._outboxes.get(peer)) and key in outbox.streams:
+            if key == next(iter(outbox.streams)):
+                outbox.piece = None
+            del outbox.streams[key]
+            if not (outbox.frames or outbox.streams):
+                del self._outboxes[peer]
+
+    def peer_going(self, peer: int) -> None:
+        """`peer` has left or died. It counts as gone once all that it sent has been read."""
+        self.loop.call_later(_LAST_CONNECTION, self._gone_unless_linked, peer)
+
+    def admits(self, peer: int, stamp: int) -> bool:
+        self._arrived = stamp
+        return True
+
+    def halt(self) -> None:
+        super().halt()
+        self.channel.revoke()
+        self._outboxes.clear()
+        for correspondent in self.correspondents:
+            correspondent.forget()
+
+    def _step(self) -> Blocked:
+        if not self._busy():
+            return IDLE
+        moved = False
+        waiting: list[Link] = []
+        for peer, receiver in list(self.channel.receivers.items()):
+            if peer in self.gone:
+                continue
+            try:
+                if (payload := receiver.take()) is None:
+                    waiting.append(receiver)
+                    continue
+                stamp = self._arrived
+                self.readers[stamp & (1 << _KIND_BITS) - 1](peer, stamp >> _KIND_BITS, receiver, payload)
+            except LinkEnded:
+                self._declare_gone(peer)
+            moved = True
+        if self._outboxes or self.owing:
+            moved |= self._send(waiting)
+        if not moved:
+            return waiting
+        return None if self._busy() else IDLE
+
+    def _busy(self) -> bool:
+        for correspondent in self.correspondents:
+            if correspondent.pending:
+                return True
+        return not self.flushed
+
+    def _send(self, waiting: list[Link]) -> bool:
+        moved = False
+        try:
+            for peer, outbox in list(self._outboxes.items()):
+                if not outbox.pump():
+                    waiting.append(outbox.sender)
+                    continue
+                moved = True
+                if not (outbox.frames or outbox.streams):
+                    self._outboxes.pop(peer, None)
+            self._flush()
+        except LinkEnded as ended:
+            self._cannot_send(ended.peer)
+            return True
+        waiting += self.owing
+        return moved or not self._busy()
+
+    def _outbox(self, peer: int) -> _Outbox:
+        if peer not in self._outboxes:
+            self._outboxes[peer] = _Outbox(self.channel.sender(peer))
+        return self._outboxes[peer]
+
+    def _cannot_send(self, peer: int) -> None:
+        if self.channel.trouble is not None:
+            return self._crash(self.channel.trouble)
+        self.owing.discard(self.channel.senders[peer])
+        self.peer_going(peer)
+        if outbox := self._outboxes.pop(peer, None):
+            for *_, then in outbox.frames:
+                if then is not None:
+                    then()
+        return None
+
+    def _gone_unless_linked(self, peer: int) -> None:
+        if peer not in self.channel.receivers and not self.halted:
+            self._declare_gone(peer)
+
+    def _declare_gone(self, peer: int) -> None:
+        self.gone.add(peer)
+        for correspondent in self.correspondents:
+            correspondent.peer_gone(peer)
+
+    def _broke(self, error: BaseException) -> None:
+        self._events.crashed(None, error)

@@ -1,0 +1,198 @@
+"""The receiver's side of a message: matching by peer and tag, fetching, and withdrawing.
+
+Messages of one peer and tag are fetched one at a time. So when a receive is withdrawn midway, its
+message is still the next in line.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from aiocomm.arrays import Stream
+from aiocomm.backends.cpu.events import EngineEvents
+from aiocomm.backends.cpu.link import Array, Receiver
+from aiocomm.backends.cpu.mailbox import Kind, Mailbox
+from aiocomm.backends.cpu.sending import GO, OFFER
+
+
+class Receive(msgspec.Struct, eq=False):
+    peer: int | None
+    digest: int
+    #: Where the data goes, given the sender and the sizes on the host and for a backend.
+    accept: Callable[[int, int, int], Stream]
+    ticket: Any = None
+    tag: int = 0
+    number: int = 0
+    offer: Offer | None = None
+    target: Stream | None = None
+    #: Bytes written so far.
+    got: int = 0
+    awaits_backend: bool = False
+    #: All the data is here, so it can no longer be withdrawn.
+    whole: bool = False
+    over: bool = False
+
+
+class Offer(msgspec.Struct, eq=False):
+    peer: int
+    number: int
+    arrival: int
+    tag: int
+    digest: int
+    host_bytes: int
+    backend_bytes: int
+    #: The data, if it travelled ahead.
+    payload: Array | None
+    taken: bool = False
+    interruptions: int = 0
+
+
+class Receiving:
+    def __init__(self, mailbox: Mailbox, events: EngineEvents, world_size: int) -> None:
+        self.pending = 0
+        self._mailbox = mailbox
+        self._events = events
+        self._others = world_size - 1
+        self._numbers = itertools.count()
+        self._offers: dict[int, dict[int, deque[Offer]]] = {}  # by tag, then peer
+        self._waiting: dict[tuple[int | None, int], OrderedDict[int, Receive]] = {}
+        self._fetching: dict[int, Receive] = {}
+        mailbox.readers |= {
+            Kind.OFFER: partial(self._on_offer, False),
+            Kind.EAGER: partial(self._on_offer, True),
+            Kind.DATA: self._on_data,
+        }
+        mailbox.correspondents.append(self)
+
+    def start(self, receive: Receive, tag: int) -> None:
+        receive.tag, receive.number = tag, next(self._numbers)
+        self.pending += 1
+        self._waiting.setdefault((receive.peer, tag), OrderedDict())[receive.number] = receive
+        if offers := self._offers.get(tag):
+            for peer in sorted(offers, key=lambda peer: offers[peer][0].arrival):
+                self._match(peer, tag)
+        for peer in self._mailbox.gone:
+            self.peer_gone(peer)
+        self._mailbox.wake(0.0)
+
+    def withdraw(self, receive: Receive) -> bool:
+        """Stop writing its arrays and keep its message for the next, unless it can finish instead."""
+        if receive.whole:
+            self._finish(receive)
+            return False
+        receive.over = True
+        self.pending -= 1
+        if (offer := receive.offer) is None:
+            self._stop_waiting(receive)
+        else:
+            del self._fetching[receive.number]
+            offer.taken = False
+            offer.interruptions += 1
+            self._mailbox.post(offer.peer, Kind.STOP, offer.number)
+            self._match(offer.peer, offer.tag)
+        self._mailbox.wake_soon()
+        return True
+
+    def backend_done(self, receive: Receive) -> None:
+        receive.awaits_backend = False
+        self._check_fetched(receive)
+        self._mailbox.wake_soon()
+
+    def peer_gone(self, peer: int) -> None:
+        waiting = [receive for queue in self._waiting.values() for receive in queue.values()]
+        nobody_left = len(self._mailbox.gone) >= self._others
+        for receive in (*self._fetching.values(), *waiting):
+            source = receive.peer if receive.offer is None else receive.offer.peer
+            if source == peer or (source is None and nobody_left):
+                return self._events.lost(receive.ticket, peer)
+        return None
+
+    def forget(self) -> None:
+        self._offers.clear()
+        self._waiting.clear()
+        self._fetching.clear()
+
+    def _on_offer(self, eager: bool, peer: int, number: int, link: Receiver, payload: Array) -> None:
+        tag, digest, host_bytes, backend_bytes = OFFER.unpack_from(link.extra())
+        arrival = next(self._numbers)
+        offer = Offer(
+            peer, number, arrival, tag, digest, host_bytes, backend_bytes, payload if eager else None
+        )
+        self._offers.setdefault(tag, {}).setdefault(peer, deque()).append(offer)
+        self._match(peer, tag)
+        if eager and not offer.taken:
+            offer.payload = payload.copy()
+        link.release()
+
+    def _match(self, peer: int, tag: int) -> None:
+        while tag in self._offers and (offers := self._offers[tag].get(peer)) and not offers[0].taken:
+            queues = (self._waiting.get((peer, tag)), self._waiting.get((None, tag)))
+            firsts = [next(iter(queue.items())) for queue in queues if queue]
+            if not firsts:
+                return
+            self._fetch(offers[0], min(firsts)[1])
+
+    def _fetch(self, offer: Offer, receive: Receive) -> None:
+        self._stop_waiting(receive)
+        offer.taken, receive.offer = True, offer
+        self._fetching[receive.number] = receive
+        self._events.matched(receive.ticket, offer.peer)
+        if offer.digest != receive.digest:
+            return self._events.mismatched(receive.ticket, offer.peer)
+        try:
+            target = receive.target = receive.accept(offer.peer, offer.host_bytes, offer.backend_bytes)
+        except Exception as error:
+            return self._events.crashed(receive.ticket, error)
+        if offer.payload is not None:
+            target.write(0, offer.host_bytes, offer.payload)
+            return self._acknowledge(receive, offer)
+        self._mailbox.post(offer.peer, Kind.GO, offer.number, GO.pack(receive.number))
+        if offer.backend_bytes >= 0:
+            receive.awaits_backend = True
+            self._events.starting(receive.ticket)
+        return None
+
+    def _on_data(self, peer: int, number: int, link: Receiver, payload: Array) -> None:
+        receive = self._fetching.get(number)
+        if receive is None or receive.target is None:  # withdrawn
+            return link.release()
+        receive.target.write(receive.got, receive.got + len(payload), payload)
+        link.release()
+        receive.got += len(payload)
+        return self._check_fetched(receive)
+
+    def _check_fetched(self, receive: Receive) -> None:
+        offer = receive.offer
+        if offer is not None and receive.got == offer.host_bytes and not receive.awaits_backend:
+            self._acknowledge(receive, offer)
+            self._match(offer.peer, offer.tag)
+
+    def _acknowledge(self, receive: Receive, offer: Offer) -> None:
+        del self._fetching[receive.number]
+        by_peer = self._offers[offer.tag]
+        by_peer[offer.peer].popleft()
+        if not by_peer[offer.peer]:
+            del by_peer[offer.peer]
+            if not by_peer:
+                del self._offers[offer.tag]
+        receive.whole = True
+        self._mailbox.post(offer.peer, Kind.DONE, offer.number, then=partial(self._finish, receive))
+
+    def _finish(self, receive: Receive) -> None:
+        if not receive.over:
+            receive.over = True
+            self.pending -= 1
+            self._mailbox.give_way()
+            self._events.finished(receive.ticket)
+
+    def _stop_waiting(self, receive: Receive) -> None:
+        key = (receive.peer, receive.tag)
+        del self._waiting[key][receive.number]
+        if not self._waiting[key]:
+            del self._waiting[key]

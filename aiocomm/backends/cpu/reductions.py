@@ -1,0 +1,171 @@
+"""The collectives that compute: allreduce, reduce and reduce_scatter, on any arrays."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from aiocomm.arrays import DType, Kernel, Stream, View, kernel_for, stream_of
+from aiocomm.backends.cpu import butterfly
+from aiocomm.backends.cpu.lane import Lane, Program
+from aiocomm.backends.cpu.link import NOTHING, PIECE, Array, Form
+from aiocomm.backends.protocol import Operation
+
+form_of = functools.lru_cache(maxsize=1024)(Form)
+
+
+def doubles(size: int, kernel: Kernel, nbytes: int) -> bool:
+    """Whether doubling, with half the steps and more bytes, beats halving among `size` ranks."""
+    return kernel.reproducible and nbytes <= (PIECE if size <= 2 else 32 << 10)
+
+
+def doubling(
+    kernel: Kernel, shape: tuple[int, ...]
+) -> tuple[Form, butterfly.Combine, butterfly.Finalize | None]:
+    """The arguments of `butterfly.double`, after the array."""
+
+    def combine_apart(a: Array, b: Array, out: Array) -> None:
+        # For a single element, which of two NaNs NumPy keeps depends on which operand it overwrites.
+        result = np.empty_like(out)
+        kernel.combine(a, b, result)
+        out[...] = result
+
+    single = math.prod(shape) == 1 and kernel.dtype.kind in "fc"
+    return form_of(kernel.dtype, shape), combine_apart if single else kernel.combine, kernel.finalize
+
+
+def segment_size(lane: Lane) -> int:
+    """How much is reduced at a time. A pair stays in cache; others spread each step's latency."""
+    return 2 * PIECE if lane.size <= 2 and lane.shares_memory else 8 * PIECE
+
+
+def allreduce_plain(lane: Lane, data: Array, kernel: Kernel) -> Program:
+    """Reduce a contiguous array that needs no packing or widening, in place."""
+    data = data.reshape(-1)
+    step = segment_size(lane) // data.itemsize
+    for start in range(0, len(data) or 1, step):
+        segment = data[start : start + step]
+        if doubles(lane.size, kernel, segment.nbytes):
+            yield from butterfly.double(lane, segment, *doubling(kernel, segment.shape))
+        else:
+            yield from butterfly.halve(lane, segment, kernel.combine, kernel.finalize)
+
+
+def allreduce(lane: Lane, operation: Operation) -> Program:
+    """Also serves `reduce`, where ranks with no targets drop the result."""
+    assert operation.reduction is not None
+    sources = _by_dtype(operation.sources)
+    targets = sources if operation.targets is operation.sources else _by_dtype(operation.targets)
+    if not sources:
+        yield from butterfly.barrier(lane)
+    for dtype, views in sources.items():
+        source = stream_of(views)
+        target = source if targets.get(dtype) == views else stream_of(targets[dtype]) if targets else None
+        kernel = kernel_for(dtype, operation.reduction, lane.size)
+        limit = segment_size(lane) * dtype.itemsize // kernel.dtype.itemsize
+        lo = 0
+        while True:
+            hi = source.cut(lo, limit) if source.nbytes else 0
+            yield from _reduce_segment(lane, source, target, lo, hi, dtype.storage, kernel)
+            if (lo := hi) == source.nbytes:
+                break
+            yield None
+
+
+def _reduce_segment(
+    lane: Lane,
+    source: Stream,
+    target: Stream | None,
+    lo: int,
+    hi: int,
+    storage: np.dtype[Any],
+    kernel: Kernel,
+) -> Program:
+    window = None if target is None or kernel.widen or lo == hi else target.window(lo, hi)
+    size = storage.itemsize
+    data = lane.scratch(0, (hi - lo) // size, kernel.dtype) if window is None else window.view(storage)
+    pieces = [(start, min(start + PIECE, hi)) for start in range(lo, hi, PIECE)]
+    if window is None or source is not target:
+        for start, stop in pieces:
+            part = data[(start - lo) // size : (stop - lo) // size]
+            (kernel.widen or _copy)(source.read(start, stop).view(storage), part)
+            yield None
+    yield from allreduce_plain(lane, data, kernel)
+    if window is None and target is not None:
+        for start, stop in pieces:
+            _store(lane, data[(start - lo) // size : (stop - lo) // size], target, start, storage, kernel)
+            yield None
+
+
+def reduce_scatter(lane: Lane, operation: Operation) -> Program:
+    """A ring, piece by piece: p-1 steps and n(p-1)/p bytes. Each rank adds its part and passes it on."""
+    assert operation.reduction is not None
+    dtype = operation.sources[0].dtype
+    kernel = kernel_for(dtype, operation.reduction, lane.size)
+    source, target = stream_of(operation.sources), stream_of(operation.targets)
+    starts = [0, *accumulate(operation.send_bytes)]
+    step = PIECE * dtype.itemsize // kernel.dtype.itemsize
+
+    def own_part(distance: int, offset: int) -> Array:
+        block = lane.topology.along_ring(lane.rank, -distance)
+        lo = starts[block] + offset
+        hi = min(lo + step, starts[block + 1])
+        part = (source.read(lo, hi) if lo < hi else NOTHING).view(dtype.storage)
+        if kernel.widen is None:
+            return part
+        wide = lane.scratch(1, len(part), kernel.dtype)
+        kernel.widen(part, wide)
+        return wide
+
+    if lane.size > 2:
+        yield from butterfly.barrier(lane)
+    if lane.size > 1:
+        sender = lane.channel.sender(lane.topology.along_ring(lane.rank, 1))
+        receiver = lane.channel.receiver(lane.topology.along_ring(lane.rank, -1))
+    for offset in range(0, max(operation.send_bytes) or 1, step):
+        total, window = own_part(1, offset), None
+        for distance in range(2, lane.size + 1):
+            while not sender.lend(total, lane.stamp):
+                yield (sender,)
+            while (payload := receiver.take()) is None:
+                yield (receiver,)
+            mine = own_part(distance, offset)
+            if distance == lane.size and len(mine) and kernel.widen is None:
+                window = target.window(offset, offset + mine.nbytes)
+            total = lane.scratch(0, len(mine), mine.dtype) if window is None else window.view(mine.dtype)
+            kernel.combine(payload.view(mine.dtype), mine, total)
+            receiver.release()
+            yield None
+        if kernel.finalize is not None and lane.size > 1:
+            kernel.finalize(total)
+        if window is None and len(total):
+            _store(lane, total, target, offset, dtype.storage, kernel)
+            yield None
+
+
+def _store(
+    lane: Lane, result: Array, target: Stream, lo: int, storage: np.dtype[Any], kernel: Kernel
+) -> None:
+    if kernel.narrow is not None:
+        narrow = lane.scratch(1, len(result), storage)
+        kernel.narrow(result, narrow)
+        result = narrow
+    target.write(lo, lo + result.nbytes, result.view(np.uint8))
+
+
+def _copy(source: Array, target: Array) -> None:
+    target[...] = source
+
+
+def _by_dtype(views: Sequence[View]) -> dict[DType, list[View]]:
+    if len({view.dtype for view in views}) == 1:
+        return {views[0].dtype: list(views)}
+    groups: dict[DType, list[View]] = {}
+    for view in views:
+        groups.setdefault(view.dtype, []).append(view)
+    return groups

@@ -1,0 +1,451 @@
+"""One generation of a group: numbers its operations, starts them, and completes their `Work`."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import socket
+import traceback
+from asyncio import _get_running_loop, current_task
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine
+from functools import partial
+from time import monotonic
+from types import FrameType
+from typing import Any
+
+from aiocomm.backends.cpu.engine import Engine
+from aiocomm.backends.cpu.events import TASK_BITS
+from aiocomm.backends.cpu.network import Placement
+from aiocomm.backends.cpu.receiving import Receive
+from aiocomm.backends.protocol import Channel, Operation
+from aiocomm.diagnostics import Cause, Entry, Report
+from aiocomm.diagnostics.recorder import State
+from aiocomm.errors import AbortedError, CommError
+from aiocomm.group.backend import BackendHost
+from aiocomm.group.deadlines import Deadlines
+from aiocomm.group.describe import Describer
+from aiocomm.group.failure import Failure, subject_of
+from aiocomm.group.handlers import Handlers
+from aiocomm.group.races import Races
+from aiocomm.group.requests import MESSAGES, Request
+from aiocomm.group.settings import Settings, Timeout, checked_tag, seconds, tag_key
+from aiocomm.group.unsized import Unsized
+from aiocomm.membership import Session
+from aiocomm.work import SLICE, StreamWork, Work
+
+_Future = asyncio.Future
+
+#: Tags that have not been used for this many others start counting from 0 again, in records only.
+_COUNTERS = 16384
+#: After this many interruptions a message may finish, so that polling cannot starve it for ever.
+_INTERRUPTIONS = 2
+_STALLED = 0.1
+
+
+class Generation:
+    """It is the `Owner` of its works, and takes the events of its session and its engine."""
+
+    def __init__(
+        self,
+        session: Session,
+        settings: Settings,
+        handlers: Handlers,
+        on_failure: Callable[[Generation, CommError], None],
+    ) -> None:
+        roster = session.roster
+        self.session = session
+        self.loop = session.recorder.loop
+        self.pending: dict[Work[Any], None] = {}
+        #: Collectives that succeeded.
+        self.succeeded = 0
+        self.slice_ends = 0.0
+        #: Once set, new calls fail, unless they come from a task that this admits.
+        self.admits: Callable[[asyncio.Task[Any] | None], bool] | None = None
+        self.failure = Failure(session, self, partial(on_failure, self))
+        self.engine = Engine(Placement(session, settings.arena, share_memory=settings.backend != "tcp"), self)
+        self.host = BackendHost(session, settings, self._backend_succeeded, self._backend_failed)
+        self.describer = Describer(roster.rank, len(roster.cards), plugin=settings.plugin is not None)
+        self.unsized = Unsized(self.describer, self.host.gpu)
+        self._recorder = session.recorder
+        self._timeout = settings.timeout
+        self._handlers = handlers
+        self._deadlines = Deadlines(self.pending, self.poll, self.expire)
+        self._races = Races(session, self.engine.ordered.wake)
+        self._counters: OrderedDict[object, int] = OrderedDict()
+        self._left: dict[int, int] = {}
+        self._watched: set[int | None] = {None}
+        session.attach(self)
+
+    # Issuing
+
+    def issue(
+        self, request: Request, timeout: Timeout, tag: Any, group: object, caller: FrameType
+    ) -> Work[Any]:
+        """Start `request`, and finish it here if the peers are ready."""
+        timeout = self._timeout if timeout is None else seconds(timeout)
+        ordered = tag is None and request.message is None
+        if tag is not None:
+            tag = checked_tag(tag)
+        operation = request.operation
+        work: Work[Any]
+        if operation is None:
+            work = Work(loop=self.loop)
+        else:
+            if operation.prepared is None and self.session.cause is None:
+                self.host.prepare(operation)
+            launched_now = ordered and request.sequel is None and not self.describer.plugin
+            work = (StreamWork if launched_now else Work)(loop=self.loop)
+
+        races, recorder = self._races, self._recorder
+        task = current_task(self.loop)
+        if task is not races.task():
+            races.switch_to(task)
+        now = monotonic()
+        if not self.slice_ends:
+            self.slice_ends = now + SLICE
+            self.loop.call_soon(self._turned)
+        signature = request.signature
+        entry = Entry(
+            signature, recorder.issued, tag, None, timeout, caller.f_code, caller.f_lasti, races.name, now
+        )
+        work._entry, work._owner, work._group, work._request = entry, self, group, request
+        if self.admits is not None and not self.admits(task):
+            self.fail(work, AbortedError("this group is closed: make a new one", work=work), "aborted")
+            return work
+        cause = self.session.cause
+        # Recording a call made after the failure would make a late rank look punctual. After a
+        # mismatch, though, it shows which side is the minority.
+        if cause is not None and cause.kind != "mismatch":
+            return self._refuse(work)
+        if ordered:
+            recorder.issued += 1
+        else:
+            self._number(entry, request)
+        recorder.recent.append(entry)
+        if cause is not None:
+            return self._refuse(work)
+        if self._left and request.message is None:
+            self._keep(work)
+            self._blame_leaver(work, *min(self._left.items(), key=lambda item: item[1]))
+            return work
+
+        if not ordered:
+            self._start_unordered(work, request)
+        else:
+            if operation is not None and request.sequel is None:
+                self._start_backend(work, "ordered")
+            lane = self.engine.ordered
+            stamp = signature.digest << TASK_BITS
+            program = request.algorithm(lane, *request.arguments)  # type: ignore[misc]
+            lane.start(program, stamp | races.hash if request.rootless else stamp, work, self.slice_ends)
+        if not entry.ended:
+            self._keep(work)
+        return work
+
+    def _turned(self) -> None:
+        self.slice_ends = 0.0
+
+    def _number(self, entry: Entry, request: Request) -> None:
+        message = request.message
+        key: object = entry.tag
+        if message is not None:
+            entry.peer = message.peer
+            key = (type(message), message.peer)
+        entry.seq = self._counters.pop(key, 0)
+        self._counters[key] = entry.seq + 1
+        if len(self._counters) > _COUNTERS:
+            self._counters.popitem(last=False)
+
+    def _refuse(self, work: Work[Any]) -> Work[Any]:
+        if self.failure.error is None:
+            self.pending[work] = None  # until the report names the culprits
+        else:
+            self.failure.fail(work)
+        return work
+
+    def _keep(self, work: Work[Any]) -> None:
+        entry = work._entry
+        self.pending[work] = None
+        self._recorder.pending[id(entry)] = entry
+        if entry.started + entry.timeout < self._deadlines.next:
+            self._deadlines.wake_at(entry.started + entry.timeout)
+
+    def _start_unordered(self, work: Work[Any], request: Request) -> None:
+        message, key = request.message, tag_key(work._entry.tag)
+        if message is None:
+            self.engine.sequencer.submit(key, work, partial(self._start_tagged, work, key))
+            return
+        message.ticket = work
+        if message.peer not in self._watched:
+            self._watched.add(message.peer)
+            self.session.watch(message.peer)  # type: ignore[arg-type]
+        if isinstance(message, Receive):
+            self.engine.receiving.start(message, key)
+        else:
+            self.engine.sending.start(message, key)
+
+    def _start_tagged(self, work: Work[Any], key: int) -> None:
+        request, lane = work._request, self.engine.tagged
+        if request.operation is not None and request.sequel is None:
+            self._start_backend(work, "tagged")
+        stamp = (request.signature.digest ^ key >> TASK_BITS) << TASK_BITS
+        lane.start(request.algorithm(lane, *request.arguments), stamp, work, monotonic() + SLICE)
+
+    def _start_backend(self, work: Work[Any], channel: Channel) -> None:
+        request, entry = work._request, work._entry
+        operation = request.operation
+        operation.channel, operation.deadline, operation.ticket = channel, entry.started + entry.timeout, work
+        request.parts += 1
+        assert self.host.backend is not None
+        try:
+            self.host.backend.start(operation)
+        except Exception as error:
+            self.crashed(work, error)
+
+    def _start_sequel(self, work: Work[Any], request: Request) -> None:
+        """The sizes are known. Data for a backend needs a new place in an order that all ranks share."""
+        work._request = request
+        if request.operation is None:
+            lane = self.engine.ordered if work.tag is None else self.engine.tagged
+            lane.continue_with(request.algorithm(lane, *request.arguments), lane.stamp, work)  # type: ignore[misc]
+            return
+        self.host.prepare(request.operation)
+        key = tag_key(("sequel", None, work.tag))
+        self.engine.sequencer.submit(key, work, partial(self._start_tagged, work, key))
+
+    # Completing
+
+    def finished(self, work: Work[Any]) -> None:
+        request = work._request
+        if request.parts > 1:
+            request.parts -= 1
+            return None
+        result = request.result
+        if request.finish is not None:
+            try:
+                result = request.finish()
+            except Exception as error:  # such as a pickle that was not allowed: the group is unharmed
+                return self.fail(work, error, "aborted")
+        elif request.sequel is not None:
+            try:
+                return self._start_sequel(work, request.sequel())
+            except Exception as error:
+                return self.crashed(work, error)
+        if request.message is None:
+            self.succeeded += 1
+        entry = work._entry
+        entry.ended, entry.state, work._request, work._group = monotonic(), "succeeded", None, None
+        _Future.set_result(work, result)
+        if self.pending:
+            self._drop(work)
+            if self.session.cause is not None:
+                self.failure.reconsider()
+        return None
+
+    def fail(self, work: Work[Any], error: BaseException, state: State) -> None:
+        self._end(work, state)
+        work.set_exception(error)
+        if isinstance(error, CommError):
+            _Future.exception(work)  # the group reports an unseen failure once, not once for each work
+
+    def _end(self, work: Work[Any], state: State) -> None:
+        work._entry.ended, work._entry.state, work._request, work._group = monotonic(), state, None, None
+        self._drop(work)
+
+    def _drop(self, work: Work[Any]) -> None:
+        self.pending.pop(work, None)
+        if work._entry.state == "succeeded" or self.session.cause is None:
+            self._recorder.pending.pop(id(work._entry), None)
+
+    def _backend_succeeded(self, operation: Operation) -> None:
+        work = operation.ticket
+        if work.done() or self.session.cause is not None:
+            return
+        request = work._request
+        if isinstance(request.message, Receive):
+            request.parts -= 1
+            self.engine.receiving.backend_done(request.message)
+        else:
+            self.finished(work)
+
+    def poll(self) -> None:
+        self.engine.poll()
+        if poll := getattr(self.host.backend, "poll", None):
+            poll()
+
+    # What works ask of their owner
+
+    def hurry(self, work: Work[Any]) -> None:
+        if work._request.message is not None and _get_running_loop() is self.loop:
+            self.engine.mailbox.run(self.slice_ends)
+
+    def cancelling(self, work: Work[Any]) -> bool:
+        if not isinstance(message := work._request.message, Receive):
+            self.failure.raise_at_once(self.failure.cause("cancelled", work), work)
+            self._end(work, "cancelled")
+            return True
+        offer = message.offer
+        if offer and offer.interruptions >= _INTERRUPTIONS and not message.whole and work._callbacks:
+            self.loop.call_later(_STALLED, self._cancel_if_stalled, work, message.got)
+            return False
+        return self._withdraw(work)
+
+    def _cancel_if_stalled(self, work: Work[Any], got: int) -> None:
+        if work.done():
+            return
+        if work._request.message.got > got:
+            self.loop.call_later(_STALLED, self._cancel_if_stalled, work, work._request.message.got)
+        elif self._withdraw(work):
+            _Future.cancel(work)
+
+    def _withdraw(self, work: Work[Any]) -> bool:
+        request = work._request
+        if request.message.ticket is not None and not self.engine.mailbox.halted:
+            if request.message.awaits_backend and self.host.backend is not None:
+                self.host.backend.withdraw(request.operation)
+            if not self.engine.receiving.withdraw(request.message):
+                return False
+        self._end(work, "cancelled")
+        return True
+
+    def withdraw_receives(self) -> None:
+        """End the receives that no message has come for."""
+        self.engine.mailbox.wake()
+        for work in list(self.pending):
+            message = work._request and work._request.message
+            if isinstance(message, Receive) and message.offer is None and self.session.cause is None:
+                self._withdraw(work)
+                closed = AbortedError("the group was closed during this receive", work=work)
+                self.fail(work, closed, "cancelled")
+
+    def saw(self, error: BaseException | None) -> None:
+        if isinstance(error, CommError) and error.report is not None:
+            self.failure.seen = True
+
+    def expect_handler(self, future: asyncio.Future[Any]) -> None:
+        self._handlers.guarded.add(future)
+
+    def run_handler(self, handler: Coroutine[Any, Any, None], name: str) -> None:
+        self._handlers.run(handler, name)
+
+    def order_current_stream(self, work: Work[Any]) -> None:
+        request = work._request
+        if request is not None and request.operation.ticket is not None:
+            self.host.backend.block_current_stream(request.operation)  # type: ignore[union-attr]
+
+    # The engine's events
+
+    def matched(self, work: Work[Any], peer: int) -> None:
+        work._entry.peer = peer
+
+    def starting(self, work: Work[Any]) -> None:
+        operation = work._request.operation
+        operation.peer = work._entry.peer
+        if operation.prepared is None:
+            self.host.prepare(operation)
+        self._start_backend(work, "message")
+
+    def mismatched(self, work: Work[Any] | None, peer: int, detail: str = "") -> None:
+        ranks = tuple(sorted({peer, self.describer.rank})) if detail else ()
+        self.failure.raise_(self.failure.cause("mismatch", work, ranks, detail), work)
+
+    def lost(self, work: Work[Any], peer: int) -> None:
+        if peer in self._left:
+            self._blame_leaver(work, peer, self._left[peer])
+        else:
+            self.failure.lost(work, peer)
+
+    def crashed(self, work: Work[Any] | None, error: BaseException) -> None:
+        ours = isinstance(error, Exception)
+        cause = self.failure.cause(
+            "backend" if ours else "exception", work, (self.describer.rank,), quote(error)
+        )
+        self.failure.raise_(cause, work)
+
+    def tasks_agree(self, work: Work[Any], peer: int, theirs: int) -> bool:
+        crossed = self._races.compare(work._entry.task, peer, theirs)
+        if crossed:
+            self.mismatched(work, peer, crossed)
+        return crossed == ""
+
+    def waiting(self) -> None:
+        self._recorder.waiting_for = self.engine.waiting_for()
+
+    # The session's events, and the ways to fail
+
+    def on_link(self, peer: int, channel: int, sock: socket.socket) -> None:
+        self.engine.accept(peer, channel, sock)
+
+    def on_cause(self, cause: Cause) -> None:
+        self.failure.on_cause(cause)
+
+    def on_report(self, report: Report) -> None:
+        self.failure.on_report(report)
+
+    def on_left(self, peer: int, collectives_done: int) -> None:
+        self._left[peer] = collectives_done
+        if self.session.cause is not None or self.engine.mailbox.halted:
+            return
+        self.engine.mailbox.peer_going(peer)
+        self.engine.sequencer.peer_gone(peer)
+        for work in self.pending:
+            if work.tag is None and work._request.message is None and work.seq >= collectives_done:
+                self._blame_leaver(work, peer, collectives_done)
+                return
+
+    def _blame_leaver(self, work: Work[Any], peer: int, collectives_done: int) -> None:
+        self.failure.blame(
+            Cause("left", self.describer.rank, (peer,), "", subject_of(work), collectives_done), work
+        )
+
+    def expire(self, work: Work[Any]) -> None:
+        self.failure.raise_(self.failure.cause("timeout", work), work)
+
+    def _backend_failed(self, operation: Operation | None, reason: str, timed_out: bool) -> None:
+        work = None if operation is None else operation.ticket
+        ranks = () if timed_out else (self.describer.rank,)
+        self.failure.blame(
+            self.failure.cause("timeout" if timed_out else "backend", work, ranks, reason), work
+        )
+
+    def under_way(self) -> tuple[Work[Any] | None, Work[Any] | None]:
+        return self.engine.ordered.current(), self.engine.tagged.current()
+
+    def stop(self) -> None:
+        self._deadlines.stop()
+        self.engine.halt()
+        if self.host.backend is not None:
+            self.host.backend.abort()
+
+    def collectives_done(self) -> int:
+        """How many untagged collectives this rank has done its part in. Any thread."""
+        entries = list(self._recorder.pending.values())
+        unfinished = [
+            entry.seq for entry in entries if entry.tag is None and entry.signature.op not in MESSAGES
+        ]
+        return min(unfinished, default=self._recorder.issued)
+
+    def retire(self, error: CommError) -> None:
+        """Stop a healthy generation. Only messages and tagged collectives can still be waiting."""
+        self.stop()
+        for work in list(self.pending):
+            self.fail(work, copy.copy(error), "aborted")
+
+    def abandon(self) -> None:
+        """Drop everything of a group that was never closed."""
+        self.stop()
+        self.engine.close()
+
+    async def close_backend(self) -> None:
+        self._deadlines.stop()
+        backend, self.host.backend = self.host.backend, None
+        if backend is not None:
+            await backend.close()
+
+
+def quote(error: BaseException) -> str:
+    """An exception and where it was raised, for the peers' report."""
+    text = traceback.format_exception_only(error)[0].strip()[:2000]
+    frames = traceback.extract_tb(error.__traceback__, limit=-1)
+    return f"{text} (at {frames[0].filename.rpartition('/')[2]}:{frames[0].lineno})" if frames else text

@@ -1,0 +1,101 @@
+"""`init_process_group`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from datetime import timedelta
+from types import TracebackType
+from typing import Any
+
+from aiocomm import membership
+from aiocomm.backends.plugins import BUILT_IN, find_plugin
+from aiocomm.group.process_group import ProcessGroup
+from aiocomm.group.settings import ErrorMode, Settings, device_index, seconds
+from aiocomm.store import Store
+
+
+class Joining(Coroutine[Any, Any, ProcessGroup]):
+    """A coroutine that gives the group. `async with` also closes the group afterwards."""
+
+    def __init__(self, joining: Coroutine[Any, Any, ProcessGroup]) -> None:
+        self._joining = joining
+
+    def __await__(self) -> Generator[Any, None, ProcessGroup]:
+        return self._joining.__await__()
+
+    def send(self, value: Any, /) -> Any:
+        return self._joining.send(value)
+
+    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+        return self._joining.throw(*error)
+
+    def close(self) -> None:
+        self._joining.close()
+
+    async def __aenter__(self) -> ProcessGroup:
+        self._group = await self._joining
+        return self._group
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self._group.__aexit__(kind, error, traceback)
+
+
+def init_process_group(
+    init_method: str | None = None,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    store: Store | None = None,
+    name: str = "default",
+    backend: str = "auto",
+    backend_options: object = None,
+    device: object = None,
+    timeout: float | timedelta = 600.0,
+    error_mode: ErrorMode = "raise",
+    token: str | None = None,
+    join: bool | None = None,
+) -> Joining:
+    """Join a group. Await the result, or enter it with `async with`.
+
+    `init_method` is "tcp://host:port", "file:///path" or "etcd://host:port". By default the
+    launcher's environment says where to meet, and without one this is a group of one. `timeout`
+    bounds joining and is the default for every operation. With `join`, wait to be let into a running
+    group. Cancelling leaves nothing behind.
+    """
+    if not isinstance(backend, str):
+        raise TypeError(f"backend must be a name, such as {', '.join(map(repr, BUILT_IN))}, not {backend!r}")
+    backend = backend.strip().lower()
+    if backend == "auto":
+        backend = os.environ.get("AIOCOMM_BACKEND", "").strip().lower() or "auto"
+    mode: Any = str(error_mode).strip().lower()
+    if mode not in ("raise", "exit"):
+        raise ValueError(f'error_mode must be "raise" or "exit", not {error_mode!r}')
+    settings = Settings(
+        backend, find_plugin(backend, backend_options), device_index(device), seconds(timeout), mode
+    )
+
+    def meet() -> Awaitable[membership.Member]:
+        return membership.join(
+            init_method,
+            rank=rank,
+            world_size=world_size,
+            store=store,
+            name=name,
+            timeout=settings.timeout,
+            token=token,
+            join=join,
+        )
+
+    return Joining(_join(meet, settings))
+
+
+async def _join(meet: Callable[[], Awaitable[membership.Member]], settings: Settings) -> ProcessGroup:
+    member = await meet()
+    try:
+        return ProcessGroup(member, settings)
+    except BaseException:  # a plug-in failed to start
+        await member.leave(0, settings.timeout)
+        raise

@@ -1,0 +1,273 @@
+"""A group's life: healthy, broken, recovering and healthy again, or closed."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import logging
+import numbers
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from time import monotonic
+from typing import Any
+
+from aiocomm.diagnostics import CauseKind, error_for, printable
+from aiocomm.errors import AbortedError, CommError
+from aiocomm.group import exiting
+from aiocomm.group.generation import Generation, quote
+from aiocomm.group.handlers import Handlers
+from aiocomm.group.settings import Settings
+from aiocomm.membership import Member, Membership
+from aiocomm.runtime import forking, monitor
+
+_log = logging.getLogger("aiocomm")
+
+#: A failure that nobody has seen by then is logged.
+_UNSEEN = 1.0
+
+
+class Lifecycle:
+    """The monitor thread keeps this alive. It does not keep the `ProcessGroup` alive in turn."""
+
+    def __init__(
+        self, member: Member, settings: Settings, on_generation: Callable[[Generation], None]
+    ) -> None:
+        self.member = member
+        self.settings = settings
+        self.loop = asyncio.get_running_loop()
+        self.handlers = Handlers(settings.timeout)
+        self.left = False
+        self._pid = forking.pid
+        self._thread = threading.get_ident()
+        self._on_generation = on_generation
+        self._succeeded_before = 0
+        self._changing: asyncio.Task[Membership] | None = None
+        self._closing: asyncio.Task[None] | None = None
+        self._exiting: asyncio.Task[None] | None = None
+        self._begin_generation()
+        atexit.register(self._at_exit)
+
+    def check_caller(self) -> None:
+        """A group belongs to its loop, though that need not be running at the moment."""
+        if forking.pid != self._pid:
+            raise RuntimeError("a group cannot be used in a forked child: join another one there")
+        running = asyncio._get_running_loop()
+        if threading.get_ident() != self._thread or running not in (None, self.loop) or self.loop.is_closed():
+            raise RuntimeError(
+                "a group belongs to the event loop that joined it: from another thread, use "
+                "asyncio.run_coroutine_threadsafe or aiocomm.blocking"
+            )
+
+    @property
+    def in_this_process(self) -> bool:
+        return forking.pid == self._pid
+
+    @property
+    def close_called(self) -> bool:
+        return self._closing is not None
+
+    # Failing
+
+    def add_handler(self, handler: Callable[[CommError], Any]) -> None:
+        self.handlers.registered.append(handler)
+        failure = self.generation.failure
+        if (
+            failure.error is not None
+            and failure.settled.is_set()
+            and self._changing is None
+            and not self.left
+        ):
+            failure.seen = True
+            self.handlers.notify(failure.error, [handler])
+
+    def abort(self, kind: CauseKind, detail: str) -> None:
+        if self.left:
+            return
+        failure = self.generation.failure
+        failure.raise_at_once(
+            failure.cause(kind, None, (self.generation.describer.rank,), printable(detail)), None
+        )
+        failure.fail_pending()
+
+    def _begin_generation(self) -> None:
+        generation = Generation(self.member.session, self.settings, self.handlers, self._on_failure)
+        self.generation = generation
+        if self._closing is not None:
+            generation.admits = self.handlers.is_running
+        if self.settings.error_mode == "exit":
+            generation.session.when_broken(
+                lambda: exiting.later(exiting.PATIENCE, lambda: self._exit_if_stuck(generation))
+            )
+        self._on_generation(generation)
+
+    def _on_failure(self, generation: Generation, error: CommError) -> None:
+        _log.info("%s: %s", type(error).__name__, error)
+        if self.left or generation is not self.generation:
+            return
+        if self.handlers.registered:
+            generation.failure.seen = True
+            self.handlers.notify(error, self.handlers.registered)
+        if self.settings.error_mode == "exit":
+            self._exiting = self.loop.create_task(self._exit_unless_recovered(generation))
+        elif not generation.failure.seen:
+            self.loop.call_later(_UNSEEN, self._log_if_unseen, generation)
+
+    def _log_if_unseen(self, generation: Generation) -> None:
+        if (error := generation.failure.error) is not None and not generation.failure.seen:
+            _log.error("%s: %s", type(error).__name__, error)
+
+    async def _exit_unless_recovered(self, generation: Generation) -> None:
+        try:
+            await self.handlers.wait(self.settings.timeout)
+            if self._changing is not None:
+                await asyncio.wait([self._changing])
+        finally:  # also when the program ends meanwhile, and would have reported success
+            self._exit_unless_spared(generation)
+
+    def _exit_if_stuck(self, generation: Generation, waited: bool = False) -> None:
+        """On the monitor thread, for a loop that a GPU call or a handler has frozen."""
+        has_handlers = self.handlers.registered or self.handlers.guarded
+        if not waited and (has_handlers or generation.failure.settled.is_set()):
+            exiting.later(self.settings.timeout, lambda: self._exit_if_stuck(generation, True))
+        elif self._changing is None:
+            self._exit_unless_spared(generation)
+
+    def _exit_unless_spared(self, generation: Generation) -> None:
+        cause, error = generation.session.cause, generation.failure.error
+        # Our own exception is on its way out of the program, with a traceback worth keeping.
+        raising = (
+            cause is not None and cause.kind == "exception" and cause.origin == generation.describer.rank
+        )
+        if self.generation is generation and not raising:
+            report = generation.session.report
+            error = error or (report and error_for(report))
+            what = f"{type(error).__name__}: {error}" if error else cause
+            exiting.end_process(what, used_gpu=self.settings.device is not None)
+
+    # Changing members
+
+    async def recover(self, progress: int, min_size: int, grace: float | None) -> Membership:
+        if self._changing is None:
+            if self.generation.session.cause is None:
+                self.abort("abort", "recover() was called on a healthy group")
+            self.generation.failure.seen = True
+        return await self._change(lambda: self._recover(progress, min_size, grace))
+
+    async def _recover(self, progress: int, min_size: int, grace: float | None) -> Membership:
+        generation = self.generation
+        generation.failure.stop()
+        await generation.failure.settled.wait()
+        return await self._replace(generation, self.member.recover(progress, min_size, grace))
+
+    async def admit(self, progress: int) -> Membership:
+        return await self._change(lambda: self._admit(progress))
+
+    async def _admit(self, progress: int) -> Membership:
+        generation = self.generation
+        generation.admits = lambda _: False
+        generation.retire(AbortedError("admit() changed the group's members during this operation"))
+        return await self._replace(generation, self.member.admit(progress))
+
+    async def _change(self, change: Callable[[], Coroutine[Any, Any, Membership]]) -> Membership:
+        if self._changing is None:
+            self._changing = self.loop.create_task(change())
+            self._changing.add_done_callback(self._changed)
+        return await asyncio.shield(self._changing)
+
+    def _changed(self, task: asyncio.Task[Membership]) -> None:
+        self._changing = None
+        if not task.cancelled():
+            task.exception()  # its callers get it, unless they have all been cancelled
+
+    async def _replace(self, generation: Generation, agreeing: Awaitable[None]) -> Membership:
+        freeing = self.loop.create_task(generation.close_backend())
+        try:
+            await agreeing
+        finally:
+            await freeing
+        generation.engine.close()
+        self._succeeded_before += generation.succeeded
+        self._begin_generation()
+        return self.member.membership
+
+    def progress(self, given: int | None) -> int:
+        if given is None:
+            return self._succeeded_before + self.generation.succeeded
+        if not isinstance(given, numbers.Integral):
+            raise TypeError(f"progress must be an integer, such as the step, not {given!r}")
+        if not -(2**63) <= given < 2**63:
+            raise ValueError(f"progress must fit in 64 bits, and {given} does not")
+        return int(given)
+
+    # Leaving
+
+    async def close(self, timeout: float) -> None:
+        self.handlers.excuse(asyncio.current_task())
+        if self._closing is None:
+            self.generation.admits = self.handlers.is_running
+            self._closing = self.loop.create_task(self._close(timeout))
+        await asyncio.shield(self._closing)
+        failure = self.generation.failure
+        if failure.error is not None and not failure.seen:
+            failure.seen = True
+            raise failure.error
+
+    async def _close(self, timeout: float) -> None:
+        deadline = monotonic() + timeout
+        try:
+            await self._finish_work(deadline)
+            await self.handlers.wait(max(deadline - monotonic(), 0.01))
+            if self._changing is not None:
+                await asyncio.wait([self._changing], timeout=min(deadline - monotonic(), 86400.0))
+            if self._changing is not None:
+                self._changing.cancel()
+            self.generation.admits = lambda _: False
+            await self._finish_work(deadline)  # what the handlers left behind
+            if self._exiting is not None:
+                await self._exiting
+        except BaseException:
+            self.leave_now()
+            raise
+        self._mark_left()
+        generation = self.generation
+        try:
+            await self.member.leave(generation.collectives_done(), max(deadline - monotonic(), 0.01))
+        finally:
+            generation.engine.close()
+            await generation.close_backend()
+
+    async def _finish_work(self, deadline: float) -> None:
+        generation = self.generation
+        if generation.session.cause is None:
+            generation.withdraw_receives()
+        if generation.pending:
+            await asyncio.wait(list(generation.pending), timeout=min(deadline - monotonic(), 86400.0))
+        if generation.pending and generation.session.cause is None:
+            generation.expire(next(iter(generation.pending)))
+        if generation.session.cause is not None:
+            await generation.failure.settled.wait()
+
+    def _mark_left(self) -> None:
+        self.left = True
+        atexit.unregister(self._at_exit)
+
+    def leave_now(self) -> None:
+        """Leave without the loop's help. Any thread."""
+        if self.left or not self.in_this_process:
+            return
+        self._mark_left()
+        generation = self.generation
+        self._log_if_unseen(generation)
+        self.member.leave_now(generation.collectives_done())
+        if self.loop.is_closed():
+            generation.abandon()
+        else:
+            monitor.notify(self.loop, generation.abandon)
+
+    def _at_exit(self) -> None:
+        error, generation = getattr(sys, "last_value", None), self.generation
+        if error is not None and self.in_this_process and not hasattr(sys, "ps1"):
+            cause = generation.failure.cause("exception", None, (generation.describer.rank,), quote(error))
+            generation.failure.blame(cause, None)
+        self.leave_now()

@@ -1,0 +1,97 @@
+"""A call that has been checked and described, ready to be issued."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from aiocomm.arrays import DType, ReduceOp, Tree, View
+from aiocomm.backends.cpu.events import TASK_BITS
+from aiocomm.backends.cpu.lane import Program
+from aiocomm.backends.cpu.receiving import Receive
+from aiocomm.backends.cpu.sending import Send
+from aiocomm.backends.protocol import Operation
+from aiocomm.diagnostics import Signature
+from aiocomm.group.settings import digest_of
+
+_DIGEST_BITS = 63 - TASK_BITS
+_SHAPES_RECORDED = 4
+MESSAGES = {"send": "message", "recv": "message", "send_object": "object", "recv_object": "object"}
+
+
+class Request(msgspec.Struct, eq=False):
+    """The host's part is `algorithm(lane, *arguments)`, or else `message`."""
+
+    signature: Signature
+    algorithm: Callable[..., Program] | None
+    arguments: tuple[Any, ...]
+    result: Any = None
+    #: Whether every rank plays the same part, and so probably issues it from the same coroutine.
+    rootless: bool = False
+    #: Makes the result, in place of `result`.
+    finish: Callable[[], Any] | None = None
+    #: The backend's part.
+    operation: Operation | None = None
+    message: Send | Receive | None = None
+    #: Describes the rest of a collective whose first part exchanged the sizes.
+    sequel: Callable[[], Request] | None = None
+    #: How many parts are under way.
+    parts: int = 1
+
+
+def _signature(
+    op: str,
+    text: str,
+    facts: object,
+    dtype: str,
+    shapes: tuple[tuple[int, ...], ...],
+    counts: tuple[int, int],
+) -> Signature:
+    digest = digest_of((MESSAGES.get(op, op), facts), _DIGEST_BITS)
+    return Signature(op, text, digest, dtype, shapes, *counts)
+
+
+def _details(reduction: ReduceOp | None, root: int | None) -> str:
+    return (f", {reduction}" if reduction else "") + ("" if root is None else f", root {root}")
+
+
+@functools.lru_cache(maxsize=256)
+def bare_signature(op: str, root: int | None = None) -> Signature:
+    """Of a call that names no arrays."""
+    return _signature(op, "" if root is None else f"root {root}", root, "", (), (0, 0))
+
+
+@functools.lru_cache(maxsize=4096)
+def array_signature(
+    op: str,
+    dtype: DType,
+    shape: tuple[int, ...],
+    on_gpu: bool,
+    reduction: ReduceOp | None = None,
+    root: int | None = None,
+    counts: tuple[int, int] | None = None,
+    splits: tuple[int, ...] | None = None,
+) -> Signature:
+    """A first axis of -1 may differ among the ranks. `counts` are elements in and out, if not all."""
+    axes = ", ".join("*" if length < 0 else str(length) for length in shape)
+    text = f"{dtype.name}[{axes}]{' on the GPU' * on_gpu}{_details(reduction, root)}"
+    if splits is not None:
+        text += f", splits {list(splits[:16])}"
+    size = math.prod(shape)
+    return _signature(op, text, (text, splits), dtype.name, (shape,), counts or (size, size))
+
+
+def tree_signature(
+    op: str, tree: Tree, reduction: ReduceOp | None = None, root: int | None = None
+) -> Signature:
+    views: list[View] = tree.views
+    details = _details(reduction, root)
+    dtypes = {view.dtype for view in views}
+    dtype = "mixed" if len(dtypes) > 1 else "".join(each.name for each in dtypes)
+    shapes = tuple(view.shape for view in views[:_SHAPES_RECORDED])
+    size = sum([view.size for view in views])
+    return _signature(op, tree.text + details, (tree.digest, details), dtype, shapes, (size, size))

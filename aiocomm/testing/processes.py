@@ -1,0 +1,155 @@
+"""Ranks in real processes, and real faults for them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import os
+import pickle
+import secrets
+import signal
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from aiocomm.errors import CommError
+from aiocomm.store import TCPStore
+
+T = TypeVar("T")
+
+#: Given a rank and its command line, the command line to run: inside a network namespace, say.
+Wrap = Callable[[int, list[str]], Sequence[str]]
+
+
+class Rank:
+    """One process."""
+
+    def __init__(self, rank: int, process: asyncio.subprocess.Process, files: Path) -> None:
+        self.rank = rank
+        self.pid = process.pid
+        self._process = process
+        self._files = files
+
+    @property
+    def output(self) -> str:
+        """What it has written to stdout and stderr so far."""
+        return (self._files / "output").read_text(errors="replace")
+
+    def send_signal(self, number: int) -> None:
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def kill(self) -> None:
+        """A sudden death."""
+        self.send_signal(signal.SIGKILL)
+
+    def freeze(self) -> None:
+        """Stop all its threads, leaving its connections open."""
+        self.send_signal(signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        self.send_signal(signal.SIGCONT)
+
+    def interrupt(self) -> None:
+        """Ctrl-C."""
+        self.send_signal(signal.SIGINT)
+
+    async def wait(self) -> int:
+        """Its exit status, or minus the signal that ended it. Cancelling leaves it running."""
+        return await self._process.wait()
+
+    async def result(self) -> Any:
+        """What its function returned or raised, once it has exited. Cancelling leaves it running."""
+        status = await self.wait()
+        if not (self._files / "outcome").exists():
+            raise ChildProcessError(
+                f"rank {self.rank} ended with status {status} and no result:\n{self.output}"
+            )
+        result, error = pickle.loads((self._files / "outcome").read_bytes())
+        if error is not None:
+            error.add_note(f"On rank {self.rank}, whose output was:\n{self.output}")
+            raise error
+        return result
+
+
+class Ranks(list[Rank]):
+    """The processes, by rank and then in the order that `start` added them."""
+
+    def __init__(self, store: TCPStore, start: Callable[..., Awaitable[Rank]]) -> None:
+        #: The store that they meet through: their `pg.store`, so keys can signal between test and ranks.
+        self.store = store
+        self._start = start
+
+    async def start(self, rank: int, **options: Any) -> Rank:
+        """Start one more process, such as a replacement with `join=True`."""
+        self.append(await self._start(rank, options))
+        return self[-1]
+
+    async def results(self) -> list[Any]:
+        """Every rank's result, or the exception that started a failure. Cancelling leaves them running."""
+        outcomes = await asyncio.gather(*(rank.result() for rank in self), return_exceptions=True)
+        errors = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
+        if errors:
+            raise min(errors, key=lambda error: isinstance(error, CommError))
+        return outcomes
+
+
+@contextlib.asynccontextmanager
+async def start_ranks(
+    function: Callable[..., Awaitable[Any]],
+    n: int,
+    *args: Any,
+    env: Mapping[str, str] | None = None,
+    wrap: Wrap | None = None,
+    use_uvloop: bool = True,
+    **options: Any,
+) -> AsyncIterator[Ranks]:
+    """Run `await function(pg, *args)` in `n` new processes. Leaving the block kills those still running.
+
+    `function` must be defined at the top of a module, which each process imports. Arguments and
+    results are pickled. `options` go to `init_process_group`.
+    """
+    if "<" in function.__qualname__:
+        raise ValueError(
+            f"{function.__qualname__} cannot be imported by the ranks: define it at a module's top"
+        )
+    token = options.pop("token", None) or secrets.token_hex(16)
+    async with contextlib.AsyncExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="aiocomm-test-"))
+        store = await TCPStore.serve(token=token)
+        stack.push_async_callback(store.close)
+        shared = {"init_method": f"tcp://127.0.0.1:{store.port}", "world_size": n, **options}
+        place = (sys.path, function.__module__, inspect.getfile(function), function.__qualname__)
+
+        async def start(rank: int, own: dict[str, Any]) -> Rank:
+            files = Path(tempfile.mkdtemp(dir=folder))
+            job = pickle.dumps((args, {**shared, "rank": rank, **own}, use_uvloop))
+            (files / "job").write_bytes(pickle.dumps((place, job)))
+            command = [sys.executable, "-u", "-m", "aiocomm.testing.worker", str(files)]
+            with (files / "output").open("wb") as output:
+                process = await asyncio.create_subprocess_exec(
+                    *(wrap(rank, command) if wrap else command),
+                    stdin=asyncio.subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    env={"OMP_NUM_THREADS": "1", **os.environ, "AIOCOMM_TOKEN": token, **(env or {})},
+                )
+            started = Rank(rank, process, files)
+            stack.push_async_callback(started.wait)
+            stack.callback(started.kill)
+            return started
+
+        ranks = Ranks(store, start)
+        for rank in range(n):
+            await ranks.start(rank)
+        yield ranks
+
+
+async def run_ranks(function: Callable[..., Awaitable[T]], n: int, *args: Any, **options: Any) -> list[T]:
+    """`start_ranks`, and then every rank's result. Cancelling kills them."""
+    async with start_ranks(function, n, *args, **options) as ranks:
+        return await ranks.results()

@@ -1,0 +1,317 @@
+"""`Work`, the future of an operation, and the futures that follow from it."""
+
+from __future__ import annotations
+
+import asyncio
+import enum
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from time import monotonic
+from typing import Any, Protocol, TypeVar
+
+from aiocomm.diagnostics.recorder import Entry, Tag
+from aiocomm.errors import AbortedError, CommError, CommTimeoutError, MismatchError
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+#: How long we keep working in one turn of the loop. The step under way when it ends adds to it.
+SLICE = 400e-6
+
+_log = logging.getLogger("aiocomm")
+_Future = asyncio.Future
+
+
+class WorkResult(enum.Enum):
+    """How an operation ended."""
+
+    SUCCESS = 0
+    TIMEOUT = 1
+    COMM_ERROR = 2
+    MISMATCH = 3
+    ABORTED = 4
+
+
+_OUTCOMES = {
+    CommTimeoutError: WorkResult.TIMEOUT,
+    MismatchError: WorkResult.MISMATCH,
+    AbortedError: WorkResult.ABORTED,
+}
+
+
+class Owner(Protocol):
+    """What a future needs from the group that issued it."""
+
+    #: When our slice of the loop's current turn runs out, or 0 if it has not begun.
+    slice_ends: float
+
+    def hurry(self, work: Work[Any]) -> None:
+        """Someone is about to wait for `work`: finish it now if that takes only microseconds."""
+
+    def cancelling(self, work: Work[Any]) -> bool:
+        """Let go of `work`'s arrays, or return False if it will finish instead."""
+
+    def saw(self, error: BaseException | None) -> None:
+        """The user has seen `error`, so `close` need not raise it."""
+
+    def expect_handler(self, future: asyncio.Future[Any]) -> None:
+        """A handler will run if `future` fails."""
+
+    def run_handler(self, handler: Coroutine[Any, Any, None], name: str) -> None: ...
+
+    def order_current_stream(self, work: Work[Any]) -> None: ...
+
+
+class _Renewal(str):
+    """The message of a cancellation that has been put off once already."""
+
+
+def _renew(task: asyncio.Task[Any], requests: int, message: _Renewal) -> None:
+    # `asyncio.timeout` withdraws its request when its block ends. Any other still stands.
+    if not task.done() and task.cancelling() >= requests > 0:
+        task.uncancel()
+        task.cancel(message)
+
+
+class Chainable(asyncio.Future[T]):
+    """A future that coroutines can be chained to."""
+
+    __slots__ = ("_owner",)
+    _owner: Owner
+
+    def result(self) -> T:
+        try:
+            return _Future.result(self)
+        except CommError as error:
+            self._owner.saw(error)
+            raise
+
+    def exception(self) -> BaseException | None:
+        error = _Future.exception(self)
+        self._owner.saw(error)
+        return error
+
+    def outcome(self) -> asyncio.Future[WorkResult]:
+        """A future of how this ends. It never raises, and cancelling it leaves this one alone."""
+        outcome: asyncio.Future[WorkResult] = self.get_loop().create_future()
+
+        def report(_: object) -> None:
+            if outcome.done():
+                return
+            if self.cancelled():
+                outcome.set_result(WorkResult.ABORTED)
+            elif (error := self.exception()) is None:
+                outcome.set_result(WorkResult.SUCCESS)
+            else:
+                outcome.set_result(_OUTCOMES.get(type(error), WorkResult.COMM_ERROR))
+
+        if self.done():
+            report(self)
+        else:
+            self.add_done_callback(report)
+        return outcome
+
+    def then(self, function: Callable[[T], Awaitable[U] | U]) -> Chainable[U]:
+        """A future of `await function(result)`. A failure passes through.
+
+        It runs whether or not anyone awaits it. Cancelling it cancels unfinished work, but never
+        `function` once that has started.
+        """
+        return _Sequel(self, function, on_error=False)
+
+    def on_error(self, handler: Callable[[Any], Awaitable[U] | U]) -> Chainable[T | U]:
+        """A future of the result, or after a failure of `await handler(error)`.
+
+        It runs whether or not anyone awaits it. Cancelling it cancels unfinished work, and `handler`
+        then gets an `AbortedError`. A running handler is never cancelled.
+        """
+        self._owner.expect_handler(self)
+        return _Sequel(self, handler, on_error=True)
+
+    def _wait(self) -> Generator[Any, None, T]:
+        """Give the loop a turn, or as many as it takes."""
+        try:
+            if self.done():
+                yield
+            else:
+                self._asyncio_future_blocking = True
+                yield self
+        except asyncio.CancelledError as cancellation:
+            if not self._outlives(cancellation):
+                raise
+        return self.result()
+
+    def _outlives(self, cancellation: asyncio.CancelledError) -> bool:
+        """Whether we succeeded in the turn in which the task was cancelled, and may put that off."""
+        task = asyncio.current_task()
+        if task is None or not self.done() or self.cancelled() or _Future.exception(self):
+            return False
+        message = cancellation.args[0] if cancellation.args else ""
+        if isinstance(message, _Renewal) and not self._holds_message():
+            return False
+        self.get_loop().call_soon(_renew, task, task.cancelling(), _Renewal(message))
+        return True
+
+    def _holds_message(self) -> bool:
+        """Whether dropping the result would lose something that was received."""
+        raise NotImplementedError
+
+
+class Work(Chainable[T]):
+    """An operation under way.
+
+    Cancelling a receive leaves the group healthy and loses nothing. Cancelling any other unfinished
+    work breaks the group, as its timeout would: to only look, use `asyncio.shield` or `asyncio.wait`.
+    """
+
+    __slots__ = ("_entry", "_group", "_request")
+    _entry: Entry
+    #: The group stays open for as long as this is under way.
+    _group: object
+    _request: Any
+
+    @property
+    def op(self) -> str:
+        """The name of the method that issued it."""
+        return self._entry.signature.op
+
+    @property
+    def seq(self) -> int:
+        """Its number from 0: among untagged collectives, those of its tag, or messages with its peer."""
+        return self._entry.seq
+
+    @property
+    def tag(self) -> Tag | None:
+        return self._entry.tag
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds from the call until it ended, or until now."""
+        return (self._entry.ended or monotonic()) - self._entry.started
+
+    @property
+    def source(self) -> int | None:
+        """The sender of a receive, once it is known."""
+        return self._entry.peer if self._holds_message() else None
+
+    def cancel(self, msg: Any = None) -> bool:
+        return not self.done() and self._owner.cancelling(self) and _Future.cancel(self, msg)
+
+    def block_current_stream(self) -> None:
+        """Order the current CUDA stream after this work. It gives order, not success."""
+        raise RuntimeError(
+            f"this {self.op} cannot order a stream, which only untagged collectives of fixed size on "
+            "GPU arrays can: await it instead"
+        )
+
+    def __await__(self) -> Generator[Any, None, T]:
+        entry, owner = self._entry, self._owner
+        if not entry.ended:
+            owner.hurry(self)
+        # Awaiting a finished future never yields, so a tight loop of fast operations would starve
+        # every other task.
+        if entry.state == "succeeded" and not entry.ended > owner.slice_ends > 0.0:
+            return _Future.result(self)
+        return (yield from self._wait())
+
+    __iter__ = __await__
+
+    def __repr__(self) -> str:
+        return f"<Work {self.op} #{self.seq} ({self._entry.signature.text}) {self._entry.state}>"
+
+    def _holds_message(self) -> bool:
+        return self.op.startswith("recv")
+
+
+class StreamWork(Work[T]):
+    """An untagged collective on the GPU, which is launched at the call."""
+
+    __slots__ = ()
+
+    def block_current_stream(self) -> None:
+        self._owner.order_current_stream(self)
+
+
+class _Sequel(Chainable[Any]):
+    """The future of `then` or `on_error`."""
+
+    __slots__ = ("_earlier", "_function", "_on_error")
+
+    def __init__(self, earlier: Chainable[Any], function: Callable[[Any], Any], *, on_error: bool) -> None:
+        if not callable(function):
+            if inspect.iscoroutine(function):
+                function.close()
+            raise TypeError(f"expected a coroutine function, not {function!r}: pass it without calling it")
+        super().__init__(loop=earlier.get_loop())
+        self._owner, self._earlier = earlier._owner, earlier
+        self._function, self._on_error = function, on_error
+        earlier.add_done_callback(self._follow)
+
+    def cancel(self, msg: Any = None) -> bool:
+        earlier = self._earlier
+        if self.done():
+            return False
+        if not earlier.cancel(msg):
+            if not earlier.done():
+                return False
+            if self._on_error and not earlier.cancelled() and _Future.exception(earlier) is None:
+                self.set_result(earlier.result())
+                return False
+        return _Future.cancel(self, msg)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._wait()
+
+    __iter__ = __await__
+
+    def _holds_message(self) -> bool:
+        return self._earlier._holds_message()
+
+    def _follow(self, earlier: asyncio.Future[Any]) -> None:
+        error: BaseException | None
+        if earlier.cancelled():
+            if not self._on_error:
+                _Future.cancel(self)
+                return
+            error = AbortedError("the work was cancelled", work=self._work())
+        else:
+            error = _Future.exception(earlier)
+        if self._on_error != (error is not None):
+            self._settle(None if error else earlier.result(), error)
+            return
+        self._owner.saw(error)
+        self._owner.run_handler(self._run(error or earlier.result()), name_of(self._function))
+
+    def _work(self) -> Work[Any] | None:
+        earlier = self._earlier
+        return earlier._work() if isinstance(earlier, _Sequel) else earlier  # type: ignore[return-value]
+
+    async def _run(self, argument: object) -> None:
+        try:
+            self._settle(await call_handler(self._function, argument), None)
+        except Exception as error:
+            if self.done():
+                _log.exception("handler %s failed", name_of(self._function))
+            self._settle(None, error)
+        finally:
+            _Future.cancel(self)  # still unsettled only if the handler's task was cancelled
+
+    def _settle(self, result: object, error: BaseException | None) -> None:
+        if self.done():
+            return
+        if error is None:
+            self.set_result(result)
+        else:
+            self.set_exception(error)
+            if isinstance(error, CommError):
+                _Future.exception(self)  # the group reports an unseen failure once, not once for each future
+
+
+async def call_handler(handler: Callable[[Any], Any], argument: object) -> Any:
+    result = handler(argument)
+    return await result if inspect.isawaitable(result) else result
+
+
+def name_of(handler: object) -> str:
+    return getattr(handler, "__qualname__", None) or repr(handler)
