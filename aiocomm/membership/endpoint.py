@@ -68,6 +68,10 @@ def this_process() -> str:
     return f"{forking.pid}/{_PROCESS_SALT}"
 
 
+def this_worker() -> str:
+    return environment.text("AIOCOMM_PROCESS_ID") or ""
+
+
 def _unix_address(card: Card) -> str:
     return f"\0aiocomm/{card.id}"
 
@@ -83,9 +87,8 @@ class Endpoint:
         host = this_host()
         with contextlib.ExitStack() as undo:
             tcp = undo.enter_context(net.listen(ip))
-            worker = environment.text("AIOCOMM_PROCESS_ID") or ""
             port = tcp.getsockname()[1]
-            self.card = Card(secrets.token_hex(8), host, this_process(), ip, port, worker)
+            self.card = Card(secrets.token_hex(8), host, this_process(), ip, port, this_worker())
             unix = undo.enter_context(net.new_socket(socket.AF_UNIX))
             unix.bind(_unix_address(self.card))
             unix.listen(socket.SOMAXCONN)
