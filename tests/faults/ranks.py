@@ -1,0 +1,232 @@
+"""The programs that the fault tests run, one process for each rank. They use the public interface only."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+import time
+
+import numpy as np
+import uvloop
+
+import aiocomm
+
+
+def say(event, **facts):
+    print(json.dumps({"event": event, **facts}), flush=True)
+
+
+def say_error(error):
+    say("error", kind=type(error).__name__, ranks=error.ranks, text=str(error), report=error.report.to_dict())
+
+
+async def cue():
+    """Wait for the test, with the loop running."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(0, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(0)
+    os.set_blocking(0, True)  # uvloop has switched it
+    os.read(0, 1)
+
+
+def values(pg, size=6):
+    return np.arange(size, dtype=np.float32) + pg.rank
+
+
+async def check_sum(pg):
+    size = pg.world_size
+    assert list(await pg.allreduce(values(pg))) == [size * index + sum(range(size)) for index in range(6)]
+
+
+def next_batch():
+    say("blocking")
+    os.read(0, 1)
+
+
+async def dawdle():
+    await asyncio.sleep(600)
+
+
+async def one_fails(pg, operation, culprit, conduct, timeout):
+    """The others need `culprit`: in a collective, or one for a message and the last through that one."""
+    await check_sum(pg)
+    say("ready")
+    await cue()
+    if pg.rank == culprit:
+        if conduct == "block":
+            next_batch()
+        elif conduct == "raise":
+            raise ValueError("loss is \x1b[31mnan")
+        elif conduct == "abort":
+            pg.abort("out of disk")
+        elif conduct == "sleep":
+            await dawdle()
+        return
+    first = min({0, 1} - {culprit})
+    if operation == "allreduce":
+        work = pg.allreduce(values(pg), timeout=timeout)
+    elif operation == "tagged":
+        work = pg.allreduce(values(pg), tag="loss", timeout=timeout)
+    elif pg.rank == first:
+        work = getattr(pg, operation)(values(pg), culprit, timeout=timeout)
+    else:
+        work = pg.recv(values(pg), first, timeout=timeout)
+    say("issued")
+    await work
+
+
+async def skips_a_step(pg):
+    await check_sum(pg)
+    if pg.rank != 1:
+        await pg.allreduce(values(pg))
+    await pg.barrier()
+
+
+async def disagrees(pg, odd_one):
+    await cue()
+    work = pg.allreduce(values(pg, 7 if pg.rank == odd_one else 6))
+    say("issued")
+    await work
+
+
+async def sends_the_wrong_shape(pg):
+    calls = [lambda: pg.send(values(pg, 7), 1), lambda: pg.recv(values(pg), 0), pg.barrier]
+    await calls[pg.rank]()
+
+
+async def cancels(pg):
+    await check_sum(pg)
+    if pg.rank == 1:
+        await cue()
+        pg.allreduce(values(pg)).cancel()
+        await cue()
+    else:
+        work = pg.recv(values(pg), 1)
+        say("issued")
+        await work
+
+
+async def gives_up(pg):
+    await check_sum(pg)
+    if pg.rank == 0:
+        try:
+            await asyncio.wait_for(pg.allreduce(values(pg)), 0.3)
+        except TimeoutError:
+            return
+    await (dawdle() if pg.rank == 2 else pg.allreduce(values(pg)))
+
+
+async def deadlocks(pg, shape):
+    x, rank = values(pg), pg.rank
+    side = await pg.new_group([1, 2]) if shape == "groups" and rank else None
+    await pg.barrier()
+    say("ready")
+    await cue()
+    calls = {
+        "receives": lambda: pg.recv(x, (rank + 1) % 3, timeout=0.5),
+        "sends": lambda: pg.send(x, (rank + 1) % 3, timeout=0.5),
+        "mixed": lambda: pg.recv(x, 2, timeout=0.5) if rank == 1 else pg.allreduce(x, timeout=0.5),
+        "tags": lambda: pg.allreduce(x, tag=rank, timeout=0.5),
+        "groups": lambda: side.barrier() if rank == 2 else pg.allreduce(x, timeout=0.5),
+    }
+    await calls[shape]()
+
+
+async def blocks_and_returns(pg):
+    await check_sum(pg)
+    if pg.rank == 0:
+        next_batch()
+        await check_sum(pg)
+    else:
+        summing = asyncio.create_task(check_sum(pg))
+        await cue()
+        report = await pg.diagnose()
+        say("diagnosed", culprits=report.culprits, text=str(report))
+        await summing
+    await pg.barrier()
+    say("done", healthy=pg.error is None)
+    await cue()
+
+
+async def forks(pg):
+    await check_sum(pg)
+    if pg.rank == 0:
+        if (child := os.fork()) == 0:
+            try:
+                pg.barrier()
+            except RuntimeError:
+                sys.exit(7)  # through `async with`, the finalizers and atexit
+            os._exit(1)
+        say(
+            "child ended",
+            status=os.waitstatus_to_exitcode((await asyncio.to_thread(os.waitpid, child, 0))[1]),
+        )
+        if os.fork() == 0:
+            time.sleep(600)
+    await check_sum(pg)
+    say("ready")
+    await (dawdle() if pg.rank == 0 else pg.barrier())
+
+
+async def has_handlers(pg, recover):
+    @pg.on_error
+    async def broken_handler(error):
+        raise OSError("disk full")
+
+    @pg.on_error
+    async def save(error):
+        await asyncio.sleep(0.05)
+        if recover:
+            await pg.recover()
+            await check_sum(pg)
+        say("handled", ranks=error.ranks)
+
+    await check_sum(pg)
+    say("ready")
+    await cue()
+    say("survived", size=pg.world_size)
+
+
+async def trains(pg):
+    for _ in range(20):
+        await check_sum(pg)
+    if pg.rank == 1:
+        next_batch()
+    work = pg.allreduce(values(pg))
+    say("issued")
+    await work
+
+
+async def ends_without_closing(options, state):
+    pg = await aiocomm.init_process_group(**options)
+    say("joined")
+    await check_sum(pg)
+    say("ready")
+    await cue()
+    if state == "pending":
+        pg.allreduce(values(pg, 1 << 20))
+        pg.recv(values(pg))
+    return pg
+
+
+async def main(scenario, arguments, options):
+    if scenario is ends_without_closing:
+        return await scenario(options, *arguments)
+    try:
+        async with aiocomm.init_process_group(**options) as pg:
+            say("joined")
+            await scenario(pg, *arguments)
+    except aiocomm.CommError as error:
+        say_error(error)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a test runner in the background ignores it
+    loop, name, arguments, options = json.loads(sys.argv[1])
+    kept_until_exit = (uvloop.run if loop == "uvloop" else asyncio.run)(
+        main(globals()[name], arguments, options)
+    )
