@@ -1,0 +1,71 @@
+"""Joining and recovering across network namespaces."""
+
+import asyncio
+
+import numpy as np
+import psutil
+import pytest
+
+import aiocomm
+from aiocomm.testing import start_ranks
+from tests.namespaces import INTERFACE, hosts
+
+
+async def outlast_a_partition(pg):
+    await pg.barrier()
+    print("ready")
+    with pytest.raises(aiocomm.CommError):
+        while True:
+            await pg.allreduce(np.zeros(10), timeout=1.0)
+            await asyncio.sleep(0.01)
+    await pg.recover(grace=1.5)
+    await pg.store.barrier("after", pg.world_size)
+    return pg.generation, pg.membership.previous, int(await pg.allreduce(np.array(pg.rank + 1))), pg.address
+
+
+@pytest.mark.parametrize(
+    ("cut_off", "going_on"), [([0, 1], (2, 3, 4)), ([1, 2], (0, 3))], ids=["majority", "tie"]
+)
+async def test_a_partition_leaves_one_working_group(cut_off, going_on):
+    size = len(cut_off) + len(going_on)
+    with hosts(size) as network:
+        address = f"tcp://{network[0].ip}:29500"
+        wrap = lambda rank, command: network[rank].command(command)  # noqa: E731
+        async with start_ranks(outlast_a_partition, size, wrap=wrap, init_method=address) as ranks:
+            while not all("ready" in rank.output for rank in ranks):
+                await asyncio.sleep(0.01)
+            network.cut(cut_off)
+            expected = (1, going_on, sum(range(len(going_on) + 1)), f"tcp://{network[going_on[0]].ip}:29500")
+            assert [await ranks[rank].result() for rank in going_on] == [expected] * len(going_on)
+            for rank in cut_off:
+                with pytest.raises(aiocomm.RendezvousError, match="majority"):
+                    await ranks[rank].result()
+
+
+async def list_addresses(pg):
+    assert await pg.allreduce(np.array(pg.rank + 1)) == 3
+    return {each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+
+
+@pytest.mark.parametrize("way", ["ipv6", "wildcard", "file", "interface"])
+async def test_each_rank_listens_only_where_the_other_host_can_reach_it(way, tmp_path):
+    with hosts(2) as network:
+        address = {
+            "ipv6": f"tcp://[{network[0].ip6}]:29500",
+            "wildcard": f"tcp://{network[0].ip}:29500",
+            "file": f"file://{tmp_path}/meeting",
+            "interface": f"tcp://[{network[0].ip6}]:29500",
+        }[way]
+        async with start_ranks(
+            list_addresses,
+            0,
+            wrap=lambda rank, command: network[rank].command(command),
+            env={"AIOCOMM_SOCKET_IFNAME": INTERFACE} if way == "interface" else {},
+            world_size=2,
+        ) as ranks:
+            await ranks.start(0, init_method="tcp://0.0.0.0:29500" if way == "wildcard" else address)
+            await ranks.start(1, init_method=address)
+            listening = await ranks.results()
+    own = [host.ip6 if way == "ipv6" else host.ip for host in network]
+    store = {"wildcard": {"0.0.0.0"}, "interface": {network[0].ip6}}.get(way, set())
+    assert listening == [{own[0], *store}, {own[1]}]
