@@ -18,17 +18,16 @@ from aiocomm.net.challenge import (
     Challenger,
     Responder,
 )
+from aiocomm.net.descriptors import descriptor_limit, make_room, raise_descriptor_limit, with_room
 from aiocomm.net.interfaces import chosen_interface_address, interface_address
+from aiocomm.net.readers import Readers
 from aiocomm.net.sockets import (
     AddressInUseError,
     AddressNotLocalError,
-    descriptor_limit,
     dial,
     expect_bulk,
     listen,
-    make_room,
     new_socket,
-    raise_descriptor_limit,
     ready,
     tune,
 )
@@ -44,6 +43,7 @@ __all__ = [
     "AddressNotLocalError",
     "AuthenticationError",
     "Challenger",
+    "Readers",
     "Responder",
     "Watchdog",
     "bare_host",
@@ -67,4 +67,5 @@ __all__ = [
     "resolves_to_loopback",
     "trusted_network",
     "tune",
+    "with_room",
 ]

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import errno
-import logging
 import math
 import os
-import resource
 import select
 import socket
 from typing import Any
 
 from aiocomm.errors import RendezvousError
 from aiocomm.net.addresses import Address
+from aiocomm.net.descriptors import with_room
+from aiocomm.net.readers import Readers
 from aiocomm.runtime.forking import keep_from_children
-
-log = logging.getLogger("aiocomm.net")
 
 # The peer's kernel answers probes, so a stopped or busy process passes and a vanished host does not.
 _IDLE_SECONDS, _PROBE_SECONDS, _PROBES = 8, 3, 4
 SILENCE_SECONDS = _IDLE_SECONDS + _PROBE_SECONDS * _PROBES
+_NON_BLOCKING_STREAM = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
 _BACKLOG = 65535  # The kernel lowers it to net.core.somaxconn.
 
 
@@ -32,35 +31,8 @@ class AddressNotLocalError(RendezvousError):
     """The address is not one of this host's."""
 
 
-def descriptor_limit() -> int:
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-
-
-def raise_descriptor_limit() -> bool:
-    """Double this process's limit, as far as it may. False if it was at the ceiling."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft >= hard:
-        return False
-    log.debug("raising the limit of %d file descriptors", soft)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2 * soft + 64), hard))
-    return True
-
-
-def make_room(error: OSError) -> None:
-    """Raise the descriptor limit after `error`, so that the call can be retried, or say why not."""
-    if error.errno not in (errno.EMFILE, errno.ENFILE):
-        raise error
-    if error.errno == errno.ENFILE or not raise_descriptor_limit():
-        remedy = "fs.file-max" if error.errno == errno.ENFILE else f"`ulimit -n`, now {descriptor_limit()}"
-        raise RendezvousError(f"too few file descriptors ({error.strerror}): raise {remedy}") from error
-
-
 def new_socket(family: int) -> socket.socket:
-    while True:
-        try:
-            return keep_from_children(socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
-        except OSError as error:
-            make_room(error)
+    return keep_from_children(with_room(socket.socket, family, _NON_BLOCKING_STREAM))
 
 
 def tune(sock: socket.socket, *, bulk: bool = True) -> None:
@@ -131,7 +103,7 @@ async def dial(ip: str, port: int, *, bulk: bool = True, timeout: float = math.i
             settled = await ready(sock, writing=True, timeout=timeout)
             code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) if settled else errno.ETIMEDOUT
         # Dialling a free local port can draw that very port as the source, and reach itself.
-        if not code and sock.getsockname()[:2] == sock.getpeername()[:2]:
+        if not code and sock.getsockname()[1] == port and sock.getsockname() == sock.getpeername():
             code = errno.ECONNREFUSED
         if code:
             raise OSError(code, os.strerror(code))
@@ -139,6 +111,11 @@ async def dial(ip: str, port: int, *, bulk: bool = True, timeout: float = math.i
         sock.close()
         raise
     return sock
+
+
+def _wake(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 async def ready(sock: socket.socket, *, writing: bool = False, timeout: float = math.inf) -> bool:
@@ -153,17 +130,14 @@ async def ready(sock: socket.socket, *, writing: bool = False, timeout: float = 
     loop = asyncio.get_running_loop()
     woken = loop.create_future()
 
-    def wake() -> None:
-        if not woken.done():
-            woken.set_result(None)
-
     descriptor = sock.fileno()
-    (loop.add_writer if writing else loop.add_reader)(descriptor, wake)
-    timer = None if timeout == math.inf else loop.call_later(timeout, wake)
+    readers = Readers.of(loop)
+    (loop.add_writer if writing else readers.add)(descriptor, _wake, woken)
+    timer = None if timeout == math.inf else loop.call_later(timeout, _wake, woken)
     try:
         await woken
     finally:
-        (loop.remove_writer if writing else loop.remove_reader)(descriptor)
+        (loop.remove_writer if writing else readers.remove)(descriptor)
         if timer is not None:
             timer.cancel()
     # Asking the kernel is right even if our own loop was late and the timer came first.

@@ -35,6 +35,7 @@ LAST_LOOK = 0.5
 
 _Turn = tuple[asyncio.AbstractEventLoop, int, bytes]
 _turns_to_pop: weakref.WeakValueDictionary[_Turn, asyncio.Lock] = weakref.WeakValueDictionary()
+_putting_back: dict[asyncio.Task[None], Store] = {}
 
 
 def within(timeout: float) -> asyncio.Timeout:
@@ -60,7 +61,6 @@ class Store(abc.ABC):
         self._timeout = seconds(timeout)
         self._prefix = prefix
         self._closed = False
-        self._unclaimed: set[asyncio.Task[None]] = set()
 
     @abc.abstractmethod
     async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
@@ -228,8 +228,8 @@ class Store(abc.ABC):
             return await asyncio.shield(popping)
         except asyncio.CancelledError:
             task = asyncio.create_task(self._put_back(queue, popping))
-            self._unclaimed.add(task)
-            task.add_done_callback(self._unclaimed.discard)
+            _putting_back[task] = self
+            task.add_done_callback(_putting_back.pop)
             raise
 
     async def _put_back(self, queue: bytes, popping: asyncio.Task[list[bytes]]) -> None:
@@ -240,9 +240,8 @@ class Store(abc.ABC):
     async def close(self) -> None:
         """Fail the calls under way with StoreConnectionError. Repeatable. Cancelling still closes."""
         try:
-            if ours := [
-                task for task in list(self._unclaimed) if task.get_loop() is asyncio.get_running_loop()
-            ]:
+            ours = [task for task, store in _putting_back.copy().items() if store is self]
+            if ours := [task for task in ours if task.get_loop() is asyncio.get_running_loop()]:
                 await asyncio.wait(ours, timeout=10 * LAST_LOOK)
         finally:
             self.close_now()
@@ -259,9 +258,7 @@ class Store(abc.ABC):
     def _twin(self) -> Self:
         if self._closed:
             raise self._closed_error()
-        twin = copy.copy(self)
-        twin._unclaimed = set()
-        return twin
+        return copy.copy(self)
 
     def _closed_error(self) -> StoreConnectionError:
         return StoreConnectionError(f"{self!r} is closed")

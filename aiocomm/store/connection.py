@@ -21,6 +21,8 @@ from aiocomm.store.spinning import SLICE, Spinner
 from aiocomm.store.wire import Op
 
 _READ_SIZE = 32 << 10
+#: A client that only joins a job makes fewer requests than this, and never spins.
+_WARM_UP = 8
 
 
 class Connection:
@@ -43,12 +45,15 @@ class Connection:
             self._replies = wire.read_torch_replies(self._inbox, self._asked)
         self._failure: str | None = None
         self._flush_due = self._writing = False
-        self._watchdog = net.Watchdog(self._loop, lambda _: self._lost(TimeoutError("its host went silent")))
+        self._watchdog = net.Watchdog.of(self._loop)
         self._resumed_at = 0.0
-        poller = select.poll()
-        poller.register(sock, select.POLLIN)
-        self._spinner = Spinner(functools.partial(poller.poll, 0))
-        self._loop.add_reader(sock.fileno(), self._receive)
+        self._spinner: Spinner | None = None
+        self._readers = net.Readers.of(self._loop)
+        try:
+            self._readers.add(sock.fileno(), Connection._receive, self)
+        except BaseException:
+            sock.close()
+            raise
 
     def check_usable(self) -> None:
         if self._pid != forking.pid or asyncio.get_running_loop() is not self._loop:
@@ -69,7 +74,12 @@ class Connection:
                 self._flush_soon()  # Other tasks are at it too: one system call can serve all.
             else:
                 self._flush()
-                if time.monotonic() - self._resumed_at < SLICE and self._spinner.spin():
+                if (
+                    sequence >= _WARM_UP
+                    and time.monotonic() - self._resumed_at < SLICE
+                    and self._failure is None
+                    and self._spin()
+                ):
                     self._receive()
                     if future.done():
                         return future.result()
@@ -112,6 +122,13 @@ class Connection:
             with contextlib.suppress(OSError):
                 self._sock.shutdown(socket.SHUT_RDWR)
 
+    def _spin(self) -> bool:
+        if self._spinner is None:
+            poller = select.poll()
+            poller.register(self._sock, select.POLLIN)
+            self._spinner = Spinner(functools.partial(poller.poll, 0))
+        return bool(self._spinner.spin())
+
     def _flush_soon(self) -> None:
         if not self._flush_due:
             self._flush_due = True
@@ -139,7 +156,7 @@ class Connection:
         try:
             data = self._sock.recv(_READ_SIZE)
             if not data:
-                raise ConnectionError("its host closed it or died")
+                raise ConnectionError("its host closed it, died or went silent")
             self._inbox += data
             while reply := next(self._replies):
                 sequence, result = reply
@@ -170,12 +187,11 @@ class Connection:
     def _fail(self, reason: str) -> None:
         self._failure = self._failure or reason
         pending, self._pending = self._pending, {}
+        self._readers.remove(self._sock.fileno())
         if not self._loop.is_closed():
-            self._watchdog.close()
-            if (descriptor := self._sock.fileno()) >= 0:
-                self._loop.remove_reader(descriptor)
-                if self._writing:
-                    self._loop.remove_writer(descriptor)
+            if self._writing:
+                self._writing = False
+                self._loop.remove_writer(self._sock.fileno())
             for future in pending.values():
                 if not future.done():
                     future.set_exception(StoreConnectionError(self._failure))

@@ -34,6 +34,10 @@ class _HungUp(ConnectionError):
     pass
 
 
+def _time_left(deadline: float) -> float:
+    return max(deadline - time.monotonic(), LAST_LOOK)
+
+
 @dataclass(repr=False)
 class Route:
     """How to reach one server. After the first connection it keeps to the address that answered."""
@@ -46,7 +50,7 @@ class Route:
     authenticated: bool = False
 
     async def connect(self, timeout: float, *, retry: bool) -> Connection:
-        deadline = time.monotonic() + max(timeout, LAST_LOOK)
+        deadline = time.monotonic() + timeout
         hanging_up_since = math.inf
         backoff = pauses(0.002, 0.25)
         problem: OSError
@@ -58,7 +62,7 @@ class Route:
             except _HungUp as error:
                 # A store does this too while it is closing, or is swamped by strangers.
                 problem, hanging_up_since = error, min(hanging_up_since, time.monotonic())
-                if time.monotonic() - hanging_up_since > min(PATIENCE, timeout / 2):
+                if time.monotonic() - hanging_up_since > min(PATIENCE, max(timeout / 2, LAST_LOOK)):
                     raise self._not_a_store("it hangs up on our greeting") from None
             except OSError as error:
                 hanging_up_since = math.inf
@@ -67,22 +71,23 @@ class Route:
                     raise NoStoreError(f"no store answers at {self.address}: {problem}") from None
             left = deadline - time.monotonic()
             if left <= 0:
+                hint = "" if net.is_ip(self.address.host) else ", and does not resolve that name to loopback"
                 raise CommTimeoutError(
-                    f"no store answered at {self.address} in {timeout:g} s ({problem}). Check that its host "
-                    "has started, and that the name does not resolve to loopback there"
+                    f"no store answered at {self.address} in {timeout:g} s ({problem}): "
+                    f"check that its host has started{hint}"
                 )
             await asyncio.sleep(min(next(backoff) * _jitter.uniform(0.5, 1), left))
 
     async def _attempt(self, ips: list[str], deadline: float) -> Connection:
-        problem: OSError = TimeoutError("no answer")
         for ip in ips:
             log.debug("connecting to the store at %s (%s)", self.address, ip)
             try:
-                limit = min(_DIAL_SECONDS, max(deadline - time.monotonic(), LAST_LOOK))
+                limit = min(math.inf if self.ip else _DIAL_SECONDS, _time_left(deadline))
                 sock = await net.dial(ip, self.address.port, timeout=limit)
             except OSError as error:
                 log.debug("the store at %s (%s) did not answer: %s", self.address, ip, error)
-                problem = error
+                if ip == ips[-1]:
+                    raise
                 continue
             try:
                 numbered = await self._greet(sock, deadline)
@@ -91,7 +96,7 @@ class Route:
             except BaseException:
                 sock.close()
                 raise
-        raise problem
+        raise AssertionError("a name resolves to at least one address")
 
     async def _resolve(self, deadline: float, retry: bool) -> list[str]:
         if self.ip or net.is_ip(self.address.host):
@@ -100,7 +105,7 @@ class Route:
         give_up = min(deadline, time.monotonic() + _NAME_PATIENCE * retry)
         while True:
             try:
-                async with within(max(deadline - time.monotonic(), LAST_LOOK)):
+                async with within(_time_left(deadline)):
                     return await net.resolve(self.address.host)
             except RendezvousError as error:
                 log.debug("%s", error)
@@ -154,11 +159,11 @@ class Route:
     async def _exchange(self, sock: socket.socket, message: bytes, size: int, deadline: float) -> bytes:
         # A server that has answered before is a store, however long it now takes.
         patience = math.inf if self.ip else PATIENCE
-        give_up = time.monotonic() + min(patience, max(deadline - time.monotonic(), LAST_LOOK))
+        give_up = time.monotonic() + min(patience, _time_left(deadline))
         reply = b""
         # A refusal may be waiting to be read even if this fails. So little always fits.
-        with contextlib.suppress(OSError):
-            if message:
+        if message:
+            with contextlib.suppress(OSError):
                 sock.send(message, socket.MSG_NOSIGNAL)
         while len(reply) < size:
             if not await net.ready(sock, timeout=give_up - time.monotonic()):

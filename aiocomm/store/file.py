@@ -74,7 +74,7 @@ class _Journal:
                 self._end += file.write(b"".join(records))
         except BlockingIOError:
             raise
-        except (OSError, wire.ProtocolError, RendezvousError) as error:
+        except (OSError, ValueError, wire.ProtocolError, RendezvousError) as error:
             kind = StoreConnectionError if isinstance(error, OSError) else RendezvousError
             involved = {*jobs, *self.waiting, *(job for job, _ in self._outcomes)}
             self._outcomes = [

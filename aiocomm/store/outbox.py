@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import socket
-from collections import deque
-from itertools import islice
 
 _JOIN_BELOW = 32 << 10
 _CHUNKS_IN_A_CALL = 1024  # IOV_MAX
@@ -17,7 +15,7 @@ class Outbox:
     __slots__ = ("_chunks", "size")
 
     def __init__(self) -> None:
-        self._chunks: deque[bytes | memoryview] = deque()
+        self._chunks: list[bytes | memoryview] = []
         self.size = 0
 
     def add(self, chunks: list[bytes]) -> None:
@@ -31,13 +29,15 @@ class Outbox:
             if self.size < _JOIN_BELOW:
                 sent = sock.send(b"".join(chunks), _NO_SIGPIPE)
             else:
-                sent = sock.sendmsg(islice(chunks, _CHUNKS_IN_A_CALL), (), _NO_SIGPIPE)
+                sent = sock.sendmsg(chunks[:_CHUNKS_IN_A_CALL], (), _NO_SIGPIPE)
         except BlockingIOError:
             return
         self.size -= sent
         if not self.size:
             chunks.clear()
             return
-        while sent >= len(chunks[0]):
-            sent -= len(chunks.popleft())
-        chunks[0] = memoryview(chunks[0])[sent:]
+        done = 0
+        while sent >= len(chunks[done]):
+            sent -= len(chunks[done])
+            done += 1
+        chunks[: done + 1] = [memoryview(chunks[done])[sent:]]

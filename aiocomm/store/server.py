@@ -63,7 +63,7 @@ class Server:
         self._alone.set()
         self._stopping: asyncio.Task[None] | None = None
         self._loop = monitor.loop()
-        self._watchdog = net.Watchdog(self._loop, lambda sock: self._drop(sock.fileno()))
+        self._watchdog = net.Watchdog.of(self._loop)
         monitor.call(self._start)
 
     @property
@@ -110,7 +110,6 @@ class Server:
             self._drop(descriptor)
         self._loop.remove_reader(self._epoll.fileno())
         self._epoll.close()
-        self._watchdog.close()
         if self._spare is not None:
             self._spare.close()
         self._table = Table()

@@ -21,18 +21,21 @@ class Spinner:
 
     def __init__(self, poll: Callable[[], Events]) -> None:
         self._poll = poll
-        self._rest = self._next_rest = 8
+        self._rest = self._next_rest = 0
 
     def spin(self) -> Events:
         if self._rest:
             self._rest -= 1
             return []
         deadline = time.monotonic() + _PATIENCE
-        while not (events := self._poll()):
+        events = self._poll()
+        while not events:
+            os.sched_yield()  # The other end may be waiting for this very core.
+            # On a busy host the reply is there by now, but sleeping would have brought it sooner.
             if time.monotonic() > deadline:
                 self._rest = self._next_rest
                 self._next_rest = min(2 * self._next_rest + 1, _LONGEST_REST)
                 return events
-            os.sched_yield()  # The other end may be waiting for this very core.
-        self._next_rest //= 2
+            events = self._poll()
+        self._next_rest = self._next_rest * 7 // 8
         return events

@@ -6,8 +6,8 @@ import contextlib
 import math
 import socket
 import warnings
-from collections.abc import Callable, Coroutine
-from typing import Any, Self, TypeVar
+from collections.abc import Coroutine
+from typing import Any, Self
 
 from aiocomm import net
 from aiocomm.runtime import forking, monitor
@@ -18,16 +18,6 @@ from aiocomm.store.dialling import Route
 from aiocomm.store.server import Server
 from aiocomm.store.torch_waits import TorchWaits
 from aiocomm.store.wire import MAY_WAIT, Op
-
-T = TypeVar("T")
-
-
-def _with_room(open_descriptors: Callable[[], T]) -> T:
-    while True:
-        try:
-            return open_descriptors()
-        except OSError as error:
-            net.make_room(error)
 
 
 async def _listen(address: net.Address, token: str) -> socket.socket:
@@ -86,10 +76,10 @@ class TCPStore(Store):
             listener = undo.enter_context(await _listen(address, token))
             ip, port = listener.getsockname()[:2]
             route = Route(net.Address(address.host, port), token, False, ip, ip, bool(token))
-            server = _with_room(lambda: Server(listener, token))
+            server = net.with_room(Server, listener, token)
             undo.pop_all()
             undo.callback(server.stop)
-            store = cls(route, Connection(_with_room(server.attach), route.address, True), limit, server)
+            store = cls(route, Connection(net.with_room(server.attach), route.address, True), limit, server)
             undo.pop_all()
         store.hosting = True
         return store
@@ -124,7 +114,7 @@ class TCPStore(Store):
         if self._server is None:
             connection = await self._route.connect(self._timeout, retry=False)
         else:
-            connection = Connection(_with_room(self._own_server().attach), self._route.address, True)
+            connection = Connection(net.with_room(self._own_server().attach), self._route.address, True)
         return type(self)(self._route, connection, self._timeout, self._server)
 
     @property
