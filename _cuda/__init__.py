@@ -4,7 +4,7 @@ Streams, events and memory are plain integers. Callers reach everything through 
 attributes (`_cuda.open_device`), so that the tests can put a simulation in its place.
 """
 
-from _cuda.arrays import current_device, device_of, empty, from_dlpack
+from _cuda.arrays import current_device, device_of, empty, from_dlpack, to_device
 from _cuda.description import Description, describe
 from _cuda.device import PENDING, Device, open_device
 from _cuda.kernels import MAX_SEGMENTS, MAX_SOURCES, Kernels, Strided
@@ -29,5 +29,6 @@ __all__ = [
     "empty",
     "from_dlpack",
     "open_device",
+    "to_device",
     "unique_id",
 ]

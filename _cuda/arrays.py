@@ -19,6 +19,14 @@ def empty(shape: tuple[int, ...], dtype: Any, device: int) -> Any:
         gpu.leave(previous)
 
 
+def to_device(values: Any, device: int) -> Any:
+    """A copy of a C-contiguous NumPy array."""
+    array = empty(values.shape, values.dtype, device)
+    with array.device:
+        array.set(values)
+    return array
+
+
 def device_of(pointer: int) -> int:
     """The GPU that holds that address. An empty array, which has none, is on the current one."""
     return int(runtime().pointerGetAttributes(pointer).device) if pointer else current_device()

@@ -116,10 +116,12 @@ class _Blocks:
     def _place_on_gpu(self, view: View) -> int:
         offset = self.blobs.device_bytes
         self.blobs.device.append(view)
-        if gap := -view.nbytes % ALIGNMENT:
+        # An empty array takes room too, or the receiver might have no memory on the GPU to put it in.
+        room = padded(view.nbytes or 1)
+        if gap := room - view.nbytes:
             spare = self._device_padding = self._device_padding or new_bytes(ALIGNMENT, view.device)
             self.blobs.device.append(view_of(spare.owner[:gap]))
-        self.blobs.device_bytes += padded(view.nbytes)
+        self.blobs.device_bytes += room
         return offset
 
 

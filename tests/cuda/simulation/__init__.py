@@ -27,6 +27,7 @@ def simulated_cuda(seed=0):
     replacements = {
         "open_device": machine.open_device,
         "current_device": lambda: 0,
+        "to_device": machine.array,
         "empty": machine.empty,
         "unique_id": functools.partial(nccl.unique_id, machine),
         "connect": functools.partial(nccl.connect, machine),

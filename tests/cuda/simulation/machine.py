@@ -64,7 +64,8 @@ class Machine:
             ]
 
     def new_memory(self, nbytes):
-        root = np.full(nbytes + 64, 0xA5, np.uint8)
+        root = np.empty(nbytes + 64, np.uint8)
+        root[: 1 << 16] = 0xA5
         block = root[-root.ctypes.data % 64 :][:nbytes]
         start = block.ctypes.data
         with self.changed:
