@@ -9,7 +9,6 @@ import multiprocessing
 import resource
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -19,6 +18,7 @@ from tabulate import tabulate
 
 from aiocomm.cli.launch.hosts import Hosts
 from aiocomm.store import PrefixStore, TCPStore
+from benchmarks import harness
 from tests.offline import offline
 
 RANKS = 4
@@ -26,9 +26,7 @@ RANKS_PER_HOST = 8
 TOKEN = "benchmark"
 
 PROGRAMS = {
-    "aiocomm run": (
-        "aiocomm run",
-        """
+    "aiocomm": """
 import asyncio, numpy, aiocomm
 async def main():
     async with aiocomm.init_process_group() as pg:
@@ -36,10 +34,7 @@ async def main():
         print(f"result {total[0]}\\n", end="", flush=True)
 asyncio.run(main())
 """,
-    ),
-    "torchrun": (
-        "torch.distributed.run --master-addr 127.0.0.1 --master-port 29500",
-        """
+    "gloo": """
 import torch, torch.distributed as dist
 dist.init_process_group("gloo")
 total = torch.tensor([dist.get_rank() + 1.0])
@@ -47,18 +42,18 @@ dist.all_reduce(total)
 print(f"result {total.item()}\\n", end="", flush=True)
 dist.destroy_process_group()
 """,
-    ),
 }
+LAUNCHERS = {"aiocomm": "aiocomm run", "gloo": "torchrun"}
 
 
-def time_to_first_result(launcher, script):
-    command = offline([sys.executable, "-m", *launcher.split(), "--nproc-per-node", RANKS, script])
+def time_to_first_result(library, script):
+    command = offline([*harness.launcher(library, RANKS), script])
     started = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
         lines = [(time.perf_counter() - started, line) for line in job.stdout]
     times = [when for when, line in lines if line.endswith(f"result {sum(range(RANKS + 1))}.0\n")]
     if job.returncode or len(times) != RANKS:
-        raise RuntimeError(f"{launcher} failed:\n{''.join(line for _, line in lines)}")
+        raise RuntimeError(f"{library} failed:\n{''.join(line for _, line in lines)}")
     return times[0]
 
 
@@ -67,12 +62,13 @@ def compare_starts(repeats):
     with tempfile.TemporaryDirectory() as directory:
         script = Path(directory, "job.py")
         for _ in range(repeats):
-            for name, (launcher, program) in PROGRAMS.items():
+            for name, program in PROGRAMS.items():
                 script.write_text(program)
-                times[name].append(time_to_first_result(launcher, script))
+                times[name].append(time_to_first_result(name, script))
     medians = {name: statistics.median(values) for name, values in times.items()}
     rows = [
-        (name, medians[name], min(each), medians["torchrun"] / medians[name]) for name, each in times.items()
+        (LAUNCHERS[name], medians[name], min(each), medians["gloo"] / medians[name])
+        for name, each in times.items()
     ]
     print(f"From launch to the first allreduce result, {RANKS} ranks, {repeats} runs each")
     print(tabulate(rows, ["launcher", "median s", "best s", "x torchrun"], floatfmt=".2f"), end="\n\n")
@@ -135,6 +131,7 @@ def main():
     parser.add_argument("--hosts", type=int, nargs="+", default=[1000, 2000, 4000, 8000, 16000])
     parser.add_argument("--burst", type=int, default=4000, help="most hosts that are connecting at once")
     args = parser.parse_args()
+    print(harness.hardware(), end="\n\n")
     if args.only != "hosts":
         compare_starts(args.repeats)
     if args.only != "start":

@@ -14,7 +14,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from aiocomm.errors import Error
+from aiocomm import Error, __version__
 
 _COMMANDS = {
     "run": "start a script as several ranks, on one host or many",
@@ -25,15 +25,6 @@ _COMMANDS = {
 }
 
 
-class _ShowVersion(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        # Importing this takes longer than starting a job, so argparse's own action would be costly.
-        from importlib.metadata import version
-
-        print(f"aiocomm {version('aiocomm')}")
-        parser.exit()
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command in `argv`, by default the command line, and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
@@ -42,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Collective communication for asyncio.",
         epilog="`aiocomm COMMAND --help` describes a command.",
     )
-    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"aiocomm {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(

@@ -18,6 +18,7 @@ from typing import Literal, NamedTuple
 from tabulate import tabulate
 
 import _cuda
+import aiocomm
 from aiocomm import net
 from aiocomm.cli import selftest
 from aiocomm.errors import RendezvousError
@@ -59,7 +60,8 @@ def run(args: argparse.Namespace) -> int:
 def _versions() -> Iterator[Finding]:
     yield Finding("system", f"{platform.system()} {platform.release()} on {platform.machine()}")
     yield Finding("python", f"{platform.python_version()} at {sys.executable}")
-    for package in ("aiocomm", "numpy", "uvloop", "msgspec", "torch", "jax"):
+    yield Finding("aiocomm", f"{aiocomm.__version__} at {os.path.dirname(aiocomm.__file__)}")
+    for package in ("numpy", "uvloop", "msgspec", "torch", "jax"):
         for found in list(metadata.distributions(name=package))[:1]:
             yield Finding(package, found.version)
 
@@ -152,6 +154,6 @@ def _self_tests(*, with_gpu: bool) -> Iterator[Finding]:
                 "check that loopback is up (ip link set lo up) and open in the firewall; "
                 f"`aiocomm run -n 2 -m {selftest.__name__}` shows the whole error"
             )
-            yield Finding("self-test", "\n".join([f"{path} failed", *errors[-4:]]), "FAIL", fix)
+            yield Finding("self-test", "\n".join([f"{path} failed", *errors[-3:]]), "FAIL", fix)
             return
         yield Finding("self-test", f"{path}: two ranks got the right results")

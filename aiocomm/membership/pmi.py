@@ -15,6 +15,7 @@ import threading
 from typing import BinaryIO
 
 from aiocomm.errors import RendezvousError
+from aiocomm.net import chosen_interface_address
 from aiocomm.runtime.forking import keep_from_children
 
 _LONGEST_LINE = 4096
@@ -51,12 +52,15 @@ def _settle(
     try:
         offer = None
         if leads:
-            offer = f"{host or socket.gethostname()},{port or _reserve_port()},{secrets.token_hex(16)}"
+            host = host or chosen_interface_address() or socket.gethostname()
+            offer = f"{host},{port or _reserve_port()},{secrets.token_hex(16)}"
         # Refuses a descriptor that is no socket, as in a child that inherited only the variable.
         socket.socket(fileno=descriptor).detach()
         with socket.socket(fileno=os.dup(descriptor)) as sock, sock.makefile("rb") as replies:
             chosen_host, chosen_port, token = _converse(sock, replies, offer).split(",")
         result.set_result((chosen_host, int(chosen_port), token))
+    except RendezvousError as error:
+        result.set_exception(error)
     except (OSError, ValueError, KeyError) as error:
         result.set_exception(
             RendezvousError(

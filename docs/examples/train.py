@@ -145,7 +145,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's reference)")
     parser.add_argument("--device", type=str.lower, choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--steps", type=int, default=1500, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=3000, help="default: %(default)s")
     parser.add_argument("--batch-size", type=int, default=192, help="over all ranks (default: %(default)s)")
     parser.add_argument("--learning-rate", type=float, default=0.2, help="default: %(default)s")
     parser.add_argument("--save", type=Path, metavar="FILE", help="write the final weights here, as .npz")

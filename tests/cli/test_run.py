@@ -1,11 +1,13 @@
 """`aiocomm run` on one host, with ranks that know nothing of aiocomm."""
 
+import fcntl
 import json
 import os
 import signal
 import socket
 import subprocess
 import tempfile
+import termios
 import time
 
 import psutil
@@ -198,6 +200,18 @@ def test_a_signal_reaches_each_rank_once(launch, number):
     os.killpg(job.pid, number)  # as a terminal does
     assert job.finish().returncode == 128 + number
     assert sorted(job.out.splitlines()) == ["[0] once", "[1] once"]
+
+
+def test_a_terminal_answers_rank_0_and_interrupts_all(launch):
+    keyboard, terminal = os.openpty()
+    with open(keyboard, "wb", 0) as keys, open(terminal, "rb") as stdin:
+        body = "if rank == 0: assert input() == 'go'\nready(); forever()"
+        job = launch("-n 2", body, stdin=stdin, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0))
+        keys.write(b"go\n")
+        job.ranks(2)
+        keys.write(b"\x03")
+        assert job.finish().returncode == 130
+    assert job.err.count("KeyboardInterrupt") == 2
 
 
 def test_a_second_ctrl_c_kills(launch):

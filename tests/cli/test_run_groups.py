@@ -26,10 +26,10 @@ def in_group(body, timeout=60):
 def recovering(fault, min_size):
     return in_group(f"""
         if pg.generation == 0:
-            await pg.barrier()
-            if rank == 1:
-                os.kill(os.getpid(), signal.{fault})
             try:
+                await pg.barrier()
+                if rank == 1:
+                    os.kill(os.getpid(), signal.{fault})
                 await pg.barrier(timeout={0.3 if fault == "SIGSTOP" else 60})
             except aiocomm.CommError:
                 await pg.recover(min_size={min_size}, grace={0.3 if fault == "SIGSTOP" else None})
@@ -166,6 +166,23 @@ def test_a_rank_is_respawned_on_another_host(launch_on_both, network):
     options = [f"--node-rank {node} --master-addr {network[0].ip} --on-failure respawn" for node in (0, 1)]
     jobs = [job.finish() for job in launch_on_both(recovering("SIGKILL", 2), *options)]
     assert [(job.returncode, job.out) for job in jobs] == [(0, "[0] sum 2\n"), (0, "[1] sum 2\n")]
+
+
+def test_the_other_hosts_go_on_when_host_0_is_killed(launch_on_both, network):
+    body = in_group("""
+        ready()
+        try:
+            await (asyncio.Future() if rank == 0 else pg.barrier())
+        except aiocomm.PeerLostError:
+            await pg.recover()
+        print("sum", (await pg.allreduce(np.ones(1, int)))[0])
+    """)
+    common = f"--master-addr {network[0].ip} --on-failure continue"
+    first, second = launch_on_both(body, f"--node-rank 0 {common}", f"--node-rank 1 -n 2 {common}")
+    first.ranks(1)
+    second.ranks(2)
+    first.kill()
+    assert (second.finish().returncode, second.out.count("sum 2")) == (0, 2), second.err
 
 
 def test_a_name_that_is_loopback_on_host_0(launch, network, tmp_path):

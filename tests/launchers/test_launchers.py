@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.command import AIOCOMM, Launch, environment
-from tests.namespaces import hosts
+from tests.namespaces import INTERFACE, hosts
 from tests.offline import offline
 
 PROGRAM = Path(__file__).with_name("program.py")
@@ -61,6 +61,15 @@ def test_torchrun_across_a_restart(tmp_path, options, variables):
 
 def test_mpich(tmp_path):
     assert run_all(tmp_path, (offline([program("mpiexec.hydra"), "-n", 3, sys.executable, PROGRAM]), {})) == 3
+
+
+def test_mpich_carries_the_address_and_a_token_between_hosts(tmp_path):
+    with hosts(2) as network:
+        first, second = (host.command([sys.executable, PROGRAM]) for host in network)
+        # mpiexec takes these for two hosts, and each rank then moves to a network of its own.
+        mpiexec = [program("mpiexec.hydra"), "-launcher", "fork", "-hosts", "127.0.0.1,127.0.0.2"]
+        command = network[0].command([*mpiexec, "-n", 1, *first, ":", "-n", 1, *second])
+        assert run_all(tmp_path, (command, {"AIOCOMM_SOCKET_IFNAME": INTERFACE})) == 2
 
 
 def test_mpich_beside_mpi4py(tmp_path):

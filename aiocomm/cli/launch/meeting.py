@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from aiocomm.cli.launch.hosts import Hosts, Share
 from aiocomm.cli.launch.plan import Plan
 from aiocomm.errors import RendezvousError
+from aiocomm.membership.venue import listening_host
 from aiocomm.net import Address, AddressInUseError, AddressNotLocalError, find_token
 from aiocomm.store import PrefixStore, TCPStore
 
@@ -79,7 +80,8 @@ async def meet(plan: Plan) -> AsyncIterator[Meeting]:
 async def _open_store(plan: Plan, token: str) -> TCPStore:
     if not plan.node_rank:
         try:
-            return await TCPStore.serve(plan.host, plan.port, token=token, timeout=plan.timeout)
+            host = await listening_host(plan.host, token) if plan.hosts > 1 else plan.host
+            return await TCPStore.serve(host, plan.port, token=token, timeout=plan.timeout)
         except (AddressInUseError, AddressNotLocalError):
             # With no --node-rank, whoever can bind the address leads.
             if plan.node_rank == 0:

@@ -67,7 +67,9 @@ class _Supervisor:
     async def _run_job(self) -> int:
         plan = self._plan
         waiting_for = f"waiting for all {plan.hosts} hosts to meet at {plan.host} port {plan.port}"
-        notice = self._loop.call_later(_NOTICE_SECONDS, self._output.say, waiting_for)
+        notice = self._loop.call_later(
+            _NOTICE_SECONDS if plan.hosts > 1 else math.inf, self._output.say, waiting_for
+        )
         async with meet(plan) as meeting:
             notice.cancel()
             address, size = meeting.address.url, meeting.share.world_size
