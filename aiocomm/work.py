@@ -33,7 +33,7 @@ class WorkResult(enum.Enum):
     ABORTED = 4
 
 
-_OUTCOMES = {
+_OUTCOMES: dict[type[BaseException], WorkResult] = {
     CommTimeoutError: WorkResult.TIMEOUT,
     MismatchError: WorkResult.MISMATCH,
     AbortedError: WorkResult.ABORTED,

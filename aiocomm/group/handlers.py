@@ -16,6 +16,9 @@ _log = logging.getLogger("aiocomm")
 #: A handler that has run for this long, or for the group's timeout if that is less, is reported.
 _SLOW = 60.0
 
+# A loop holds its tasks weakly, and a handler must run to its end even if its group is gone.
+_running: set[asyncio.Task[None]] = set()
+
 
 class Handlers:
     def __init__(self, timeout: float) -> None:
@@ -37,6 +40,7 @@ class Handlers:
         loop = asyncio.get_running_loop()
         task = loop.create_task(handler, name=f"aiocomm handler {name}")
         self._tasks.add(task)
+        _running.add(task)
         self._awaited[task] = name
         alarm = loop.call_later(
             self._patience, _log.warning, "handler %s has run for %g s", name, self._patience
@@ -45,6 +49,7 @@ class Handlers:
         def ended(_: object) -> None:
             alarm.cancel()
             self._tasks.discard(task)
+            _running.discard(task)
             self.excuse(task)
 
         task.add_done_callback(ended)

@@ -27,7 +27,7 @@ class Joining(Coroutine[Any, Any, ProcessGroup]):
     def send(self, value: Any, /) -> Any:
         return self._joining.send(value)
 
-    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+    def throw(self, *error: Any) -> Any:
         return self._joining.throw(*error)
 
     def close(self) -> None:

@@ -31,7 +31,7 @@ class Lifecycle:
     """The monitor thread keeps this alive. It does not keep the `ProcessGroup` alive in turn."""
 
     def __init__(
-        self, member: Member, settings: Settings, on_generation: Callable[[Generation], None]
+        self, member: Member, settings: Settings, on_generation: Callable[[Generation], object]
     ) -> None:
         self.member = member
         self.settings = settings
@@ -141,7 +141,8 @@ class Lifecycle:
         )
         if self.generation is generation and not raising:
             report = generation.session.report
-            error = error or (report and error_for(report))
+            if error is None and report is not None:
+                error = error_for(report)
             what = f"{type(error).__name__}: {error}" if error else cause
             exiting.end_process(what, used_gpu=self.settings.device is not None)
 

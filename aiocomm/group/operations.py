@@ -46,11 +46,12 @@ class Operations(ABC):
     ) -> Work[T]:
         """Reduce an array, or a tree of them, over all ranks: in place, or into `out`."""
         describer = self._generation.describer
+        array: Any = x
         if (
-            type(x) is _ndarray
+            type(array) is _ndarray
             and out is None
-            and x.flags.carray
-            and (plan := describer.plans.get((op, x.dtype, x.shape)))
+            and array.flags.carray
+            and (plan := describer.plans.get((op, array.dtype, array.shape)))
         ):
             return self._issue(Request(plan[0], plan[1], (x, *plan[2]), x, True), timeout, tag)
         return self._issue(describer.allreduce(x, op, out), timeout, tag)

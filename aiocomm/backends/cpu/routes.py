@@ -71,7 +71,7 @@ def _power_of_two_within(count: int) -> int:
 
 def _butterfly(ranks: Sequence[int], index: int, width: int) -> list[Step]:
     """Fold `ranks` onto the first `width` of them, which then swap in pairs."""
-    steps = []
+    steps: list[Step] = []
     count = len(ranks)
     while count > width:
         staying = _power_of_two_within(count - 1)

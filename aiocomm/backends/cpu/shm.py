@@ -285,7 +285,8 @@ class ShmReceiver(_ShmLink, Receiver):
         block, offset = _LOAN.unpack_from(self.extra())
         self._find_file(1 + block)
         self._borrowed = True
-        return self._files[1 + block][offset : offset + size]
+        memory: Array = self._files[1 + block]
+        return memory[offset : offset + size]
 
     def _find_file(self, index: int) -> bool:
         if len(self._files) <= index and self.sock is not None:
@@ -310,3 +311,6 @@ class ShmReceiver(_ShmLink, Receiver):
         if is_ring:
             self._payloads = [self._files[0][start + _HEADER :][:PIECE] for start in _STARTS]
             self._words = memoryview(memory).cast("q")
+            # We may have been armed before there was a flag to raise. A spare doorbell is harmless.
+            self._words[_RECEIVER_ASLEEP] = 1
+            self._fence()

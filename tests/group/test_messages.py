@@ -1,0 +1,145 @@
+import asyncio
+import random
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from aiocomm import AbortedError, CommTimeoutError, MismatchError, PeerLostError
+from aiocomm.testing import local_groups, run_ranks
+from tests.helpers import on_all, sample, until
+
+BIG = 3_000_000
+
+
+@pytest.mark.parametrize("count", [0, 8, BIG])
+async def test_a_send_is_done_only_once_it_is_received(count):
+    async with local_groups(2) as (first, second):
+        other = second.recv(sample(0), tag="other")  # so that the message is drained, but not matched
+        send = first.send(sample(0, count), 1)
+        await on_all([first, second], lambda pg: pg.barrier())
+        assert not (await asyncio.wait([send], timeout=0.05))[0]
+        np.testing.assert_array_equal(await second.recv(sample(1, count), 0), sample(0, count))
+        assert await send is None
+        other.cancel()
+
+
+async def test_order_within_a_tag_and_freedom_across_tags():
+    async with local_groups(3) as (hub, *others):
+        sends = [pg.send_object((tag, n), 0, tag=tag) for n in range(20) for tag in "ab" for pg in others]
+        assert [send.seq for send in sends[:4]] == [0, 0, 1, 1]
+        for tag in "ba":
+            heard = {1: [], 2: []}
+            for _ in range(40):
+                work = hub.recv_object(tag=tag)
+                message = await work
+                heard[work.source].append(message)
+            assert heard == {rank: [(tag, n) for n in range(20)] for rank in (1, 2)}
+
+
+async def test_the_earlier_receive_gets_the_earlier_message():
+    async with local_groups(2) as (first, second):
+        receives = [second.recv_object(src) for src in (None, 0, 0, None)]
+        await asyncio.gather(*(first.send_object(n, 1) for n in range(4)))
+        assert await asyncio.gather(*receives) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("backend", ["auto", "tcp"])
+async def test_a_receive_cancelled_midway_loses_nothing_and_keeps_the_order(backend):
+    async with local_groups(2, backend=backend) as (first, second):
+        sends = [first.send(sample(n, 4 * BIG), 1) for n in range(2)]
+        abandoned, kept = np.zeros(4 * BIG, "f4"), np.zeros(4 * BIG, "f4")
+        interrupted, following = second.recv(abandoned, 0), second.recv(kept, 0)
+        while not abandoned[1]:
+            await asyncio.sleep(0)
+        assert interrupted.cancel()
+        abandoned[:] = -1
+        np.testing.assert_array_equal(await following, sample(0, 4 * BIG))
+        np.testing.assert_array_equal(await second.recv(kept), sample(1, 4 * BIG))
+        await asyncio.gather(*sends)
+        assert (abandoned == -1).all() and second.error is None
+
+
+async def poll_for_messages(pg, count, messages):
+    delays = random.Random(pg.rank)
+    got = []
+    for number in range(messages):
+        if pg.rank == 0:
+            await asyncio.sleep(delays.random() * 0.002)
+            await pg.send(sample(number, count), 1)
+            continue
+        x = np.zeros(count, "f4")
+        while True:
+            try:
+                if number % 2:
+                    await asyncio.wait_for(pg.recv(x), 0.001)
+                else:
+                    async with asyncio.timeout(0.001):
+                        await pg.recv(x)
+                break
+            except TimeoutError:
+                pass
+        got.append(np.array_equal(x, sample(number, count)))
+    return got
+
+
+@pytest.mark.parametrize(("count", "messages"), [(8, 300), (20_000_000, 4)])
+async def test_polling_loses_no_message_however_long_it_takes_to_arrive(count, messages):
+    assert (await run_ranks(poll_for_messages, 2, count, messages))[1] == [True] * messages
+
+
+async def test_unreceived_messages_take_bounded_memory():
+    async with local_groups(2) as (first, second):
+        data = sample(0, 50_000)
+        tracemalloc.start()
+        sends = [first.send(data, 1) for _ in range(500)]
+        await asyncio.gather(first.send_object("last", 1, tag="end"), second.recv_object(tag="end"))
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert peak < 500 * data.nbytes / 20
+        await asyncio.gather(*sends, *(second.recv(np.empty_like(data)) for _ in sends))
+
+
+async def test_a_receive_that_times_out_breaks_the_group():
+    async with local_groups(2) as (first, second):
+        with pytest.raises(CommTimeoutError) as caught:
+            await second.recv(sample(0), 0, timeout=0.02)
+        assert caught.value.ranks == (0,)
+        await until(lambda: isinstance(first.error, CommTimeoutError))
+
+
+@pytest.mark.parametrize("receive", [lambda pg: pg.recv(sample(0, dtype="i4")), lambda pg: pg.recv_object()])
+async def test_a_receive_of_another_kind_is_a_mismatch(receive):
+    async with local_groups(2) as (first, second):
+        results = await asyncio.gather(first.send(sample(0), 1), receive(second), return_exceptions=True)
+        assert [type(result) for result in results] == [MismatchError] * 2
+
+
+async def test_closing_withdraws_waiting_receives():
+    async with local_groups(2) as (first, second):
+        work = first.recv(sample(0))
+        await first.close()
+        assert isinstance(work.exception(), AbortedError) and first.error is second.error is None
+
+
+@pytest.mark.parametrize("early", [True, False])
+@pytest.mark.parametrize(
+    "call",
+    [lambda pg: pg.recv(sample(0), 1), lambda pg: pg.recv(sample(0)), lambda pg: pg.send(sample(0), 1)],
+)
+async def test_waiting_for_a_rank_that_has_left(call, early):
+    async with local_groups(2) as (first, second):
+        work = call(first) if early else None
+        await second.close()
+        with pytest.raises(PeerLostError) as caught:
+            await (work or call(first))
+        assert caught.value.ranks == (1,)
+
+
+async def test_two_ranks_go_on_after_a_third_has_left():
+    async with local_groups(3) as (first, second, third):
+        work = second.recv_object()
+        await third.close()
+        await asyncio.sleep(0.05)
+        await first.send_object("still here", 1)
+        assert await work == "still here"

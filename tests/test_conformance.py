@@ -1,0 +1,176 @@
+"""The conformance suite over every backend and library."""
+
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+import uvloop
+
+from aiocomm.membership import endpoint
+from aiocomm.testing import ArrayKind, check_conformance, local_groups, run_ranks
+from tests.cuda.simulation import simulated_cuda
+from tests.helpers import on_all
+
+SIZES = [1, 2, 3, 4, 7]
+GPU_LAYOUTS = ("contiguous", "strided", "transposed", "reversed")
+
+
+class NumPy(ArrayKind):
+    dtypes = (*ArrayKind.dtypes, ml_dtypes.bfloat16)
+
+
+class Shared(ArrayKind):
+    layouts = ("contiguous", "contiguous", "strided")
+
+    def __init__(self, pg):
+        self.pg = pg
+
+    def array(self, values):
+        array = self.pg.empty(values.shape, values.dtype)
+        array[...] = values
+        return array
+
+
+class Torch(ArrayKind):
+    dtypes = ("?", "i1", "u1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", ml_dtypes.bfloat16)
+    layouts = ("contiguous", "strided", "transposed")
+
+    def __init__(self, device="cpu"):
+        self.device = device
+
+    def array(self, values):
+        import torch
+
+        if values.dtype == ml_dtypes.bfloat16:
+            return torch.tensor(values.astype("f4"), device=self.device).bfloat16()
+        return torch.tensor(values, device=self.device)
+
+    def read(self, array):
+        import torch
+
+        if array.dtype == torch.bfloat16:
+            return array.float().cpu().numpy().astype(ml_dtypes.bfloat16)
+        return array.cpu().numpy()
+
+
+class Simulated(NumPy):
+    layouts = GPU_LAYOUTS
+
+    def __init__(self, gpus, device):
+        self.gpus, self.device = gpus, device
+
+    def array(self, values):
+        return self.gpus.array(values, device=self.device)
+
+    def viewed(self, array, view):
+        return array.viewed(view)
+
+    def read(self, array):
+        return array.get()
+
+
+class CuPy(ArrayKind):
+    layouts = GPU_LAYOUTS
+
+    def array(self, values):
+        import cupy
+
+        return cupy.array(values)
+
+    def read(self, array):
+        return array.get()
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("backend", ["auto", "tcp"])
+async def test_cpu(backend, size):
+    async with local_groups(size, backend=backend) as groups:
+        await on_all(groups, lambda pg: check_conformance(pg, NumPy(), seed=size + len(backend)))
+
+
+@pytest.mark.parametrize("hosts", ["ab", "aab", "abab", "aabbcc", "abaabca"])
+async def test_shared_memory_and_tcp_mixed(hosts, monkeypatch):
+    names = itertools.cycle(hosts)
+    monkeypatch.setattr(endpoint, "this_host", lambda: next(names))
+    async with local_groups(len(hosts)) as groups:
+        await on_all(groups, lambda pg: check_conformance(pg, NumPy(), seed=20 + len(hosts)))
+        links = [link for pg in groups for link in pg._generation.engine.mailbox.channel.senders.values()]
+        assert {type(link).__name__ for link in links} == {"ShmSender", "TcpSender"}
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+async def test_shared_arrays(size):
+    async with local_groups(size) as groups:
+        await on_all(groups, lambda pg: check_conformance(pg, Shared(pg), seed=30 + size))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+async def test_torch(size):
+    async with local_groups(size) as groups:
+        await on_all(groups, lambda pg: check_conformance(pg, Torch(), seed=40 + size))
+
+
+@pytest.mark.parametrize(("path", "size"), [("nccl", size) for size in SIZES] + [("ipc", 2), ("ipc", 3)])
+async def test_simulated_cuda(path, size):
+    with simulated_cuda(seed=size) as gpus:
+        async with local_groups(size) as groups:
+            kinds = [Simulated(gpus, rank if path == "nccl" else 0) for rank in range(size)]
+            await on_all(groups, lambda pg: check_conformance(pg, kinds[pg.rank], seed=50 + size))
+    assert not gpus.leaks()
+
+
+def test_on_uvloop():
+    async def main():
+        async with local_groups(3) as groups:
+            await on_all(groups, lambda pg: check_conformance(pg, seed=60))
+
+    uvloop.run(main())
+
+
+async def conform(pg, library, seed):
+    kind = {"numpy": NumPy, "shared": lambda: Shared(pg), "cupy": CuPy, "cuda": lambda: Torch("cuda")}[
+        library
+    ]()
+    await check_conformance(pg, kind, seed)
+    return pg.rank
+
+
+@pytest.mark.parametrize(
+    ("size", "backend", "library"),
+    [(2, "auto", "numpy"), (2, "auto", "shared"), (2, "tcp", "numpy"), (4, "auto", "shared")],
+)
+async def test_real_processes(size, backend, library):
+    assert await run_ranks(conform, size, library, 70 + size, backend=backend) == list(range(size))
+
+
+def posing_as_hosts(rank, command):
+    """NCCL refuses ranks that share a GPU, unless each seems to be on a host of its own."""
+    settings = f"NCCL_HOSTID=host{rank} NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_RAS_ENABLE=0"
+    return ["env", *settings.split(), *command]
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(
+    ("backend", "library", "size"),
+    [("nccl", "cupy", size) for size in SIZES]
+    + [("nccl", "cuda", 2), ("auto", "cupy", 3), ("auto", "cuda", 2)],
+)
+async def test_real_gpu(backend, library, size):
+    ranks = await run_ranks(
+        conform, size, library, 80 + size, backend=backend, wrap=posing_as_hosts, timeout=90
+    )
+    assert ranks == list(range(size))
+
+
+async def test_the_suite_notices_a_wrong_element():
+    class Flipping(ArrayKind):
+        dtypes = ("i4",)
+
+        def read(self, array):
+            return np.flip(array)
+
+    async with local_groups(1) as [pg]:
+        with pytest.raises(AssertionError, match="differs at"):
+            await check_conformance(pg, Flipping())
