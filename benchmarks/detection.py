@@ -114,6 +114,7 @@ def detect(library, trial):
 
 
 def compare_detection(faults, repeats, timeout):
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # it warns of each name that it cannot look up
     import torch.distributed  # noqa: F401  (once, rather than in every rank)
 
     signal.signal(signal.SIGALRM, lambda *_: sys.exit("a survivor never got an error"))
@@ -125,7 +126,7 @@ def compare_detection(faults, repeats, timeout):
             named = sum(right for run in runs for _, right in run)
             medians = map(statistics.median, (first, last))
             rows.append([fault, library, *medians, max(last), f"{named}/{repeats * (RANKS - 1)}"])
-    headers = ["fault", "library", "first survivor", "last survivor", "worst", "named the culprit"]
+    headers = ["fault", "library", "first survivor", "last survivor", "worst", "named the rank"]
     print(f"Milliseconds, medians of {repeats} runs, with a timeout of {timeout:g} s")
     print(tabulate(rows, headers, floatfmt=".1f"))
 

@@ -2,6 +2,7 @@
 
 from aiocomm.diagnostics.cause import Cause, CauseKind, Subject
 from aiocomm.diagnostics.evidence import Absence, Place, Snapshot
+from aiocomm.diagnostics.exceptions import interrupted, quote
 from aiocomm.diagnostics.judging import judge
 from aiocomm.diagnostics.recorder import Entry, Recorder, Signature
 from aiocomm.diagnostics.report import Report, error_for
@@ -23,10 +24,12 @@ __all__ = [
     "Survey",
     "error_for",
     "history_to_save",
+    "interrupted",
     "judge",
     "load_report",
     "name_ranks",
     "printable",
+    "quote",
     "save_report",
     "take_snapshot",
 ]

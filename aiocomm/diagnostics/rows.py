@@ -22,6 +22,7 @@ _ABSENCES = {
     "silent": "does not answer: frozen, cut off, or holding the GIL",
     "unreachable": "unreachable",
 }
+_DEEDS = {"abort": "aborted the group", "exception": "raised the exception"}
 
 
 class Narrator:
@@ -83,8 +84,14 @@ class Narrator:
             return [f"called {call}{_at(call.site)}{task}"]
         wait = self._wait_of(rank)
         doing = self._waiting(snapshot, wait) if wait else _last_finished(snapshot.recent)
+        if rank in self._blamed and self._verdict.finding in _DEEDS:
+            return [f"{doing}; {_DEEDS[self._verdict.finding]}"]
         # A culprit that waits for nobody is held up by its own code, so that is what to show.
-        at_fault = rank in self._blamed and not self._inquiry.graph.edges(rank)
+        at_fault = (
+            rank in self._blamed
+            and self._verdict.finding != "cancelled"
+            and not self._inquiry.graph.edges(rank)
+        )
         if not at_fault and (self._blamed or wait) and snapshot.loop.state == "running":
             return [doing]
         first, *more = _whereabouts(snapshot, clock) or [""]
@@ -138,7 +145,7 @@ def _at(site: Frame | None) -> str:
 def _last_finished(recent: tuple[Operation, ...]) -> str:
     last = next((op for op in reversed(recent) if op.state == "succeeded"), None)
     if last is None:
-        return "has finished nothing yet" if not recent else "has nothing under way"
+        return "nothing under way"
     return (
         f"finished #{last.seq}"
         if last.direction == "collective" and last.tag is None

@@ -55,7 +55,8 @@ def save_report(
     """Write a new file in AIOCOMM_REPORT_DIR, if that is set. Failing to is logged, not raised."""
     if not _directory():
         return None
-    survey = Survey(report=report, snapshots=tuple(snapshots), absences=tuple(absences))
+    in_order = tuple(sorted(snapshots, key=lambda snapshot: snapshot.rank))
+    survey = Survey(report=report, snapshots=in_order, absences=tuple(absences))
     name = re.sub(r"[^A-Za-z0-9_-]", "_", report.group)[:60]
     stem = f"{name}-{report.generation}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
     path = Path(os.path.expanduser(_directory()), f"{stem}.json")

@@ -58,7 +58,7 @@ async def take_snapshot(
         recent=_operations(recent, now),
         waiting_for=recorder.waiting_for[:_MOST_QUEUES],
         elsewhere=() if shared else _other_groups(place, others, now),
-        loop=await inspect_loop(recorder, {entry.task for entry in pending + recent}),
+        loop=await inspect_loop(recorder, {entry.task for entry in pending + recent}, shared=shared),
     )
 
 

@@ -13,6 +13,8 @@ from collections.abc import Collection, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+import msgspec
+
 from aiocomm.diagnostics.evidence import Frame, Loop, Task
 from aiocomm.diagnostics.recorder import Recorder
 from aiocomm.diagnostics.text import printable
@@ -34,12 +36,17 @@ def frame_at(code: CodeType, line: int | None) -> Frame:
     return Frame(printable(code.co_filename[-200:]), line or 0, printable(code.co_name, 100))
 
 
-async def inspect_loop(recorder: Recorder, issuers: Collection[str]) -> Loop:
-    """The state of the recorder's loop. Tasks named in `issuers` come first. Cancelling is harmless."""
+async def inspect_loop(recorder: Recorder, issuers: Collection[str], *, shared: bool) -> Loop:
+    """The state of the recorder's loop, which other ranks use too if it is `shared`.
+
+    Tasks named in `issuers` come first. Cancelling is harmless.
+    """
     loop, thread = recorder.loop, recorder.thread_id
     if not loop.is_running():
         return Loop("stopped", stack=_users_stack(_frames_of(thread)))
     tasks = _tasks(loop, issuers) or _main_thread(thread)
+    if shared:  # an occupied task could be any rank's
+        tasks = tuple(msgspec.structs.replace(task, occupied=False) for task in tasks)
     plainly_blocked = asyncio.current_task(loop) is not None and _turn_age(loop, thread) > _LONG_TURN
     if plainly_blocked or not await _answers(loop):
         age, frames = _turn_age(loop, thread), _frames_of(thread)
@@ -92,7 +99,8 @@ def _frames_of(thread: int | None) -> list[FrameType]:
 
 
 def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+    names = frame.f_globals
+    return str(names.get("__package__") or names.get("__name__")).partition(".")[0]
 
 
 def _is_library(frame: FrameType) -> bool:
@@ -100,11 +108,15 @@ def _is_library(frame: FrameType) -> bool:
     return file.startswith((_STANDARD_LIBRARY, "<frozen")) or "-packages" + os.sep in file
 
 
+def is_users(frame: FrameType) -> bool:
+    return _package(frame) != "aiocomm" and not _is_library(frame)
+
+
 def _users_stack(frames: list[FrameType]) -> tuple[Frame, ...]:
     """The user's own frames inside the loop, innermost first; failing those, the libraries'."""
     inside = itertools.takewhile(lambda frame: frame.f_code is not asyncio.Runner.run.__code__, frames)
     foreign = [frame for frame in inside if _package(frame) not in {"aiocomm", *_LOOP_PACKAGES}]
-    chosen = [frame for frame in foreign if not _is_library(frame)] or foreign
+    chosen = list(filter(is_users, foreign)) or foreign
     return tuple(frame_at(frame.f_code, frame.f_lineno) for frame in chosen[:_MOST_FRAMES])
 
 

@@ -174,7 +174,10 @@ class WaitGraph:
         if operation.peer is None:
             if (group, known_as, operation.tag) in self._incoming:
                 return []
-            return list(_gaps(group, [self._positions[group][wait.rank]], len(self._members[group])))
+            anyone: list[Node] = [
+                *_gaps(group, [self._positions[group][wait.rank]], len(self._members[group]))
+            ]
+            return anyone or ([wait.rank] if group == HERE else [])
         peer = standing.peers.get(operation.peer) if isinstance(standing, OtherGroup) else operation.peer
         if peer is None:
             return []

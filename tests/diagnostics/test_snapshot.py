@@ -85,6 +85,19 @@ async def test_other_groups_are_translated_to_our_ranks():
     assert (await snapshot_of(recorder, [*others, neighbour])).elsewhere == ()
 
 
+async def test_ranks_that_share_a_loop_cannot_claim_its_sleeping_tasks():
+    recorder, sleeper = Recorder(), asyncio.create_task(nap())
+    await asyncio.sleep(0)
+    alone = await snapshot_of(recorder)
+    shared = await snapshot_of(recorder, [(msgspec.structs.replace(PLACE, rank=2), Recorder())])
+    sleeper.cancel()
+    assert [any(task.occupied for task in each.loop.tasks) for each in (alone, shared)] == [True, False]
+
+
+async def nap():
+    await asyncio.sleep(60)
+
+
 def next_batch(recorder):
     time.sleep(0.15)
     return look(recorder).result()
@@ -112,9 +125,6 @@ def test_a_blocked_loop_says_where_and_for_how_long(run, in_task):
 
 @LOOPS
 def test_a_live_loop_says_where_its_tasks_wait(run):
-    async def nap():
-        await asyncio.sleep(60)
-
     async def worker():
         await nap()
 

@@ -85,6 +85,7 @@ DEADLOCKS = {
     "collective and receive": ([call(), call(), recv(1), call()], (1, 2)),
     "any source": ([recv(None), call(), call()], (0, 1, 2)),
     "behind the origin": ([recv(1), recv(2), recv(1)], (1, 2)),
+    "alone": ([recv(None)], (0,)),
     "oneself": ([send(0), None], (0,)),
 }
 
