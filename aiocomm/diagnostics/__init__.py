@@ -2,7 +2,7 @@
 
 from aiocomm.diagnostics.cause import Cause, CauseKind, Subject
 from aiocomm.diagnostics.evidence import Absence, Place, Snapshot
-from aiocomm.diagnostics.exceptions import interrupted, quote
+from aiocomm.diagnostics.exceptions import INTERRUPT, interrupted, quote
 from aiocomm.diagnostics.judging import judge
 from aiocomm.diagnostics.recorder import Entry, Recorder, Signature
 from aiocomm.diagnostics.report import Report, error_for
@@ -11,6 +11,7 @@ from aiocomm.diagnostics.snapshot import take_snapshot
 from aiocomm.diagnostics.text import name_ranks, printable
 
 __all__ = [
+    "INTERRUPT",
     "Absence",
     "Cause",
     "CauseKind",
