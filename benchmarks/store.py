@@ -1,6 +1,6 @@
 """aiocomm's TCPStore beside torch's libuv one, in one run, over real loopback connections.
 
-    python benchmarks/store.py [--clients 4000] [--repeats 5] [--loop uvloop]
+    python -m benchmarks.store [--clients 4000] [--repeats 5] [--loop uvloop]
 
 Each server has a process of its own, and each library's clients share another. The libraries take
 turns, every result is checked, and the medians are shown.
@@ -15,16 +15,17 @@ import subprocess
 import sys
 import time
 from datetime import timedelta
-from pathlib import Path
 
 import uvloop
 from tabulate import tabulate
 
 from aiocomm.store import TCPStore
+from benchmarks.harness import hardware, offline
 
 HOST = "127.0.0.1"
 VALUE = bytes(range(64))
 CALLS = 5000
+ITSELF = [sys.executable, "-m", "benchmarks.store", *sys.argv[1:]]
 
 
 def torch_store(port, *, is_master=False):
@@ -120,7 +121,7 @@ async def measure(library, port, size):
 
 def compare(options):
     def start(*arguments):
-        command = [sys.executable, __file__, *sys.argv[1:], *arguments]
+        command = [*ITSELF, *arguments]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         process = stack.enter_context(subprocess.Popen(command, text=True, bufsize=1, **pipes))
         return process, process.stdout.readline().strip()
@@ -146,6 +147,7 @@ def compare(options):
             ours, theirs = map(statistics.median, columns)
             ranges = [f"{min(column):.1f} to {max(column):.1f}" for column in columns]
             rows.append([title, ours, ranges[0], theirs, ranges[1], f"{theirs / ours:.2f}x"])
+    print(hardware())
     print(tabulate(rows, ["", "aiocomm", "range", "torch", "range", "speed-up"], "github", floatfmt=".1f"))
 
 
@@ -167,12 +169,9 @@ def main():
     elif options.role == "compare":
         compare(options)
     else:
-        sys.path.insert(0, str(Path(__file__).parent.parent))
-        from tests.offline import offline
-
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        sys.exit(subprocess.call(offline([sys.executable, __file__, *sys.argv[1:], "--role=compare"])))
+        sys.exit(subprocess.call(offline([*ITSELF, "--role=compare"])))
 
 
 if __name__ == "__main__":

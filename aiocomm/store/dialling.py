@@ -62,7 +62,8 @@ class Route:
             except _HungUp as error:
                 # A store does this too while it is closing, or is swamped by strangers.
                 problem, hanging_up_since = error, min(hanging_up_since, time.monotonic())
-                if time.monotonic() - hanging_up_since > min(PATIENCE, max(timeout / 2, LAST_LOOK)):
+                patience = min(PATIENCE, max(timeout / 2, LAST_LOOK))
+                if not self.ip and time.monotonic() - hanging_up_since > patience:
                     raise self._not_a_store("it hangs up on our greeting") from None
             except OSError as error:
                 hanging_up_since = math.inf
@@ -90,7 +91,7 @@ class Route:
                     raise
                 continue
             try:
-                numbered = await self._greet(sock, deadline)
+                numbered = await self._greet(sock, ip, deadline)
                 self.ip, self.local_ip = ip, sock.getsockname()[0]
                 return Connection(sock, self.address, numbered)
             except BaseException:
@@ -113,11 +114,12 @@ class Route:
                     raise
             await asyncio.sleep(LAST_LOOK)
 
-    async def _greet(self, sock: socket.socket, deadline: float) -> bool:
+    async def _greet(self, sock: socket.socket, ip: str, deadline: float) -> bool:
         """Whether the server numbers its replies."""
         # torch's server needs the first five bytes in one piece.
         verdict = await self._exchange(sock, wire.VALIDATE + wire.PING + wire.HELLO, 4, deadline)
         if verdict == wire.CHALLENGE:
+            self.ip = ip
             await self._prove_token(sock, deadline)
         elif verdict == wire.WRONG_VERSION:
             raise RendezvousError(

@@ -29,7 +29,8 @@ _BATCH = 64
 _LINGER_SECONDS = 1.0
 #: Descriptors that the rest of the process should still find free.
 _HEADROOM = 128
-_MAX_STRANGERS = 8192
+_MAX_STRANGERS = 32768
+_GREETING_SECONDS = 10.0
 
 
 @dataclass(eq=False, slots=True)
@@ -55,7 +56,7 @@ class Server:
         self._spinner = Spinner(functools.partial(self._epoll.poll, 0, _BATCH))
         self._served_at = 0.0
         self._seats: dict[int, _Seat] = {}
-        self._strangers: dict[int, None] = {}  # Oldest first.
+        self._strangers: dict[int, float] = {}  # When each came, oldest first.
         self._clients: set[int] = set()
         self._woken: set[int] = set()
         self._spare: socket.socket | None = None
@@ -178,10 +179,18 @@ class Server:
             sock.setblocking(False)
             if sock.fileno() > limit - _HEADROOM and net.raise_descriptor_limit():
                 limit = net.descriptor_limit()
-            # Connections that never greet must not crowd out the job. A real client dials again.
-            if len(self._strangers) >= min(limit // 4, _MAX_STRANGERS):
+            while self._crowded(limit):
                 self._drop(next(iter(self._strangers)))
             self._seat(sock, False)
+
+    def _crowded(self, limit: int) -> bool:
+        """Whether the oldest connection that has yet to greet must go. A real client dials again."""
+        if len(self._strangers) < min(limit // 4, _MAX_STRANGERS):
+            return False
+        # A large job's own clients come in a burst, so they get time while there is room.
+        room = min(limit - max(limit // 8, 2 * _HEADROOM), len(self._clients) + _MAX_STRANGERS)
+        waited = time.monotonic() - next(iter(self._strangers.values()))
+        return len(self._seats) >= room or waited > _GREETING_SECONDS
 
     def _seat(self, sock: socket.socket, own: bool) -> None:
         if self._stopping is not None:
@@ -192,7 +201,7 @@ class Server:
         self._seats[descriptor] = _Seat(sock, Guest(self._table, self._secret, woken, own=own))
         self._epoll.register(descriptor, select.EPOLLIN)
         if not own:
-            self._strangers[descriptor] = None
+            self._strangers[descriptor] = time.monotonic()
 
     def _drop(self, descriptor: int) -> None:
         seat = self._seats.pop(descriptor)

@@ -157,6 +157,14 @@ async def test_a_thousand_idle_connections_do_not_use_up_the_descriptors():
             assert psutil.Process(process.pid).num_fds() < 128
 
 
+async def test_a_burst_of_slow_greeters_is_not_turned_away():
+    with server_process(descriptors=1024, token="secret") as (_, port), contextlib.ExitStack() as stack:
+        crowd = [stack.enter_context(socket.create_connection(("127.0.0.1", port))) for _ in range(400)]
+        for sock in reversed(crowd):
+            sock.sendall(HELLO)
+            assert sock.recv(4) == wire.CHALLENGE
+
+
 async def test_a_full_server_says_so_and_recovers():
     with server_process(descriptors=48) as (_, port):
         async with contextlib.AsyncExitStack() as stack:
