@@ -1,0 +1,222 @@
+"""Futures for any thread. Each mirrors an asyncio future on the loop thread."""
+
+from __future__ import annotations
+
+import _thread
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Self, TypeVar, cast
+
+from aiocomm import work
+from aiocomm.blocking import threads
+from aiocomm.blocking.loop import LoopThread, off_loop
+from aiocomm.diagnostics.recorder import Tag
+from aiocomm.work import WorkResult
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_Base = concurrent.futures.Future
+
+
+class _Guard(_thread.RLock):  # type: ignore[misc]
+    """Stands in for a future's condition, which Ctrl-C can leave locked, and the loop stuck behind it."""
+
+    __slots__ = ()
+
+    def notify_all(self) -> None:
+        """Waiters wait on the future's own gate."""
+
+    def wait(self, timeout: float) -> None:
+        """They have done so by now."""
+
+
+class Future(concurrent.futures.Future[T]):
+    """A `concurrent.futures.Future` whose callbacks may block."""
+
+    _source: asyncio.Future[T] | None = None
+
+    def __init__(self, thread: LoopThread) -> None:
+        _Base.__init__(self)
+        self._condition = _Guard()  # type: ignore[assignment]
+        self._thread = thread
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def result(self, timeout: float | None = None) -> T:
+        """Wait for the result. Ctrl-C or `timeout` ends only the wait."""
+        self._wait(timeout)
+        return _Base.result(self, 0)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._wait(timeout)
+        return _Base.exception(self, 0)
+
+    def cancel(self) -> bool:
+        """Cancel what this stands for, with the same effects as on a loop, and say whether it was."""
+        if not self.done():
+            self._thread.call(self._cancel, self._started())
+        return self.cancelled()
+
+    def add_done_callback(self, fn: Callable[[Self], object]) -> None:
+        """Call `fn(future)` on another thread when this ends, or here and now if it has.
+
+        The callbacks that one thread adds run one at a time, in the order that their futures end.
+        """
+        line = threads.own_line()
+        with self._condition:
+            if not self.done():
+                return _Base.add_done_callback(self, lambda _: line.add(partial(fn, self)))
+        return _Base.add_done_callback(self, fn)  # type: ignore[arg-type]
+
+    def _wait(self, timeout: float | None) -> None:
+        if not self.done():
+            self._thread.check_process()
+            if timeout is None:
+                with self._gate:
+                    pass
+            elif self._gate.acquire(timeout=min(max(timeout, 0), threading.TIMEOUT_MAX)):
+                self._gate.release()
+        if self._exception is not None and self._source is not None:
+            self._source.exception()  # now it has been seen
+
+    def _started(self) -> Any:
+        """The future on the loop, once the loop has got to this call."""
+        while self._source is None:
+            self._thread.call(int)
+        return self._source
+
+    def _chain(self, start: Callable[[Any], asyncio.Future[Any]]) -> Chainable[Any]:
+        future: Chainable[Any] = Chainable(self._thread)
+        self._thread.post(future._follow, start, self._started())
+        return future
+
+    # On the loop
+
+    def _follow(self, start: Callable[..., asyncio.Future[T]], *args: object) -> None:
+        try:
+            source = start(*args)
+        except Exception as error:
+            source = self._thread.loop.create_future()
+            source.set_exception(error)
+        self._source = source
+        if source.done():
+            self._settle(source)
+        else:
+            source.add_done_callback(self._settle)
+
+    def _settle(self, source: asyncio.Future[T]) -> None:
+        if self.done():
+            return
+        if source.cancelled():
+            _Base.cancel(self)
+            self.set_running_or_notify_cancel()
+        elif (error := source._exception) is not None:  # `exception()` would count as seeing it
+            self.set_exception(error)
+        else:
+            self.set_result(source.result())
+        self._done_callbacks.clear()  # type: ignore[attr-defined]  # they refer back to us and our arrays
+        self._gate.release()
+
+    def _cancel(self, source: asyncio.Future[T]) -> None:
+        source.cancel()
+        if source.done():
+            self._settle(source)
+
+
+class Task(Future[T]):
+    """The future of a coroutine."""
+
+    def __init__(self, thread: LoopThread, function: Callable[..., Awaitable[T]], *args: object) -> None:
+        """Returns once `function` has begun, so that this thread's next call cannot overtake it."""
+        super().__init__(thread)
+        begun = threading.Lock()
+        begun.acquire()
+
+        async def run() -> T:
+            begun.release()
+            return await function(*args)
+
+        thread.post(self._follow, lambda: thread.loop.create_task(run()))
+        if asyncio._get_running_loop() is not thread.loop:
+            begun.acquire()
+
+    def cancel(self) -> bool:
+        super().cancel()
+        concurrent.futures.wait([self])  # it may have something to undo
+        return self.cancelled()
+
+    def result_or_cancel(self) -> T:
+        """The result, for a caller who keeps no future: Ctrl-C cancels."""
+        try:
+            return self.result()
+        finally:
+            self.cancel()
+
+
+class Chainable(Future[T]):
+    """A future that functions can be chained to. Each runs on a thread of its own, and may block."""
+
+    def outcome(self) -> Future[WorkResult]:
+        """A future of how this ends. It never raises, and cancelling it leaves this one alone."""
+        return self._chain(work.Chainable.outcome)
+
+    def then(self, function: Callable[[T], U]) -> Chainable[U]:
+        """A future of `function(result)`. A failure passes through."""
+        return self._chain(partial(work.Chainable.then, function=off_loop(function)))
+
+    def on_error(self, handler: Callable[[Any], U]) -> Chainable[T | U]:
+        """A future of the result, or after a failure of `handler(error)`."""
+        return self._chain(partial(work.Chainable.on_error, handler=off_loop(handler)))
+
+
+class Work(Chainable[T]):
+    """An operation under way.
+
+    Cancelling a receive leaves the group healthy and loses nothing. Cancelling any other unfinished
+    work breaks the group, as its timeout would: to only look, use `result(timeout)`.
+    """
+
+    @property
+    def _work(self) -> work.Work[T]:
+        return cast("work.Work[T]", self._started())
+
+    @property
+    def op(self) -> str:
+        """The name of the method that issued it."""
+        return self._work.op
+
+    @property
+    def seq(self) -> int:
+        """Its number from 0: among untagged collectives, those of its tag, or messages with its peer."""
+        return self._work.seq
+
+    @property
+    def tag(self) -> Tag | None:
+        return self._work.tag
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds from its start until it ended, or until now."""
+        return self._work.elapsed
+
+    @property
+    def source(self) -> int | None:
+        """The sender of a receive, once it is known."""
+        return self._work.source
+
+    def block_current_stream(self) -> None:
+        """Order this thread's current CUDA stream after this work. It gives order, not success."""
+        self._work.block_current_stream()
+
+    def _expire(self) -> None:
+        """Bring the deadline forward to now."""
+
+        def expire(late: Any) -> None:
+            if not late.done() and late._owner.session.cause is None:
+                late._owner.expire(late)
+
+        self._thread.post(expire, self._work)

@@ -1,0 +1,236 @@
+"""A group for any thread. Calls are checked and described on the caller's, and issued on the loop's."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import concurrent.futures
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from sys import _getframe
+from types import CodeType, FrameType, TracebackType
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
+
+import msgspec
+import numpy as np
+import numpy.typing as npt
+
+from aiocomm import group, work
+from aiocomm.blocking.future import Future, Task, Work
+from aiocomm.blocking.loop import LoopThread, loop_thread, off_loop
+from aiocomm.blocking.store import Store
+from aiocomm.diagnostics import Report
+from aiocomm.diagnostics.recorder import Tag
+from aiocomm.errors import CommError
+from aiocomm.group.generation import Generation
+from aiocomm.group.operations import Operations
+from aiocomm.group.process_group import Handler
+from aiocomm.group.requests import Request
+from aiocomm.group.settings import Timeout, checked_tag, seconds
+from aiocomm.membership import Membership
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+#: Reports name the line that called into these packages, and not a line inside them.
+_GO_BETWEENS = ("aiocomm.", "torch.")
+
+
+class _CallSite(msgspec.Struct, gc=False):
+    """What the records keep of a frame. The frame itself moves on before the loop could read it."""
+
+    f_code: CodeType
+    f_lasti: int
+
+
+def _call_site(frame: FrameType) -> _CallSite:
+    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(_GO_BETWEENS):
+        frame = frame.f_back
+    return _CallSite(frame.f_code, frame.f_lasti)
+
+
+if TYPE_CHECKING:
+
+    def _blocking(
+        method: Callable[Concatenate[Any, P], work.Work[T]],
+    ) -> Callable[Concatenate[Any, P], Work[T]]: ...
+
+    class _Operations:
+        """`Operations` as a type checker should see it here."""
+
+        allreduce = _blocking(Operations.allreduce)
+        reduce = _blocking(Operations.reduce)
+        broadcast = _blocking(Operations.broadcast)
+        allgather = _blocking(Operations.allgather)
+        gather = _blocking(Operations.gather)
+        allgatherv = _blocking(Operations.allgatherv)
+        scatter = _blocking(Operations.scatter)
+        reduce_scatter = _blocking(Operations.reduce_scatter)
+        alltoall = _blocking(Operations.alltoall)
+        alltoallv = _blocking(Operations.alltoallv)
+        barrier = _blocking(Operations.barrier)
+        send = _blocking(Operations.send)
+        recv = _blocking(Operations.recv)
+        broadcast_object = _blocking(Operations.broadcast_object)
+        allgather_object = _blocking(Operations.allgather_object)
+        send_object = _blocking(Operations.send_object)
+        recv_object = _blocking(Operations.recv_object)
+
+else:
+    _Operations = Operations
+
+
+class ProcessGroup(_Operations):
+    """`aiocomm.ProcessGroup` for any number of threads. What is awaited there gives a future here."""
+
+    def __init__(self, wrapped: group.ProcessGroup, thread: LoopThread) -> None:
+        self._group = wrapped
+        self._thread = thread
+        self._call = threading.local()
+        self._allocating = threading.Lock()
+
+    @property
+    def _generation(self) -> Generation:
+        # A recovery may replace it at any moment, and a request is only right for the one it came from.
+        self._thread.check_process()
+        generation = self._call.generation = self._group._generation
+        return generation
+
+    def _issue(self, request: Request, timeout: Timeout, tag: Tag | None) -> Work[Any]:
+        generation: Generation = vars(self._call).pop("generation")
+        if timeout is not None:
+            timeout = seconds(timeout)
+        if tag is not None:
+            tag = checked_tag(tag)
+        if request.operation is not None and generation.session.cause is None and not self._group._life.left:
+            generation.host.prepare(request.operation)
+        generation.session.recorder.caller = threading.get_ident()
+        future: Work[Any] = Work(self._thread)
+        site = _call_site(_getframe(2))
+        self._thread.post(future._follow, generation.issue, request, timeout, tag, self._group, site)
+        return future
+
+    @property
+    def rank(self) -> int:
+        return self._group.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._group.world_size
+
+    @property
+    def name(self) -> str:
+        return self._group.name
+
+    @property
+    def timeout(self) -> float:
+        return self._group.timeout
+
+    @property
+    def store(self) -> Store:
+        self._thread.check_process()
+        return Store(self._group.store)
+
+    @property
+    def address(self) -> str | None:
+        return self._group.address
+
+    @property
+    def generation(self) -> int:
+        return self._group.generation
+
+    @property
+    def membership(self) -> Membership:
+        return self._group.membership
+
+    @property
+    def error(self) -> CommError | None:
+        return self._group.error
+
+    def empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike = np.float64) -> npt.NDArray[Any]:
+        """An uninitialised NumPy array that peers on this host read in place, saving a copy."""
+        self._thread.check_process()
+        with self._allocating:
+            return self._group.empty(shape, dtype)
+
+    def on_error(self, handler: Handler) -> Handler:
+        """Run `handler(error)`, on a thread of its own, for each generation's first failure."""
+        self._thread.call(self._group.on_error, off_loop(handler))
+        return handler
+
+    def abort(self, reason: object = "") -> None:
+        """Break the group on every rank: their work fails with an `AbortedError` that quotes `reason`."""
+        self._thread.call(self._group.abort, str(reason))
+
+    def diagnose(self) -> Future[Report]:
+        """What every rank is doing now. The peers need not call anything."""
+        return Task(self._thread, self._group.diagnose)
+
+    def recover(
+        self, *, progress: int | None = None, min_size: int = 1, grace: Timeout = None
+    ) -> Future[Membership]:
+        """Agree with the survivors on who is left, and make the group work again."""
+        recover = partial(self._group.recover, progress=progress, min_size=min_size, grace=grace)
+        return Task(self._thread, recover)
+
+    def admit(self, progress: int | None = None) -> Future[Membership]:
+        """Let in whoever waits to join. All members call it, between steps."""
+        return Task(self._thread, self._group.admit, progress)
+
+    def split(self, color: object, key: int = 0) -> Future[ProcessGroup | None]:
+        """A new group of the ranks that gave this `color`, or None for None. All ranks call it."""
+        return Task(self._thread, _wrapped, partial(self._group.split, color, key))
+
+    def new_group(self, ranks: Iterable[int]) -> Future[ProcessGroup]:
+        """A new group of `ranks`, numbered in that order. They alone call it."""
+        return Task(self._thread, _wrapped, partial(self._group.new_group, list(ranks)))
+
+    def close(self, timeout: Timeout = None) -> Future[None]:
+        """Finish the work under way and leave. The future raises a failure that nobody has seen."""
+        closing = self._leave(self._group.close, None if timeout is None else seconds(timeout))
+        # A program that ends without waiting would otherwise cut its last operations short.
+        wait = partial(_wait_at_exit, closing)
+        atexit.register(wait)
+        self._thread.post(lambda: closing._started().add_done_callback(lambda _: atexit.unregister(wait)))
+        return closing
+
+    def _leave(self, function: Callable[..., Awaitable[None]], *args: object) -> Future[None]:
+        # A handler that closes the group must not be waited for.
+        self._thread.post(lambda: self._group._life.handlers.excuse(asyncio.current_task()))
+        return Task(self._thread, function, *args)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if not self._thread.inherited:
+            self._leave(self._group.__aexit__, kind, error, traceback).result()
+
+    def __repr__(self) -> str:
+        return f"<blocking {repr(self._group)[1:]}"
+
+
+def _wait_at_exit(closing: Future[None]) -> None:
+    if not closing._thread.inherited:
+        concurrent.futures.wait([closing])
+
+
+async def _wrapped(make: Callable[[], Awaitable[group.ProcessGroup | None]]) -> Any:
+    made = await make()
+    return None if made is None else ProcessGroup(made, loop_thread())
+
+
+def init_process_group(init_method: str | None = None, **options: Any) -> ProcessGroup:
+    """Join a group, with the arguments of `aiocomm.init_process_group`. `with` closes it afterwards.
+
+    It returns once all ranks have joined. Ctrl-C leaves nothing behind.
+    """
+    if isinstance(store := options.get("store"), Store):
+        options["store"] = store.wrapped
+    joining: Task[ProcessGroup] = Task(
+        loop_thread(), _wrapped, partial(group.init_process_group, init_method, **options)
+    )
+    return joining.result_or_cancel()

@@ -1,0 +1,129 @@
+"""The thread that runs the event loop of all of a process's blocking groups, and the ways onto it."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import concurrent.futures
+import inspect
+import os
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar, TypeVarTuple
+
+from aiocomm.blocking import threads
+from aiocomm.runtime import forking
+from aiocomm.work import name_of
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+_EXIT_SECONDS = 1.0
+
+
+class _Route(threading.local):
+    #: On a handler's thread, takes calls to the handler's task. A closing group admits only those.
+    relay: Callable[..., object] | None = None
+
+
+_route = _Route()
+
+
+class LoopThread:
+    """It sleeps when idle, and lasts as long as the process."""
+
+    def __init__(self) -> None:
+        import uvloop
+
+        self.loop = uvloop.new_event_loop()
+        self._pid = forking.pid
+        threading.Thread(target=self.loop.run_forever, name="aiocomm-blocking", daemon=True).start()
+        atexit.register(self._let_groups_leave)
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child, where the thread does not exist."""
+        return self._pid != forking.pid
+
+    def check_process(self) -> None:
+        if self._pid != forking.pid:
+            raise RuntimeError("a group cannot be used in a forked child: join another one there")
+
+    def post(self, function: Callable[[*Args], object], *args: *Args) -> None:
+        """Call `function` on the loop. One thread's calls keep their order."""
+        self.check_process()
+        (_route.relay or self.loop.call_soon_threadsafe)(function, *args)
+
+    def call(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        """The same, and wait for its result."""
+        if asyncio._get_running_loop() is self.loop:  # from a finalizer
+            return function(*args)
+        outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+        self.post(threads.capture, outcome, function, *args)
+        return outcome.result()
+
+    def _let_groups_leave(self) -> None:
+        """At exit, unclosed groups have just asked the loop to drop their arrays."""
+        if not self.inherited:
+            passed = threading.Event()
+            self.post(passed.set)
+            passed.wait(_EXIT_SECONDS)
+
+
+def off_loop(handler: Callable[[Any], Any]) -> Callable[[Any], Coroutine[Any, Any, Any]]:
+    """A coroutine function that runs `handler` on a thread of its own, where it may block."""
+    if not callable(handler):
+        raise TypeError(f"expected a function, not {handler!r}: pass it without calling it")
+
+    async def run(argument: object) -> Any:
+        loop = asyncio.get_running_loop()
+        calls: asyncio.Queue[tuple[Any, ...]] = asyncio.Queue()
+
+        def relay(*call: object) -> None:
+            loop.call_soon_threadsafe(calls.put_nowait, call)
+
+        outcome = threads.submit(_call_handler, handler, argument, relay)
+        outcome.add_done_callback(lambda _: relay())
+        while call := await calls.get():
+            call[0](*call[1:])
+        return outcome.result()
+
+    run.__qualname__ = name_of(handler)
+    return run
+
+
+def _call_handler(handler: Callable[[Any], Any], argument: object, relay: Callable[..., None]) -> Any:
+    _route.relay = relay
+    try:
+        result = handler(argument)
+        return asyncio.run(_awaited(result)) if inspect.isawaitable(result) else result
+    except (SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
+        raise RuntimeError(
+            f'a handler raised {error!r}, which ends only its thread: error_mode="exit" ends the process'
+        ) from error
+    finally:
+        _route.relay = None
+
+
+async def _awaited(awaitable: Awaitable[T]) -> T:
+    return await awaitable
+
+
+# The last is this process's. Finalizing a parent's would unregister sockets from the epoll set we share.
+_threads: list[LoopThread] = []
+_starting = threading.Lock()
+
+
+def loop_thread() -> LoopThread:
+    with _starting:
+        if not _threads or _threads[-1].inherited:
+            _threads.append(LoopThread())
+        return _threads[-1]
+
+
+def _renew_lock() -> None:
+    global _starting
+    _starting, _route.relay = threading.Lock(), None
+
+
+os.register_at_fork(after_in_child=_renew_lock)

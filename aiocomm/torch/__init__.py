@@ -1,0 +1,12 @@
+"""Importing this registers the torch.distributed backend "aiocomm"."""
+
+import torch.distributed as dist
+
+from aiocomm.torch import launcher
+from aiocomm.torch.joining import Options, create_group
+from aiocomm.torch.process_group import NAME, ProcessGroup
+
+__all__ = ["Options", "ProcessGroup"]
+
+dist.Backend.register_backend(NAME, create_group, extended_api=True, devices=["cpu", "cuda"])
+launcher.wrap_rendezvous()

@@ -1,0 +1,114 @@
+"""One call from torch: its options, and its tensors as the flat arrays that we move.
+
+torch matches tensors by their number of elements, ignores autograd, and leaves version counters alone.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+Tensor = torch.Tensor
+
+_Kind = dist.ReduceOp.RedOpType
+_REDUCTIONS = {
+    _Kind.SUM: "sum",
+    _Kind.PREMUL_SUM: "sum",
+    _Kind.AVG: "avg",
+    _Kind.PRODUCT: "prod",
+    _Kind.MIN: "min",
+    _Kind.MAX: "max",
+    _Kind.BAND: "band",
+    _Kind.BOR: "bor",
+    _Kind.BXOR: "bxor",
+}
+
+
+class Call:
+    root = 0
+    reduction = "sum"
+    #: PREMUL_SUM's.
+    factor: Any = None
+
+    def __init__(self, options: Iterable[Any], timeout: float) -> None:
+        """`options` are torch's options objects, or the root, reduction and timeout of its short forms."""
+        self.timeout = timeout
+        #: What is left to do, in order, once the data has arrived.
+        self.steps: list[Callable[[], object]] = []
+        for option in options:
+            if isinstance(option, int):
+                self.root = option
+            elif isinstance(option, timedelta):
+                self._set_timeout(option)
+            elif isinstance(option, (dist.ReduceOp, _Kind)):
+                self._set_reduction(option)
+            elif option is not None:
+                self._set_timeout(option.timeout)
+                self.root = getattr(option, "rootRank", 0)
+                if hasattr(option, "reduceOp"):
+                    self._set_reduction(option.reduceOp)
+
+    def _set_timeout(self, timeout: timedelta) -> None:
+        if (seconds := timeout.total_seconds()) > 0:  # -1 ms means that none was given
+            self.timeout = seconds
+
+    def _set_reduction(self, op: Any) -> None:
+        kind = getattr(op, "op", op)
+        if kind not in _REDUCTIONS:
+            raise ValueError(f"{kind} is not a reduction: use one such as ReduceOp.SUM")
+        self.reduction = _REDUCTIONS[kind]
+        if kind == _Kind.PREMUL_SUM:
+            self.factor = op.__getstate__()[1]
+
+    def source(self, tensor: Tensor) -> Tensor:
+        flat = plain(tensor).contiguous().view(-1)
+        return flat if self.factor is None else flat * self.factor
+
+    def target(self, tensor: Tensor, *, read: bool = False) -> Tensor:
+        """Where to put what `tensor` should hold. With `read`, it is a source too."""
+        tensor = plain(tensor)
+        if tensor.is_contiguous() and not (read and self.factor is not None):
+            return tensor.view(-1)
+        flat = self.source(tensor) if read else tensor.new_empty(tensor.numel())
+        self.steps.append(partial(_fill, [tensor], lambda: [flat]))
+        return flat
+
+    def fill_later(self, tensors: Sequence[Tensor], parts: Callable[[], Sequence[Tensor]]) -> None:
+        """Copy each rank's part into its tensor, before any step that reads those."""
+        self.steps.insert(0, partial(_fill, [plain(tensor) for tensor in tensors], parts))
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """The same memory, with no history and a version counter of its own."""
+    if type(tensor) is not Tensor:
+        functional = sys.modules.get("torch.distributed._functional_collectives")
+        if functional is not None and isinstance(tensor, functional.AsyncCollectiveTensor):
+            tensor = tensor.wait()
+    if tensor.layout is not torch.strided:
+        raise TypeError("only all_reduce takes sparse tensors, and only COO ones: pass x.to_dense()")
+    return tensor.data
+
+
+def only(tensors: Any, depth: int = 1) -> Any:
+    """The one operand in torch's list of one for each device. It is lists `depth - 1` deep."""
+    if isinstance(tensors, Tensor) or (depth == 2 and tensors and isinstance(tensors[0], Tensor)):
+        return tensors
+    if len(tensors) != 1:
+        raise ValueError(f"expected one tensor for this rank, not {len(tensors)}: make one call for each")
+    return tensors[0]
+
+
+def _fill(tensors: Sequence[Tensor], parts: Callable[[], Sequence[Tensor]]) -> None:
+    for rank, (tensor, part) in enumerate(zip(tensors, parts(), strict=True)):
+        if part.numel() != tensor.numel():
+            raise ValueError(
+                f"rank {rank} sent {part.numel()} elements, but its output here holds {tensor.numel()}: "
+                "make each rank's output sizes match its peers' input sizes"
+            )
+        tensor.copy_(part.view(tensor.shape))

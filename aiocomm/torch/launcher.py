@@ -1,0 +1,105 @@
+"""Under `aiocomm run`, MASTER_PORT is a store that asks for a token, which torch's client cannot give."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+from urllib.parse import parse_qsl, urlparse
+
+import torch.distributed as dist
+
+from aiocomm import blocking
+from aiocomm.errors import Error
+from aiocomm.membership import environment
+from aiocomm.net import bare_host
+from aiocomm.store import NoStoreError, PrefixStore
+
+Meeting = Iterator[tuple[dist.Store, int, int]]
+
+
+class LauncherStore(dist.Store):  # type: ignore[misc]
+    """The launcher's store, for torch."""
+
+    def __init__(self, store: blocking.Store) -> None:
+        super().__init__()
+        self._store = store
+
+    def _call(self, method: str, *args: object) -> Any:
+        try:
+            return getattr(self._store, method)(*args).result_or_cancel()
+        except Error as error:
+            raise dist.DistStoreError(str(error)) from None
+
+    def set(self, key: str, value: bytes | str) -> None:
+        self._call("set", key, value)
+
+    def get(self, key: str) -> Any:
+        return self._call("get", key, self.timeout)
+
+    def add(self, key: str, amount: int) -> Any:
+        return self._call("add", key, amount)
+
+    def compare_set(self, key: str, expected: bytes | str, desired: bytes | str) -> Any:
+        return self._call("compare_set", key, expected, desired)
+
+    def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
+        self._call("wait", keys, self.timeout if timeout is None else timeout)
+
+    def check(self, keys: Sequence[str]) -> Any:
+        return self._call("check", keys)
+
+    def append(self, key: str, value: bytes | str) -> None:
+        self._call("append", key, value)
+
+    def multi_get(self, keys: Sequence[str]) -> Any:
+        return self._call("multi_get", keys, self.timeout)
+
+    def multi_set(self, keys: Sequence[str], values: Sequence[bytes | str]) -> None:
+        self._call("multi_set", keys, values)
+
+    def delete_key(self, key: str) -> Any:
+        return self._call("delete_key", key)
+
+    def num_keys(self) -> Any:
+        return self._call("num_keys")
+
+    def has_extended_api(self) -> bool:
+        return True
+
+    def clone(self) -> LauncherStore:
+        return self  # a wait holds up no other call
+
+    # What C++ calls them
+    deleteKey = delete_key
+    getNumKeys = num_keys
+
+
+@functools.cache  # torch's C++ side does not keep a Python store alive
+def _connect(host: str, port: int) -> LauncherStore:
+    client = blocking.Store.connect(host, port, retry=False).wrapped
+    atexit.register(client.close_now)
+    return LauncherStore(blocking.Store(PrefixStore("torch", client)))
+
+
+def _meet(torchs_own: Callable[..., Meeting], url: str, **options: Any) -> Meeting:
+    place, parts = environment.position(), urlparse(url)
+    host, port = environment.text("MASTER_ADDR"), environment.text("MASTER_PORT")
+    if place and place.launcher == "aiocomm" and host and port and parts.port in (None, int(port)):
+        # A script may have set MASTER_PORT itself, and then expects rank 0 to host a store there.
+        with contextlib.suppress(NoStoreError):
+            query = dict(parse_qsl(parts.query))
+            rank, size = query.get("rank", place.rank), query.get("world_size", place.world_size)
+            return iter([(_connect(bare_host(host), int(port)), int(rank), int(size))])
+    return torchs_own(url, **options)
+
+
+def wrap_rendezvous() -> None:
+    """Have torch's env:// and tcp:// use the launcher's store when they point at it."""
+    handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
+    for scheme in ("env", "tcp"):
+        handlers[scheme] = functools.partial(_meet, handlers[scheme])

@@ -1,0 +1,304 @@
+"""torch's `ProcessGroup` methods, in terms of a blocking group."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from aiocomm import blocking
+from aiocomm.errors import Error
+from aiocomm.group.settings import seconds
+from aiocomm.torch.call import Call, Tensor, only, plain
+from aiocomm.torch.errors import for_torch
+from aiocomm.torch.work import Work
+
+NAME = "aiocomm"
+
+Part = blocking.Work[Any]
+
+
+class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
+    """What `torch.distributed` holds. `group` is the `aiocomm.blocking` group beneath it."""
+
+    # torch asks a group for its backend, and the backend for these.
+    supports_splitting = supports_coalescing = supports_time_estimate = False
+    _device_types: ClassVar = [torch.device("cpu"), torch.device("cuda")]
+
+    def __init__(self, group: blocking.ProcessGroup, store: dist.Store, options: Any) -> None:
+        super().__init__(group.rank, group.world_size)
+        self.group = group
+        self.options = options
+        self._store = store
+        self._size = group.world_size
+        self._timeout = group.timeout
+        self._name = self._description = ""
+        self._unfinished: weakref.WeakSet[Work] = weakref.WeakSet()
+        self._coalesced: list[Work] | None = None
+
+    # Collectives
+
+    def allreduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
+        call, tensor = self._call(options, named), only(tensors)
+        if tensor.is_sparse:
+            return self._allreduce_sparse(call, tensor)
+        part = self.group.allreduce(call.target(tensor, read=True), call.reduction, timeout=call.timeout)
+        return self._work(call, [part], [tensor])
+
+    def _allreduce_sparse(self, call: Call, tensor: Tensor) -> Work:
+        if call.reduction != "sum" or call.factor is not None:
+            raise ValueError("sparse tensors can only be summed: use ReduceOp.SUM, or pass x.to_dense()")
+        own = tensor.detach().coalesce()
+        part = self.group.allgather_object(
+            (own.indices(), own.values(), tuple(own.shape)), timeout=call.timeout
+        )
+
+        def add_up() -> None:
+            indices, values, shapes = zip(*part.result(), strict=True)
+            if len(set(shapes)) > 1:
+                raise ValueError(f"the ranks' sparse tensors must have one shape, not {sorted(set(shapes))}")
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                total = torch.sparse_coo_tensor(
+                    torch.cat(indices, 1), torch.cat(values), own.shape, check_invariants=False
+                )
+                tensor.copy_(total.coalesce())
+
+        call.steps.append(add_up)
+        return self._work(call, [part], [tensor])
+
+    def allreduce_coalesced(self, tensors: Sequence[Tensor], *options: Any, **named: Any) -> Work:
+        call = self._call(options, named)
+        flat = [call.target(tensor, read=True) for tensor in tensors]
+        return self._work(call, [self.group.allreduce(flat, call.reduction, timeout=call.timeout)], tensors)
+
+    def reduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
+        call, tensor = self._call(options, named), only(tensors)
+        flat = call.target(tensor, read=True) if call.root == self.rank() else call.source(tensor)
+        part = self.group.reduce(flat, call.root, call.reduction, timeout=call.timeout)
+        return self._work(call, [part], [tensor])
+
+    def broadcast(self, tensors: Any, *options: Any, **named: Any) -> Work:
+        call, tensor = self._call(options, named), only(tensors)
+        flat = call.source(tensor) if call.root == self.rank() else call.target(tensor)
+        return self._work(call, [self.group.broadcast(flat, call.root, timeout=call.timeout)], [tensor])
+
+    def allgather(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
+        call, outputs = self._call(options, named), only(outputs, 2)
+        return self._work(call, [self._allgather(call, outputs, only(inputs))], outputs)
+
+    def allgather_coalesced(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
+        """`outputs[rank][i]` gets that rank's `inputs[i]`."""
+        call = self._call(options, named)
+        pairs = list(zip(zip(*self._for_each_rank(outputs), strict=True), inputs, strict=True))
+        parts = [self._allgather(call, *pair) for pair in pairs]
+        return self._work(call, parts, [tensor for row in outputs for tensor in row])
+
+    def _allgather(self, call: Call, outputs: Sequence[Tensor], tensor: Tensor) -> Part:
+        sizes = [output.numel() for output in self._for_each_rank(outputs)]
+        _require_size("this rank's output", sizes[self.rank()], tensor.numel())
+        gather = self.group.allgather if len(set(sizes)) == 1 else self.group.allgatherv
+        part: Part = gather(call.source(tensor), timeout=call.timeout)
+        call.fill_later(outputs, part.result)
+        return part
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, *options: Any, **named: Any) -> Work:
+        return self.all_gather_single_coalesced([output], [tensor], *options, **named)
+
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
+        call, pairs = self._call(options, named), list(zip(outputs, inputs, strict=True))
+        for output, tensor in pairs:
+            _require_size("the output", output.numel(), self._size * tensor.numel())
+        parts = [
+            self.group.allgather(
+                call.source(tensor),
+                out=call.target(output).view(self._size, tensor.numel()),
+                timeout=call.timeout,
+            )
+            for output, tensor in pairs
+        ]
+        return self._work(call, parts, outputs)
+
+    def gather(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
+        call, tensor = self._call(options, named), only(inputs)
+        outputs = self._for_each_rank(only(outputs, 2)) if call.root == self.rank() else []
+        for output in outputs:
+            _require_size("each output", output.numel(), tensor.numel())
+        part: Part = self.group.gather(call.source(tensor), call.root, timeout=call.timeout)
+        if outputs:
+            call.fill_later(outputs, part.result)
+        return self._work(call, [part], outputs, tensor)
+
+    def scatter(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
+        call, output = self._call(options, named), only(outputs)
+        sources = list(map(call.source, only(inputs, 2))) if call.root == self.rank() else None
+        part = self.group.scatter(call.target(output), sources, call.root, timeout=call.timeout)
+        return self._work(call, [part], [output])
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
+        call, output = self._call(options, named), only(outputs)
+        blocks = list(map(call.source, self._for_each_rank(only(inputs, 2))))
+        splits = list(map(len, blocks))
+        part = self.group.reduce_scatter(
+            torch.cat(blocks), call.reduction, splits=splits, out=call.target(output), timeout=call.timeout
+        )
+        return self._work(call, [part], [output])
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, *options: Any, **named: Any) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [tensor], *options, **named)
+
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
+        call, pairs = self._call(options, named), list(zip(outputs, inputs, strict=True))
+        for output, tensor in pairs:
+            _require_size("the input", tensor.numel(), self._size * output.numel())
+        parts = [
+            self.group.reduce_scatter(
+                call.source(tensor), call.reduction, out=call.target(output), timeout=call.timeout
+            )
+            for output, tensor in pairs
+        ]
+        return self._work(call, parts, outputs)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        output_split_sizes: Sequence[int],
+        input_split_sizes: Sequence[int],
+        *options: Any,
+        **named: Any,
+    ) -> Work:
+        call = self._call(options, named)
+        if output_split_sizes or input_split_sizes:
+            outputs = self._split(plain(output), output_split_sizes)
+            part = self._alltoall(call, outputs, self._split(plain(tensor), input_split_sizes))
+        else:
+            self._rows_each(tensor)
+            part = self.group.alltoall(call.source(tensor), out=call.target(output), timeout=call.timeout)
+        return self._work(call, [part], [output])
+
+    def alltoall(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
+        call = self._call(options, named)
+        return self._work(call, [self._alltoall(call, self._for_each_rank(outputs), inputs)], outputs)
+
+    def _alltoall(self, call: Call, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Part:
+        # The ranks trade sizes rather than trust their own, so splits that disagree give an error.
+        part = self.group.alltoallv(list(map(call.source, inputs)), timeout=call.timeout)
+        call.fill_later(outputs, part.result)
+        return part
+
+    def barrier(self, *options: Any, **named: Any) -> Work:
+        call = self._call(options, named)
+        # Callers read the outputs of earlier collectives after a barrier, without waiting for each.
+        call.steps += [work.is_completed for work in self._unfinished]
+        return self._work(call, [self.group.barrier(timeout=call.timeout)], [])
+
+    # The names of torch before 2.13
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    # Messages
+
+    def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Work:
+        call, tensor = self._call((), {}), only(tensors)
+        part = self.group.send(call.source(tensor), dstRank, tag=tag, timeout=call.timeout)
+        return self._work(call, [part], [tensor])
+
+    def recv(self, tensors: Any, srcRank: int | None, tag: int = 0) -> Work:
+        call, tensor = self._call((), {}), only(tensors)
+        part = self.group.recv(call.target(tensor), srcRank, tag=tag, timeout=call.timeout)
+        return self._work(call, [part], [tensor])
+
+    def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
+        return self.recv(tensors, None, tag)
+
+    # What the calls share
+
+    def _call(self, options: Sequence[Any], named: dict[str, Any]) -> Call:
+        return Call((*options, *named.values()), self._timeout)
+
+    def _work(
+        self, call: Call, parts: Sequence[Part], outputs: Sequence[Tensor], tensor: Tensor | None = None
+    ) -> Work:
+        tensor = outputs[0] if outputs else tensor
+        device = tensor.device if tensor is not None and tensor.is_cuda else None
+        work = Work(parts, call.steps, list(outputs), device, self.options.wait_on_stream)
+        if call.steps and outputs:
+            self._unfinished.add(work)
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
+
+    def _for_each_rank(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        if len(tensors) != self._size:
+            raise ValueError(
+                f"the list has {len(tensors)} items, but needs one for each of {self._size} ranks"
+            )
+        return tensors
+
+    def _rows_each(self, tensor: Tensor) -> int:
+        if not tensor.dim() or len(tensor) % self._size:
+            raise ValueError(
+                f"the first axis of {list(tensor.shape)} does not divide among {self._size} ranks: give split sizes"
+            )
+        return len(tensor) // self._size
+
+    def _split(self, tensor: Tensor, rows: Sequence[int]) -> Sequence[Tensor]:
+        return self._for_each_rank(tensor.split(list(rows) or [self._rows_each(tensor)] * self._size))
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._coalesced = []
+
+    def _end_coalescing(self, device: torch.device) -> Work:
+        works, self._coalesced = self._coalesced or [], None
+        return Work.of_all(works)
+
+    # The group itself
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        """Change the timeout of later operations."""
+        self._timeout = seconds(timeout)
+
+    def shutdown(self) -> None:
+        """Finish the work under way and leave. Raises a failure that nobody has seen."""
+        try:
+            self.group.close().result()
+        except Error as error:
+            raise for_torch(error) from None
+
+    def abort(self) -> None:
+        self.group.abort("torch.distributed aborted the group")
+        self.shutdown()
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def _get_backend(self, device: torch.device) -> ProcessGroup:
+        return self
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+
+def _require_size(what: str, actual: int, expected: int) -> None:
+    if actual != expected:
+        raise ValueError(f"{what} has {actual} elements, but must have {expected}")

@@ -1,0 +1,66 @@
+"""Lets a group meet through whichever store torch was given."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any, Self
+
+import torch.distributed as dist
+
+from aiocomm.blocking import threads
+from aiocomm.store import Store, StoreConnectionError
+from aiocomm.store.base import pauses, within
+from aiocomm.store.wire import Op
+
+_WAITS = (Op.GET, Op.MULTI_GET, Op.WAIT)
+
+
+class TorchStore(Store):
+    """One of torch's stores, as far as joining needs it.
+
+    It polls, because torch's own waits cannot be cancelled and hold up the store's other users.
+    """
+
+    def __init__(self, store: dist.Store) -> None:
+        super().__init__()
+        self._store = store
+
+    async def clone(self) -> Self:
+        """Another handle on the same store. It does not wait."""
+        return self._twin()
+
+    async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
+        async with within(timeout):
+            for pause in pauses(0.001, 0.05):
+                if self._closed:
+                    raise self._closed_error()
+                try:
+                    result = await asyncio.wrap_future(threads.submit(self._attempt, op, fields, number))
+                except RuntimeError as error:
+                    raise StoreConnectionError(f"torch's store failed: {error}") from None
+                if result is not None:
+                    return result
+                await asyncio.sleep(pause)
+
+    def _attempt(self, op: Op, fields: list[bytes], number: int) -> Any:
+        store, key = self._store, fields[0].decode()
+        if op in (*_WAITS, Op.CHECK):
+            keys = [field.decode() for field in fields]
+            present = store.check(keys)
+            if op == Op.CHECK:
+                return int(not present)
+            return None if not present else 0 if op == Op.WAIT else list(map(store.get, keys))
+        match op:
+            case Op.SET:
+                store.set(key, fields[1])
+            case Op.APPEND:
+                store.append(key, fields[1])
+            case Op.ADD:
+                return store.add(key, number)
+            case Op.COMPARE_SET:
+                return [store.compare_set(key, *fields[1:])]
+            case Op.DELETE_KEY:
+                return int(store.delete_key(key))
+            case _:
+                raise NotImplementedError(f"{op.name.lower()} is not offered here: call torch's own store")
+        return 0
