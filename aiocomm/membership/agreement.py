@@ -9,6 +9,7 @@ Invariants:
 - A rank is `gone` only once it can never vote again: it is dead, has left, or was dismissed.
 - A quorum is more than half of the ranks that are not gone, or half if it has the lowest of them.
   Only ranks that are ready vote. So two quorums share a rank unless one holds a rank that is gone.
+- A lineup is committed by a quorum of the ranks that it seats.
 - A leader proposes the latest lineup that its quorum has accepted, and a new one only if there is none.
 
 So at most one committed lineup has all its old members alive. Any message may be lost or repeated.
@@ -92,6 +93,12 @@ def is_quorum(voters: Collection[int], electorate: Collection[int]) -> bool:
     return 2 * votes > len(electorate) or (2 * votes == len(electorate) and min(electorate) in voters)
 
 
+def carries(lineup: Lineup, voters: Collection[int], electorate: set[int]) -> bool:
+    """A voter with no seat in `lineup` will be gone once it is committed, so it only abstains."""
+    abstaining = set(voters).difference(lineup.membership.previous)
+    return electorate <= abstaining or is_quorum(voters, electorate - abstaining)
+
+
 class Agreement:
     """One rank's part. After any calls, `advance` gives the messages to send; call it often."""
 
@@ -100,6 +107,8 @@ class Agreement:
         self.outcome: Outcome | None = None
         self.gone: set[int] = set()
         self.short_at: int | None = None
+        #: On the leader, the ranks that will go on once enough newcomers have come.
+        self.survivors: frozenset[int] | None = None
         self._draft = draft
         self._ready: Ready | None = None  # its patience counts from time 0
         self._newcomers: tuple[Newcomer, ...] = ()
@@ -179,7 +188,7 @@ class Agreement:
                 self._accepted = vote
 
     def _enter_view(self, view: int, now: float) -> None:
-        self._view = view
+        self._view, self.survivors = view, None
         self._heard_leader = now
         self._owes_status = True
         self._led_since = None
@@ -239,7 +248,7 @@ class Agreement:
 
     def _consider(self, ready: dict[int, Ready], electorate: set[int], now: float) -> None:
         assert self._led_since is not None
-        self.short_at = None
+        self.short_at = self.survivors = None
         waiting = False
         if missing := electorate - ready.keys():
             everyone = now >= min(call.patience for call in ready.values())
@@ -255,16 +264,16 @@ class Agreement:
                         self._dismiss(rank)
         if waiting:
             return
-        if not is_quorum(ready, electorate):
+        accepted = [status.accepted for status in self._statuses.values() if status.accepted]
+        lineup = max(accepted, key=lambda proposal: proposal.view).lineup if accepted else None
+        if not is_quorum(ready, electorate) or (lineup and not carries(lineup, ready, electorate)):
             self.outcome = Refusal(tuple(sorted(ready)), tuple(sorted(missing)))
             self._tell(ready, self.outcome)
             return
-        if accepted := [status.accepted for status in self._statuses.values() if status.accepted]:
-            lineup = max(accepted, key=lambda proposal: proposal.view).lineup
-        else:
+        if lineup is None:
             newcomers = {new.card.id: new for rank in sorted(ready) for new in self._statuses[rank].newcomers}
             if len(ready) + len(newcomers) < max(call.min_size for call in ready.values()):
-                self.short_at = len(ready) + len(newcomers)
+                self.short_at, self.survivors = len(ready) + len(newcomers), frozenset(ready)
                 return
             lineup = self._draft({rank: call.progress for rank, call in ready.items()}, [*newcomers.values()])
         self._proposal = Propose(self._view, lineup)
@@ -286,7 +295,7 @@ class Agreement:
         if self._ready is not None:
             self._accepted = proposal
             voters.add(self.rank)
-        if is_quorum(voters, electorate):
+        if carries(proposal.lineup, voters, electorate):
             self.outcome = Commit(proposal.lineup)
             self._tell(electorate, self.outcome)
         elif now - self._proposed > 2 * SILENCE:

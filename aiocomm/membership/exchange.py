@@ -43,10 +43,9 @@ class Exchange:
         topic, index = topic_of(key, ranks), ranks.index(self._mesh.rank)
         below = [ranks[child] for child in children(index, len(ranks))]
         self._inside.append(topic)
+        subtrees = [asyncio.ensure_future(self._receive(topic, peer)) for peer in below]
         try:
-            values = [value]
-            for subtree in await asyncio.gather(*(self._receive(topic, peer) for peer in below)):
-                values += subtree
+            values = [value, *itertools.chain.from_iterable(await asyncio.gather(*subtrees))]
             if index:
                 self._mesh.send(ranks[parent(index)], Share(topic, values))
                 values = await self._receive(topic, ranks[parent(index)])
@@ -55,6 +54,8 @@ class Exchange:
             return values
         finally:
             self._inside.remove(topic)
+            for subtree in subtrees:
+                subtree.cancel()
 
     async def ask(self, peer: int, text: str, topic: bytes | None = None) -> bool:
         """The peer's answer. One that is gone says no. Cancelling is harmless."""

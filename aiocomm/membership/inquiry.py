@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _PATIENCE, _FALLBACK = 0.3, 0.44
 #: The same, when the cause names the culprits and the answers only add detail.
 _BRIEF_PATIENCE, _BRIEF_FALLBACK = 0.04, 0.07
-_LAUNCHER_PATIENCE = 0.015
+_LAUNCHER_PATIENCE, _TAKEOVER_PATIENCE = 0.015, 0.1
 _PAUSE_BEFORE_ASKING_AGAIN = 0.03
 _MOST_ROUTES = 256
 
@@ -47,6 +47,7 @@ class Inquiry:
         self._routes: dict[tuple[int, int], Link | None] = {}
         self._answers: dict[int, tuple[dict[int, Snapshot], asyncio.Event]] = {}
         self._leading: Summons | None = None
+        self._deadline = 0.0
         self._first_snapshot: asyncio.Task[Snapshot] | None = None
 
     def open(self, cause: Cause, *, ours: bool) -> None:
@@ -73,6 +74,7 @@ class Inquiry:
             changed.set()
         cause, leading = self._session.cause, self._leading
         if cause and leading and leading.origin == rank and rank not in self._mesh.links:
+            self._deadline = max(self._deadline, self._loop.time() + _TAKEOVER_PATIENCE)
             self._gathering.start(self._gather(cause, (leading.attempt or 0) + 1))
 
     def received(self, link: Link | None, message: Summons | Testimony | Verdict) -> None:

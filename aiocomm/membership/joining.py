@@ -24,6 +24,8 @@ LONGEST_NAME = 256
 #: A round's entries must fit in one value of the store.
 LARGEST_GROUP = 32768
 
+_entered: set[tuple[str | None, str]] = set()
+
 
 async def join(
     init_method: str | None = None,
@@ -41,59 +43,67 @@ async def join(
     rank, world_size = _whole("rank", rank, 0), _whole("world_size", world_size, 1)
     _check(url, store, name)
     deadline = time.monotonic() + timeout
-    found = await _detect(timeout) if url in (None, "env://") and store is None else None
+    found = None
+    if url in (None, "env://") and store is None and not _stays_alone(world_size):
+        found = await _detect(timeout)
     if found is not None:
         url = net.Address(found.host, found.port).url
     elif store is not None or url == "env://":
         url = None if store is None else store.url
-    unplaced = rank is None and world_size is None
-    # Only the launcher's own group takes back a respawned rank.
-    replacement = join is None and unplaced and environment.flag("AIOCOMM_JOIN")
+    launcher = None if found is None else found.launcher
+    served = found is not None and found.launcher_serves
+    supervised = launcher == "aiocomm" and rank is None and world_size is None
+    folder = directory.folder(found.job if found else "", name)
+    findable = url is not None or store is not None
+    # The variable stays set, but it speaks only of the group that was running when this process began.
+    told = join is None and environment.flag("AIOCOMM_JOIN") and findable and (url, folder) not in _entered
+    replacement, join = told and environment.text("AIOCOMM_RUN_ID") is not None, told or bool(join)
     if rank is None or world_size is None:
         rank, world_size = _fill_in(rank, world_size, found or environment.position())
-    if world_size is None and not (join or replacement):
-        if rank is not None or (found is None and (url or store is not None)):
-            raise ValueError("world_size is missing: pass it, or start the ranks with a launcher")
+    if (rank, world_size, join) == (None, None, False) and (found is not None or not findable):
         world_size, url = 1, None
-    if rank is not None and world_size is not None and rank >= world_size and not join:
+    if not findable and (join or world_size != 1):
         raise ValueError(
-            f"rank is {rank} but world_size is {world_size}: ranks run from 0 to {world_size - 1}"
+            "nothing says where the ranks meet: pass init_method or store, or start them with a launcher"
         )
-    if url is None and store is None:
-        replacement = False
-        if join or world_size != 1:
-            raise ValueError(
-                "nothing says where the ranks meet: pass init_method or store, or start them with a launcher"
-            )
-    served = found is not None and found.launcher_serves
-    request = Request(
-        name,
-        directory.folder(found.job if found else "", name),
-        rank,
-        world_size,
-        deadline,
-        Recorder(),
-        hosts=False if served or join or replacement or rank else (rank == 0 or None),
-        supervised=found is not None and found.launcher == "aiocomm" and unplaced,
-    )
+    if not join:
+        _check_position(rank, world_size)
+    hosts = False if served or join or rank else (rank == 0 or None)
+    request = Request(name, folder, rank, world_size, deadline, Recorder(), hosts, supervised)
     secret = net.find_token(found.token if token is None and found else token)
-    tokenless = served and found is not None and found.launcher != "aiocomm"
 
     async def find_seat() -> Seat:
-        venue = Venue(url, secret, timeout, given=store, tokenless=tokenless)
+        venue = Venue(url, secret, timeout, given=store, tokenless=served and launcher != "aiocomm")
         try:
             await _open(venue, request, served)
             if replacement:
                 return await _replace(request, venue)
-            return await (
-                Admission(request, venue, replacement=False) if join else Rendezvous(request, venue)
-            ).run()
+            if join:
+                return await Admission(request, venue, replacement=False).run()
+            return await Rendezvous(request, venue).run()
         except BaseException:
             venue.close()
             await asyncio.sleep(0)
             raise
 
-    return await settle_in(find_seat)
+    member = await settle_in(find_seat)
+    if told:
+        _entered.add((url, folder))
+    return member
+
+
+def _check_position(rank: int | None, world_size: int | None) -> None:
+    if world_size is None:
+        raise ValueError("world_size is missing: pass it, or start the ranks with a launcher")
+    if rank is not None and rank >= world_size:
+        raise ValueError(
+            f"rank is {rank} but world_size is {world_size}: ranks run from 0 to {world_size - 1}"
+        )
+
+
+def _stays_alone(world_size: int | None) -> bool:
+    """A group of one inside a larger job must not meet the other ranks' groups of one."""
+    return world_size == 1 and (position := environment.position()) is not None and position.world_size != 1
 
 
 def _whole(what: str, value: int | None, lowest: int) -> int | None:

@@ -16,8 +16,8 @@ from aiocomm.membership.tasks import Tasks
 
 #: Ranks tend to leave together, and passing on each departure alone would cost N^2 log N messages.
 _BATCH_SECONDS = 0.005
-#: How long news of a rank that refuses our call may take to arrive from its neighbours.
-_NEWS_SECONDS = 0.03
+#: The pauses while news of a rank that refuses our call is on its way from its neighbours.
+_NEWS_SECONDS = (0.03, 0.1, 0.3, 1.0)
 
 
 class Liveness:
@@ -90,12 +90,14 @@ class Liveness:
         return known.kind != "left" and (fate.proved, bool(fate.detail)) > (known.proved, bool(known.detail))
 
     async def _infer(self, peer: int) -> None:
-        await asyncio.sleep(_NEWS_SECONDS)
-        if peer not in self.fates:
-            # Only departures can have cut us off from its neighbours, and ranks leave alike.
-            counts = [fate.collectives_done for fate in self.fates.values() if fate.kind == "left"]
-            fate = Fate(peer, "left" if counts else "died", "", max(counts, default=0), proved=True)
-            self.learn([fate])
+        # Only departures can have cut us off from its neighbours, and ranks leave after the same work.
+        for seconds in _NEWS_SECONDS:
+            await asyncio.sleep(seconds)
+            if peer in self.fates:
+                return
+            if counts := [fate.collectives_done for fate in self.fates.values() if fate.kind == "left"]:
+                return self.learn([Fate(peer, "left", collectives_done=max(counts), proved=True)])
+        self.learn([Fate(peer, "died", proved=True)])
 
     async def _tell_soon(self) -> None:
         await asyncio.sleep(_BATCH_SECONDS)

@@ -25,6 +25,7 @@ from aiocomm.store import Store
 
 _LEAVING_SECONDS = 1.5
 _ROLL_CALL_SECONDS = 0.25
+_TOGETHER_SECONDS = 0.02
 
 
 class Member:
@@ -127,7 +128,9 @@ class Member:
                 card for rank, card in cards if rank not in session.fates and card.process != here
             ]:
                 vigil = _keep_vigil(seat.venue.share(), staying, seat.endpoint.secret, timeout)
-                _hold_process(detached.start(vigil))
+                # Ranks mostly leave together, and then no thread is needed.
+                if not await finished(keeping := detached.start(vigil), _TOGETHER_SECONDS):
+                    _hold_process(keeping)
         seat.venue.close()
         # A hosted store frees its port in the next turn of the loop.
         await asyncio.sleep(0)

@@ -23,7 +23,7 @@ from aiocomm.membership.endpoint import GoneError, Purpose
 from aiocomm.membership.link import Link
 from aiocomm.membership.mesh import Mesh
 from aiocomm.membership.messages import Goodbye, Message
-from aiocomm.membership.roster import Lineup, Newcomer, reseat
+from aiocomm.membership.roster import Card, Lineup, Newcomer, reseat
 from aiocomm.membership.session import Session
 from aiocomm.membership.tasks import detached
 
@@ -59,7 +59,7 @@ class Recovery:
         self._waiter: asyncio.Future[None] | None = None
         self._timer: asyncio.Handle | None = None
         self._called = 0.0
-        self._store_kept_for = -1
+        self._calling_for: frozenset[int] | None = None
         self._over = False
 
     def enter(self, call: Call) -> asyncio.Future[None]:
@@ -89,7 +89,8 @@ class Recovery:
 
     def received(self, link: Link | None, message: Message) -> None:
         if isinstance(message, Goodbye):
-            self._exclude("the others have gone on without it")
+            if self._agreement.outcome is None:
+                self._exclude("the others have gone on without it")
         elif isinstance(message, Vote):
             self._agreement.receive(-1 if link is None else link.peer, message, self._loop.time())
             self._advance_soon()
@@ -104,14 +105,16 @@ class Recovery:
             self._advance_soon()
 
     def _draft(self, progress: Mapping[int, float], newcomers: Sequence[Newcomer]) -> Lineup:
-        cards, fates = self._lineup.cards, self._session.fates
-        seated, membership = reseat(cards, progress, newcomers)
-        dropped = [cards[rank] for rank in membership.lost if rank not in fates or fates[rank].kind != "left"]
-        # A launcher ends those left out, and a process may hold several ranks.
-        workers = {card.worker for card in dropped} - {card.worker for card in seated} - {""}
+        seated, membership = reseat(self._lineup.cards, progress, newcomers)
         return Lineup(
-            secrets.token_hex(8), self._lineup.generation + 1, seated, membership, (*sorted(workers),)
+            secrets.token_hex(8), self._lineup.generation + 1, seated, membership, self._left_out(seated)
         )
+
+    def _left_out(self, seated: Sequence[Card]) -> tuple[str, ...]:
+        """Workers for a launcher to end: not one that closed the group, or still holds another rank."""
+        closed = {rank for rank, fate in self._session.fates.items() if fate.kind == "left"}
+        workers = {card.worker for rank, card in enumerate(self._lineup.cards) if rank not in closed}
+        return tuple(sorted(workers - {card.worker for card in seated} - {""}))
 
     def _advance_soon(self) -> None:
         """Take in everything that has arrived in this turn of the loop before acting on any of it."""
@@ -148,10 +151,11 @@ class Recovery:
     def _wait_on(self, now: float) -> None:
         agreement, timeout = self._agreement, self._seat.venue.timeout
         short_at, gone = agreement.short_at, agreement.gone
-        if short_at is not None and agreement.leader == agreement.rank and self._store_kept_for != len(gone):
-            # Newcomers find the group through its store.
-            self._store_kept_for = len(gone)
-            self._seat.keep_store([card for rank, card in enumerate(self._lineup.cards) if rank not in gone])
+        if agreement.survivors not in (None, self._calling_for):
+            # Newcomers need a store to find the group by, and a launcher starts them only for ranks left out.
+            self._calling_for = agreement.survivors
+            staying = [self._lineup.cards[rank] for rank in agreement.survivors or ()]
+            self._seat.keep_store(staying, self._left_out(staying))
         if self._call is None or now - self._called < timeout:
             return
         waited = f"the recovery of group {self._seat.name!r} waited {now - self._called:.1f} s"

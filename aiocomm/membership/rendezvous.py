@@ -123,6 +123,7 @@ class Rendezvous:
         self._round: int | None = None
         self._absent: set[int] | None = None
         self._elsewhere: list[Card] = []
+        self._rounds_on_loopback = self._rounds_out_of_reach = 0
         self._own_cards: set[str] = set()
 
     async def run(self) -> Seat:
@@ -143,8 +144,10 @@ class Rendezvous:
                     await self._venue.open(self._request.remaining, host=self._request.hosts)
         except TimeoutError:
             raise await self._time_out() from None
-        except BaseException:
+        except BaseException as error:
             await self._give_up(None)
+            if isinstance(error, Error):
+                await self._venue.let_clients_go(_PARTING_SECONDS)
             raise
 
     @property
@@ -193,9 +196,11 @@ class Rendezvous:
     async def _link(self, seat: Seat, cards: list[Card]) -> bool:
         elsewhere = [card for card in cards if card.host != seat.card.host]
         if elsewhere and any(net.is_loopback(card.ip) for card in cards):
-            if self._elsewhere:
+            self._rounds_on_loopback += 1
+            if (self._elsewhere and net.is_loopback(seat.card.ip)) or self._rounds_on_loopback > 4:
                 raise loopback_only(self._request.name)
-            self._elsewhere = elsewhere
+            # Stale entries are no reason to listen more widely, and they do not come twice.
+            self._elsewhere = elsewhere if self._rounds_on_loopback > 1 else []
             return False
         lineup = Lineup.first(cards)
         session = seat.install(lineup.id, lineup, self._request.recorder, tentative=True)
@@ -204,8 +209,11 @@ class Rendezvous:
             return True
         if session.opening.obstacle is not None:
             raise session.opening.obstacle
-        if session.cause is not None and session.cause.kind == "unreachable":
-            cause = session.cause
+        cause = session.cause
+        if cause is not None and cause.kind == "unreachable":
+            self._rounds_out_of_reach += 1
+            if self._rounds_out_of_reach == 1:  # It may be the stale entry of a host that is gone.
+                return False
             raise RendezvousError(
                 f"rank {cause.origin} of group {seat.name!r} cannot reach {name_ranks(cause.ranks)} at "
                 f"{cards[cause.ranks[0]].ip} ({cause.detail or 'no answer'}): check the firewall, "
@@ -295,7 +303,6 @@ class Rendezvous:
                 if self._round is not None:
                     await self._settle(Outcome(absent=absent))
         await self._vacate()
-        await self._venue.let_clients_go(_PARTING_SECONDS / 2)
 
     async def _time_out(self) -> CommTimeoutError:
         request, absent, size = self._request, self._absent, self._size
@@ -311,6 +318,7 @@ class Rendezvous:
                     absent = missing & (absent or set()) or missing
         ranks = tuple(sorted(absent or ()))
         await self._give_up(ranks)
+        await self._venue.let_clients_go(_PARTING_SECONDS / 2)
         return CommTimeoutError(
             f"joining group {request.name!r} of {size} ranks at {self._venue.url or 'its store'} waited "
             f"{self._venue.timeout:g} s for {name_ranks(ranks) if ranks else 'the others'}. "

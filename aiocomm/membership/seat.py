@@ -48,7 +48,7 @@ class Seat:
         #: Why this member is out of the group, if it did not leave by choice.
         self.exclusion: RendezvousError | None = None
         self._top_level = top_level
-        self._previous: Session | None = None
+        self._previous_lineup = ""
         self._recovery: Recovery | None = None
         self._early: list[tuple[Hello, socket.socket]] = []
         self._guests: set[Link] = set()
@@ -75,7 +75,7 @@ class Seat:
         opening.arrive(StoreAddress(self.venue.url, self.card.id) if self.venue.hosting else None)
         await asyncio.shield(opening.settled)
         if opening.released is not None:
-            self.venue.follow(opening.store)
+            self.venue.meet(opening.store, self.card)
             if self.session.roster.rank == 0:
                 await finished(self._run_errand(self._publish()), _STORE_SECONDS)
 
@@ -86,17 +86,18 @@ class Seat:
         keeper = next(rank for rank, old in enumerate(lineup.membership.previous) if old is not None)
         address = None
         if session.roster.rank == keeper:
-            await finished(self.keep_store(lineup.cards), _STORE_SECONDS)
+            await finished(self.keep_store(lineup.cards, lineup.left_out), _STORE_SECONDS)
             address = StoreAddress(self.venue.url, self.venue.host)
-            self._post("left_out", lineup.left_out)
         opening = session.opening
         opening.arrive(address)
         opening.settled.add_done_callback(lambda _: self.venue.follow(opening.store))
         await finished(opening.settled, _OPENING_SECONDS)
 
-    def keep_store(self, living: Sequence[Card]) -> asyncio.Task[None]:
-        """List the group in its store, hosting a new one if that has gone."""
-        return self._run_errand(self._keep_store(living))
+    def keep_store(self, living: Sequence[Card], left_out: Sequence[str]) -> asyncio.Task[None]:
+        """List the group in its store, hosting a new one if that has gone, and tell the launcher."""
+        keeping = self._run_errand(self._keep_store(living))
+        keeping.add_done_callback(lambda _: self._post("left_out", left_out if self._top_level else ()))
+        return keeping
 
     async def recover(self, call: Call) -> None:
         """Install the next generation. Cancelling ends only the wait."""
@@ -110,8 +111,8 @@ class Seat:
 
     def move_to(self, lineup: Lineup, recorder: Recorder) -> None:
         assert self.session is not None
-        self._previous, self._recovery = self.session, None
-        self._run_errand(self._previous.close(None, Commit(lineup), lineup.membership.lost))
+        self._previous_lineup, self._recovery = self.session.lineup.id, None
+        self._run_errand(self.session.close(None, Commit(lineup), lineup.membership.lost))
         self.install(self.group_id, lineup, recorder)
         for link, newcomer in list(self.newcomers.items()):
             self._knocked(link, newcomer)
@@ -161,7 +162,7 @@ class Seat:
         return self._recovery
 
     def _connected(self, hello: Hello, sock: socket.socket) -> None:
-        session, previous = self.session, self._previous
+        session = self.session
         if hello.purpose in (Purpose.VISIT, Purpose.KNOCK):
             link = Link(sock, self._guest_said, self._guest_left)
             self._guests.add(link)
@@ -180,7 +181,7 @@ class Seat:
             sock.close()
         else:
             link = Link(sock, lambda *_: None, lambda _: None)
-            if previous is not None and hello.lineup == previous.lineup.id:
+            if hello.lineup == self._previous_lineup:
                 link.send(Commit(session.lineup))
             link.send(Goodbye(None))
             link.close()
@@ -235,7 +236,7 @@ class Seat:
                 await self.venue.connected(), News(kind, self.name, tuple(filter(None, workers)))
             )
 
-        if any(workers) and (self._top_level or kind == "blamed"):
+        if any(workers):
             self._run_errand(post())
 
     async def _publish(self) -> None:

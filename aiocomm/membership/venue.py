@@ -131,6 +131,7 @@ class Venue:
         """Another venue on the same connection, which can move and close on its own."""
         twin = copy.copy(self)
         twin._lease, twin._connecting = self._lease and self._lease.renew(), asyncio.Lock()
+        twin.host = None
         return twin
 
     async def open(self, seconds: float, *, host: bool | None = False, wait: bool = True) -> None:
@@ -164,13 +165,19 @@ class Venue:
                     await self.open(self.timeout, wait=False)
         return self.store
 
+    def meet(self, address: StoreAddress | None, card: Card) -> None:
+        """Note which member hosts the store that the group has formed through."""
+        self.host = None if address is None else address.host
+        if self.url is not None and self.hosting:
+            host, port = net.parse_address(self.url)
+            self.url = net.Address(card.ip if net.is_wildcard(host) else host, port).url
+
     def follow(self, address: StoreAddress | None) -> None:
-        if address is not None:
-            moved = address.url != self.url or self.host not in (None, address.host)
-            if moved and not (self.hosting and address.url == self.url):
+        """Ranks may know one store by different names, so only a new host means a new store."""
+        if address is not None and address.host not in (None, self.host):
+            if not (self.hosting and address.url == self.url):
                 self.disconnect()
-                self.given = None
-            self.url, self.host = address.url, address.host
+            self.url, self.host, self.given = address.url, address.host, None
 
     async def take_over(self, card: Card) -> None:
         """Host a new store, at the old address if that can be had. Cancelling leaves nothing open."""

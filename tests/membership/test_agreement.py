@@ -7,6 +7,7 @@ from aiocomm.membership.agreement import Commit, Dismiss, Refusal, is_quorum
 from tests.membership.simulation import Simulation
 
 SCHEDULES = int(os.environ.get("AIOCOMM_TEST_SCHEDULES", 2500))
+VOTER_WITHOUT_A_SEAT = 46934
 
 
 def chaotic(seed):
@@ -17,7 +18,7 @@ def chaotic(seed):
 
 def test_at_most_one_group_forms_its_members_agree_and_everyone_gets_an_answer():
     formed = 0
-    for seed in range(SCHEDULES):
+    for seed in [*range(SCHEDULES), VOTER_WITHOUT_A_SEAT]:
         simulation = chaotic(seed)
         assert not simulation.undecided(), seed
         for lineup in simulation.working():

@@ -91,14 +91,26 @@ def respawned(store, monkeypatch):
 
 
 async def test_a_replacement_helps_form_a_group_that_never_formed(store, respawned):
-    members = await asyncio.gather(join(store.url, rank=0, world_size=2, token="secret"), respawned())
+    members = await asyncio.gather(
+        join(store.url, rank=0, world_size=2, token="secret", join=False), respawned()
+    )
     assert (members[1].session.roster.generation, members[1].session.roster.rank) == (0, 1)
     await leave(members)
 
 
 async def test_a_replacement_is_turned_away_from_a_group_that_has_ended(store, respawned):
-    async with group(2, store.url, token="secret"):
+    async with group(2, store.url, token="secret", join=False):
         pass
     with pytest.raises(RendezvousError, match="has ended"):
         await respawned()
     assert await outside.news_so_far(store) == [News("turned_away", "default", ("new",))]
+
+
+async def test_the_launcher_hears_of_an_absentee_while_min_size_waits_for_its_replacement(store, workers):
+    workers[0].session.fail(Cause("abort", 0))
+    recovering = asyncio.gather(*(member.recover(0, min_size=3, grace=0) for member in workers[::2]))
+    while News("left_out", "default", (worker_of(workers[1]),)) not in await outside.news_so_far(store):
+        await asyncio.sleep(0.01)
+    workers.append(await join(store.url, join=True, token="secret"))
+    await recovering
+    assert workers[-1].membership.joined == (1,)

@@ -139,3 +139,13 @@ async def test_a_subgroup_recovers_by_itself():
         await assert_works(members, 0)
         assert pair[0].address == members[0].address
         await leave(pair)
+
+
+async def test_one_recovery_can_follow_another_at_once():
+    async with group(3) as members:
+        for generation in range(1, 30):
+            members[generation % 3].session.fail(Cause("abort", generation % 3))
+            first = asyncio.ensure_future(recover(members[:2]))
+            await asyncio.sleep(0)
+            await asyncio.gather(first, recover(members[2:]))
+            await assert_works(members, generation)

@@ -323,3 +323,16 @@ async def test_64_ranks_join_with_few_sockets_and_store_calls(monkeypatch):
         assert (psutil.Process().num_fds() - before) / 64 <= 2 * math.log2(64) + 2
         assert len(calls) / 64 < 10
         assert threading.active_count() <= threads
+
+
+async def test_a_group_of_one_inside_a_larger_job_keeps_to_itself(store, monkeypatch):
+    for name, value in {
+        "RANK": 1,
+        "WORLD_SIZE": 2,
+        "MASTER_ADDR": store.host,
+        "MASTER_PORT": store.port,
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    members = [await join(world_size=1), await join(rank=0, world_size=1)]
+    assert len({store.url, *(member.address for member in members)}) == 3
+    await leave(members)

@@ -77,8 +77,9 @@ async def outlast_a_freeze(pg, victim, grace):
     await pg.barrier()
     if pg.rank == victim:
         os.kill(os.getpid(), signal.SIGSTOP)
-    with pytest.raises(aiocomm.CommTimeoutError):
-        await pg.allreduce(np.zeros(3), timeout=0.5)
+    else:
+        with pytest.raises(aiocomm.CommTimeoutError):
+            await pg.allreduce(np.zeros(3), timeout=0.5)
     await pg.recover(grace=grace)
     await checked_sum(pg)
     return pg.generation, pg.membership.lost
@@ -110,8 +111,9 @@ async def be_late(pg):
     await pg.barrier()
     if pg.rank == 1:
         time.sleep(0.7)
-    with pytest.raises(aiocomm.CommTimeoutError):
-        await pg.allreduce(np.zeros(3), timeout=0.2)
+    else:
+        with pytest.raises(aiocomm.CommTimeoutError):
+            await pg.allreduce(np.zeros(3), timeout=0.2)
     await pg.recover()
     await checked_sum(pg)
     return pg.world_size

@@ -44,7 +44,9 @@ async def test_a_partition_leaves_one_working_group(cut_off, going_on):
 
 async def list_addresses(pg):
     assert await pg.allreduce(np.array(pg.rank + 1)) == 3
-    return {each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+    await pg.store.barrier("both", 2)
+    connections = psutil.Process().net_connections()
+    return pg.address, {each.laddr.ip for each in connections if each.status == "LISTEN"}
 
 
 @pytest.mark.parametrize("way", ["ipv6", "wildcard", "file", "interface"])
@@ -56,16 +58,18 @@ async def test_each_rank_listens_only_where_the_other_host_can_reach_it(way, tmp
             "file": f"file://{tmp_path}/meeting",
             "interface": f"tcp://[{network[0].ip6}]:29500",
         }[way]
+        first = "tcp://0.0.0.0:29500" if way == "wildcard" else address
         async with start_ranks(
             list_addresses,
-            0,
+            1,
             wrap=lambda rank, command: network[rank].command(command),
             env={"AIOCOMM_SOCKET_IFNAME": INTERFACE} if way == "interface" else {},
+            init_method=first,
             world_size=2,
         ) as ranks:
-            await ranks.start(0, init_method="tcp://0.0.0.0:29500" if way == "wildcard" else address)
             await ranks.start(1, init_method=address)
-            listening = await ranks.results()
+            addresses, listening = zip(*await ranks.results(), strict=True)
+    assert addresses == (address, address)
     own = [host.ip6 if way == "ipv6" else host.ip for host in network]
     store = {"wildcard": {"0.0.0.0"}, "interface": {network[0].ip6}}.get(way, set())
-    assert listening == [{own[0], *store}, {own[1]}]
+    assert listening == ({own[0], *store}, {own[1]})
