@@ -83,7 +83,7 @@ class Operation(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Task(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Where a task waits; or where the main thread is, if the loop has a thread of its own."""
+    """Where a task waits; or where the user's thread is, if the loop has a thread of its own."""
 
     name: str
     stack: tuple[Frame, ...]  # innermost first

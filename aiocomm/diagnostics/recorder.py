@@ -59,6 +59,8 @@ class Recorder:
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self.thread_id = threading.get_ident()
+        #: Where the loop has a thread of its own, the user's thread that last used the group.
+        self.caller: int | None = None
         #: Every operation, from the moment it is issued.
         self.recent: deque[Entry] = deque(maxlen=CAPACITY)
         #: Operations that outlived their call, by `id`, oldest first. `recent` may have dropped them.

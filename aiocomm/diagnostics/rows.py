@@ -100,9 +100,8 @@ class Narrator:
     def _absence(self, rank: int) -> str:
         absence, cause = self._inquiry.absences.get(rank), self._inquiry.cause
         if absence is not None:
-            return _ABSENCES[absence.kind] + (
-                f" ({printable(absence.detail, 200)})" if absence.detail else ""
-            )
+            detail = printable(absence.detail.removeprefix("was "), 200)
+            return _ABSENCES[absence.kind] + (f" ({detail})" if detail else "")
         if cause is not None and rank in cause.ranks and cause.kind in _ABSENCES:
             return _ABSENCES[cause.kind]
         return "not heard from"
@@ -161,9 +160,7 @@ def _whereabouts(snapshot: Snapshot, clock: Callable[[float], str]) -> list[str]
         return _trace(
             "its event loop is not running" + (", and its thread is" if loop.stack else ""), loop.stack
         )
-    traces = [
-        _trace("its main thread is" if task.thread else "a task waits", task.stack) for task in loop.tasks
-    ]
+    traces = [_trace("its thread is" if task.thread else "a task waits", task.stack) for task in loop.tasks]
     return traces[0] if len(traces) == 1 else [trace[0] for trace in traces]
 
 

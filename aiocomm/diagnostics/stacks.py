@@ -44,7 +44,7 @@ async def inspect_loop(recorder: Recorder, issuers: Collection[str], *, shared: 
     loop, thread = recorder.loop, recorder.thread_id
     if not loop.is_running():
         return Loop("stopped", stack=_users_stack(_frames_of(thread)))
-    tasks = _tasks(loop, issuers) or _main_thread(thread)
+    tasks = _tasks(loop, issuers) or _calling_thread(recorder)
     if shared:  # an occupied task could be any rank's
         tasks = tuple(msgspec.structs.replace(task, occupied=False) for task in tasks)
     plainly_blocked = asyncio.current_task(loop) is not None and _turn_age(loop, thread) > _LONG_TURN
@@ -141,13 +141,13 @@ def _tasks(loop: asyncio.AbstractEventLoop, issuers: Collection[str]) -> tuple[T
     return tuple(tasks)[:_MOST_TASKS]
 
 
-def _main_thread(loop_thread: int) -> tuple[Task, ...]:
-    main = threading.main_thread().ident
-    frames = [] if main == loop_thread else _frames_of(main)
+def _calling_thread(recorder: Recorder) -> tuple[Task, ...]:
+    threads = (recorder.caller, threading.main_thread().ident)
+    frames = next(filter(None, (_frames_of(each) for each in threads if each != recorder.thread_id)), [])
     if not (stack := _users_stack(frames)):
         return ()
     on_future = any(
         _package(frame) == "aiocomm" or frame.f_code is concurrent.futures.Future.result.__code__
         for frame in frames[:4]
     )
-    return (Task("main thread", stack, occupied=not on_future, thread=True),)
+    return (Task("thread", stack, occupied=not on_future, thread=True),)

@@ -39,7 +39,8 @@ def _with_detail(sentence: str, detail: str) -> str:
 def _best_detail(inquiry: Inquiry, cause: Cause, verdict: Verdict) -> str:
     """A peer sees a connection close before the launcher can say which signal it was."""
     absence = inquiry.absences.get(verdict.culprits[0])
-    return absence.detail if absence and absence.kind == cause.kind and absence.detail else cause.detail
+    detail = absence.detail if absence and absence.kind == cause.kind and absence.detail else cause.detail
+    return detail.removeprefix("was ") if cause.kind == "died" else detail
 
 
 def _chain(ranks: tuple[int, ...]) -> str:

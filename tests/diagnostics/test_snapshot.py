@@ -3,6 +3,7 @@ import math
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
@@ -151,7 +152,12 @@ def test_a_loop_that_has_ended(run):
     assert (loop.state, loop.stack[0].function) == ("stopped", "test_a_loop_that_has_ended")
 
 
-def test_a_loop_on_its_own_thread_shows_the_main_thread():
+@pytest.mark.parametrize("from_worker", [False, True])
+def test_a_loop_on_its_own_thread_shows_the_users_thread(from_worker):
+    def work(recorder):
+        recorder.caller = threading.get_ident()
+        return next_batch(recorder)
+
     async def main():
         return Recorder()
 
@@ -159,7 +165,11 @@ def test_a_loop_on_its_own_thread_shows_the_main_thread():
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
     try:
-        (task,) = next_batch(asyncio.run_coroutine_threadsafe(main(), loop).result()).loop.tasks
+        recorder = asyncio.run_coroutine_threadsafe(main(), loop).result()
+        with ThreadPoolExecutor() as pool:
+            (task,) = (
+                pool.submit(work, recorder).result() if from_worker else next_batch(recorder)
+            ).loop.tasks
     finally:
         loop.call_soon_threadsafe(loop.stop)
         thread.join()

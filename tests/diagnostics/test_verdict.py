@@ -238,7 +238,7 @@ def test_a_rank_that_went_down_after_the_first_is_a_relay():
     absences = [Absence(1, "died", "exited with status 1"), Absence(2, "died", "was killed by SIGKILL")]
     report = report_on([rank(0, call())], "died", absences=absences, ranks=(2,), detail="connection closed")
     assert report.culprits == (2,)
-    assert report.summary.endswith("rank 2 died: was killed by SIGKILL")
+    assert report.summary.endswith("rank 2 died: killed by SIGKILL")
 
 
 def test_reasons_are_quoted_as_text():
