@@ -44,8 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     gpus = _cuda.describe()
-    findings = [*_versions(), *_gpus(gpus), *_network(), *_limits(), *_variables()]
-    if not args.no_self_test:
+    loopback = _loopback()
+    findings = [*_versions(), *_gpus(gpus), *_network(), loopback, *_limits(), *_variables()]
+    if loopback.verdict == "ok" and not args.no_self_test:
         findings += _self_tests(with_gpu=bool(gpus.devices) and not gpus.problems)
     rows = [
         (each.verdict, each.subject, each.detail + (f"\nfix: {each.fix}" if each.fix else ""))
@@ -98,6 +99,16 @@ def _network() -> Iterator[Finding]:
     yield finding._replace(verdict="note", fix=fix) if all(map(net.is_loopback, addresses)) else finding
 
 
+def _loopback() -> Finding:
+    try:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            socket.create_connection(listener.getsockname(), timeout=5).close()
+    except OSError as error:
+        fix = "bring it up (ip link set lo up), and open it in the firewall"
+        return Finding("loopback", f"{error}, so no self-test can run", "FAIL", fix)
+    return Finding("loopback", "accepts connections")
+
+
 def _limits() -> Iterator[Finding]:
     yield Finding("cores", f"{len(os.sched_getaffinity(0))} usable of {os.cpu_count()}")
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -148,12 +159,10 @@ def _self_tests(*, with_gpu: bool) -> Iterator[Finding]:
         lines, errors = [], [f"no answer in {_SELF_TEST_SECONDS} s"]
     else:
         lines, errors = done.stdout.splitlines(), done.stderr.splitlines()
+        errors = [line for line in errors if line.startswith("[")] or errors
     for path in paths:
         if not all(f"[{rank}] {path}: passed" in lines for rank in range(2)):
-            fix = (
-                "check that loopback is up (ip link set lo up) and open in the firewall; "
-                f"`aiocomm run -n 2 -m {selftest.__name__}` shows the whole error"
-            )
+            fix = f"mend the error above, which `aiocomm run -n 2 -m {selftest.__name__}` shows in full"
             yield Finding("self-test", "\n".join([f"{path} failed", *errors[-3:]]), "FAIL", fix)
             return
         yield Finding("self-test", f"{path}: two ranks got the right results")

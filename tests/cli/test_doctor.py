@@ -2,7 +2,7 @@ import re
 import resource
 
 import _cuda
-from aiocomm.cli import main
+from aiocomm.cli import main, selftest
 from tests.cli.command import AIOCOMM, Launch, environment
 from tests.namespaces import hosts
 
@@ -35,6 +35,15 @@ def test_each_fault_comes_with_its_fix(tmp_path):
     assert "4 of" in job.out.splitlines()[-1]
     for fix in ("this host has lo, eth0", "set both", "raise the hard limit", "ip link set lo up"):
         assert fix in job.out
+
+
+def test_a_failed_self_test_shows_the_ranks_error(monkeypatch, capsys):
+    monkeypatch.setattr(selftest, "PATHS", ["TCP", "no such path"])
+    monkeypatch.setattr("socket.gethostname", lambda: "127.0.0.1")
+    assert main(["doctor"]) == 1
+    assert re.search(
+        r"ok +self-test +TCP.*\nFAIL +self-test +no such path(?s:.*)KeyError", capsys.readouterr().out
+    )
 
 
 def test_a_gpu_without_its_libraries_is_a_fault(monkeypatch, capsys):

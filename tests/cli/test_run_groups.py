@@ -37,14 +37,16 @@ def recovering(fault, min_size):
     """)
 
 
+SLOW_CULPRIT = in_group("""
+    if rank == 1:
+        import atexit; atexit.register(time.sleep, 0.3)
+        sys.exit(3)
+    await pg.barrier()
+""")
+
+
 def test_the_culprit_gives_the_status_although_its_victims_exit_first(launch):
-    body = in_group("""
-        if rank == 1:
-            import atexit; atexit.register(time.sleep, 0.5)
-            sys.exit(3)
-        await pg.barrier()
-    """)
-    job = launch("-n 2 --grace 60", body).finish()
+    job = launch("-n 2 --grace 60", SLOW_CULPRIT).finish()
     assert job.returncode == 3
     assert "AbortedError" in job.err
 
@@ -141,6 +143,13 @@ def test_a_failure_on_one_host_ends_the_other(launch_on_both, network, failing):
     jobs = launch_on_both(f"sys.exit(7) if rank == {failing} else forever()", *options)
     assert [job.finish().returncode for job in jobs] == [7, 7]
     assert f"on host {failing}, rank {failing} exited with status 7" in jobs[1 - failing].err
+
+
+def test_the_culprits_host_has_its_status_and_the_other_fails_too(launch_on_both):
+    victim, culprit = (job.finish() for job in launch_on_both(SLOW_CULPRIT))
+    assert culprit.returncode == 3
+    # It is 3 as well unless the culprit takes over a second longer to exit, as it may on a busy machine.
+    assert victim.returncode in (3, 1) and "AbortedError" in victim.err
 
 
 @pytest.mark.parametrize("killed", [0, 1])
