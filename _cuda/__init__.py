@@ -6,7 +6,7 @@ attributes (`_cuda.open_device`), so that the tests can put a simulation in its 
 
 from _cuda.arrays import current_device, device_of, empty, from_dlpack, to_device
 from _cuda.description import Description, describe
-from _cuda.device import PENDING, Device, open_device
+from _cuda.device import PENDING, Device, Mark, Origin, open_device
 from _cuda.kernels import MAX_SEGMENTS, MAX_SOURCES, Kernels, Strided
 from _cuda.libraries import CudaUnavailableError
 from _cuda.nccl import NCCL_DTYPES, Communicator, connect, unique_id
@@ -21,6 +21,8 @@ __all__ = [
     "Description",
     "Device",
     "Kernels",
+    "Mark",
+    "Origin",
     "Strided",
     "connect",
     "current_device",

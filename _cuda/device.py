@@ -6,8 +6,10 @@ import ctypes
 import functools
 import sys
 import threading
+import time
 import uuid
 from collections.abc import Callable
+from typing import TypeAlias
 
 from _cuda import libraries
 from _cuda.kernels import Kernels, load_kernels
@@ -15,6 +17,13 @@ from _cuda.kernels import Kernels, load_kernels
 #: What `Device.query` gives for an event that has not happened. 0 is done; the rest are errors.
 PENDING = 600
 
+#: The name of an array's library, or a stream that the array itself names.
+Origin: TypeAlias = str | int
+#: An event, the stream that it was recorded on, and the object that keeps that stream alive.
+Mark: TypeAlias = tuple[int, int, object]
+
+_SPIN_SECONDS = 0.001
+_LONGEST_SLEEP = 0.005
 _RELAXED_CAPTURE = 2
 _LAZY_PEER_ACCESS = 1
 
@@ -77,27 +86,44 @@ class Device:
         self.check(self._libcuda.cuDeviceGetUuid_v2(raw, self.index))
         return f"GPU-{uuid.UUID(bytes=raw.raw)}"
 
-    def current_stream(self, library: str) -> tuple[int, object]:
-        """This thread's stream for that library's arrays, and the object that keeps it alive."""
-        if library == "torch":
+    def current_stream(self, origin: Origin) -> tuple[int, object]:
+        """This thread's stream for arrays of that origin, and the object that keeps it alive."""
+        if origin == "torch":
             # What Triton and torch's own compiler call: the public form takes 5 µs.
             return sys.modules["torch"]._C._cuda_getCurrentRawStream(self.index), None
+        if isinstance(origin, int):
+            return origin, None
         stream = libraries.cupy_module("cupy").cuda.get_current_stream(self.index)
         return stream.ptr, stream
 
-    def is_capturing(self, stream: int) -> bool:
-        return bool(self._runtime.streamIsCapturing(stream))
+    def mark(self, origin: Origin) -> Mark | None:
+        """Record an event on that stream, unless it is capturing a graph. The GPU need not be current."""
+        if self._current_context() != self._context:
+            previous = self.enter()
+            try:
+                return self.mark(origin)
+            finally:
+                self.leave(previous)
+        stream, owner = self.current_stream(origin)
+        if stream and self._runtime.streamIsCapturing(stream):
+            return None
+        event = self.new_event()
+        self.record(event, stream)
+        return event, stream, owner
 
     def new_event(self) -> int:
         try:
             return self.spare_events.pop()
         except IndexError:
-            flags = self._runtime.eventDisableTiming | self._runtime.eventBlockingSync
-            return int(self._runtime.eventCreateWithFlags(flags))
+            return int(self._runtime.eventCreateWithFlags(self._runtime.eventDisableTiming))
 
     def synchronize(self, event: int) -> None:
-        """Sleep until the event has happened."""
-        self._runtime.eventSynchronize(event)
+        """Wait for the event. CUDA's own waits either hold a core throughout, or wake late."""
+        started = time.monotonic()
+        while (status := self.query(event)) == PENDING:
+            if (waited := time.monotonic() - started) > _SPIN_SECONDS:
+                time.sleep(min(waited / 20, _LONGEST_SLEEP))
+        self.check(status)
 
     def new_stream(self) -> int:
         return int(self._runtime.streamCreateWithFlags(self._runtime.streamNonBlocking))

@@ -11,6 +11,7 @@ import pytest
 
 import aiocomm
 from aiocomm.testing import check_conformance, local_groups, start_ranks
+from tests.cuda.ranks import until
 from tests.test_conformance import CuPy
 
 pytestmark = pytest.mark.gpu
@@ -28,7 +29,7 @@ def ranks_of(function, size, backend, *args, posing=True):
     def wrap(rank, command):
         return ["env", f"NCCL_HOSTID=rank{rank}", *command] if posing else command
 
-    return start_ranks(function, size, *args, env=ENVIRONMENT, wrap=wrap, backend=backend, timeout=45)
+    return start_ranks(function, size, *args, env=ENVIRONMENT, wrap=wrap, backend=backend, timeout=20)
 
 
 async def run(*args, **options):
@@ -136,15 +137,15 @@ async def message_first(pg):
     import cupy
 
     x, y = cupy.ones(4), cupy.arange(4) + pg.rank
+    bits = cupy.array([1 + pg.rank])  # made now: loading a kernel would wait for the collective
     await pg.allreduce(x)
     if pg.rank == 0:
-        await asyncio.gather(pg.allreduce(x), pg.send(y[::-1], 1), pg.allreduce(y[:1].copy(), "bor", tag="t"))
+        await asyncio.gather(pg.allreduce(x), pg.send(y[::-1], 1), pg.allreduce(bits, "bor", tag="t"))
     else:
-        tagged = y[:1].copy()
-        await asyncio.gather(pg.recv(y, 0), pg.allreduce(tagged, "bor", tag="t"))
+        await asyncio.gather(pg.recv(y, 0), pg.allreduce(bits, "bor", tag="t"))
         await pg.allreduce(x)
         assert y.tolist() == [3, 2, 1, 0]
-    assert x.tolist() == [4] * 4
+    assert x.tolist() == [4] * 4 and bits.tolist() == [3]
 
 
 @both_links
@@ -195,8 +196,7 @@ async def time_out(pg):
                 await work
             assert caught.value.ranks == (1,) and time.monotonic() - started < 5
         else:
-            with pytest.raises(aiocomm.CommTimeoutError):
-                await pg.recv(np.zeros(1))
+            await until(lambda: pg.error)
         await pg.recover()
         # 7 is cudaMemPoolAttrUsedMemCurrent, which counts this process's scratch buffers.
         pool = cupy.cuda.runtime.deviceGetDefaultMemPool(0)

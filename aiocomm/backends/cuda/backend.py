@@ -11,7 +11,7 @@ from collections import deque
 import _cuda
 from aiocomm.arrays import View
 from aiocomm.backends.cuda import lane as lanes
-from aiocomm.backends.cuda.job import Job, stream_of
+from aiocomm.backends.cuda.job import Job
 from aiocomm.backends.cuda.lane import Lane
 from aiocomm.backends.cuda.link import Party
 from aiocomm.backends.cuda.placement import choose_link
@@ -41,30 +41,33 @@ class CudaBackend:
 
     def prepare(self, operation: Operation) -> Job:
         device = self._device
-        index, reduces = device.index, operation.reduction is not None
+        reduces = operation.reduction is not None
         sources, targets = operation.sources, operation.targets
-        origins: list[str | int] = []
+        origins: list[_cuda.Origin] = []
+        marks: list[_cuda.Mark] = []
         for view in sources if targets is sources else (*sources, *targets):
-            if view.device != index or not view.plain or (reduces and view.dtype.name not in _REDUCIBLE):
-                _check(view, index, reduces)
+            if view.device != device.index or not view.plain or view.dtype.name not in _REDUCIBLE:
+                _check(view, device.index, reduces)
             if (origin := view.stream or view.library) not in origins:
+                if (mark := device.mark(origin)) is None:
+                    raise ValueError(
+                        "the current CUDA stream is capturing a graph, and a captured operation could not "
+                        "be watched for completion or failure: communicate outside the capture"
+                    )
                 origins.append(origin)
-        previous = device.enter()
-        try:
-            job = Job(device, origins)
-            job.follow_callers(device)
-        finally:
-            device.leave(previous)
-        if operation.prepared is not None:
-            job.take_over(operation.prepared)
+                marks.append(mark)
+        job: Job | None = operation.prepared
+        if job is None:
+            return Job(device, marks[0][0], origins, marks) if marks else self._unmarked_job()
+        job.marks += marks  # the targets came later, maybe on another stream
         return job
 
     def start(self, operation: Operation) -> None:
         if self._aborted or self._stopped:
             return
         job: Job = operation.prepared
-        if job.lane is not None:
-            job = operation.prepared = self._again(job)
+        if job.lane is not None:  # a send again: it follows its first run, and so the caller's stream
+            job = operation.prepared = self._unmarked_job()
         channel = operation.channel
         if channel == "message":
             if operation.peer == self._rank:
@@ -72,8 +75,12 @@ class CudaBackend:
                 return
             ends = (self._rank, operation.peer) if operation.kind == "send" else (operation.peer, self._rank)
             lane = self._lane(f"{ends[0]}>{ends[1]}", ends)
-        elif self._alone and len(job.ready) == 1 and _moves_nothing(operation):
-            self._await_caller(job, operation)
+        elif self._alone and len(job.marks) == 1 and _moves_nothing(operation):
+            job.launched = True  # it ends when the caller's stream reaches it
+            if self._device.query(job.event) == 0:
+                self._context.succeed(operation)
+            else:
+                self._await_caller(job, operation)
             return
         else:
             lane = self._lanes.get(channel) or self._lane(channel, range(self._context.world_size))
@@ -94,7 +101,7 @@ class CudaBackend:
         previous = device.enter()
         try:
             for origin in job.origins:
-                caller = stream_of(origin, device)
+                caller = device.current_stream(origin)
                 device.wait(caller[0], job.event)
         finally:
             device.leave(previous)
@@ -154,11 +161,6 @@ class CudaBackend:
             self._watchdog.arm()
 
     def _await_caller(self, job: Job, operation: Operation) -> None:
-        """With nothing to move, the operation ends when the caller's stream reaches it."""
-        job.launched = True
-        if self._device.query(job.event) == 0:
-            self._context.succeed(operation)
-            return
         lane = self._lane("self", (self._rank,))
         job.operation, job.lane = operation, lane
         lane.jobs.append(job)
@@ -176,15 +178,12 @@ class CudaBackend:
                 lane.submit(each, each.operation)
                 self._watch(each, lane)
 
-    def _again(self, first: Job) -> Job:
-        """A second run of a send. It follows the first on its lane, so it has nothing to wait for."""
+    def _unmarked_job(self) -> Job:
         previous = self._device.enter()
         try:
-            job = Job(self._device, first.origins)
+            return Job(self._device, self._device.new_event(), [], [])
         finally:
             self._device.leave(previous)
-        job.callers = first.callers
-        return job
 
     def _wait_for_launch(self, job: Job) -> None:
         if job.lane is None and asyncio._get_running_loop() is self._context.loop:

@@ -101,7 +101,7 @@ class Lane:
             with mover.gate:
                 if mover.halted:
                     return True
-                for event in job.ready:
+                for event, _, _ in job.marks:
                     device.wait(mover.stream, event)
                 shortcut(source, target)
                 device.record(job.event, mover.stream)

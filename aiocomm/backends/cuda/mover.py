@@ -47,7 +47,7 @@ class Mover:
 
     def begin(self, job: Job) -> None:
         self._job = job
-        for event in job.ready + (job.partner.ready if job.partner else []):
+        for event, _, _ in job.marks + (job.partner.marks if job.partner else []):
             self.device.wait(self.stream, event)
 
     def end(self) -> None:
@@ -129,7 +129,7 @@ class Mover:
 
     def fence(self, jobs: Iterable[Job]) -> None:
         """Order the jobs' callers' streams after all that has been launched."""
-        streams = {stream for job in jobs for stream, _ in job.callers}
+        streams = {stream for job in jobs for _, stream, _ in job.marks}
         previous = self.device.enter()
         # After a CUDA error these calls fail, but so does everything else on the GPU.
         with self.gate, contextlib.suppress(RuntimeError):

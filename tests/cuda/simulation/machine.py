@@ -232,12 +232,20 @@ class Device:
     def identity(self):
         return f"GPU-{self.index}"
 
-    def current_stream(self, library):
+    def current_stream(self, origin):
         stream = getattr(self.current, "stream", self.default_stream)
         return stream.ptr, stream
 
-    def is_capturing(self, stream):
-        return self.stream_at(stream).capturing
+    def mark(self, origin):
+        pointer, stream = self.current_stream(origin)
+        if stream.capturing:
+            return None
+        event, previous = self.new_event(), self.enter()
+        try:
+            self.record(event, pointer)
+        finally:
+            self.leave(previous)
+        return event, pointer, stream
 
     def new_event(self):
         with self._machine.changed:
