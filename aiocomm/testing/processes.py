@@ -23,6 +23,11 @@ T = TypeVar("T")
 #: Given a rank and its command line, the command line to run: inside a network namespace, say.
 Wrap = Callable[[int, list[str]], Sequence[str]]
 
+#: What the parent's `__main__` is called in a rank, so that its main block does not run there.
+MAIN = "__rank__"
+#: True in a rank while it imports the module of its function.
+importing = False
+
 
 class Rank:
     """One process."""
@@ -98,6 +103,23 @@ class Ranks(list[Rank]):
         return outcomes
 
 
+def _place_of(function: Callable[..., Any]) -> tuple[str, str | None, str, str]:
+    """The module's name, package and file, and the function's name in it."""
+    names = getattr(inspect.unwrap(function), "__globals__", {})
+    if (
+        not inspect.isfunction(function)
+        or "<" in function.__qualname__
+        or not os.path.isfile(names.get("__file__", ""))
+    ):
+        raise ValueError(
+            f"the ranks cannot import {function!r}: define it with `async def` at the top of a module's "
+            "file, and pass what it needs as arguments"
+        )
+    if names["__name__"] == "__main__":
+        sys.modules[MAIN] = sys.modules["__main__"]  # results name its classes that way
+    return names["__name__"], names.get("__package__"), names["__file__"], function.__qualname__
+
+
 @contextlib.asynccontextmanager
 async def start_ranks(
     function: Callable[..., Awaitable[Any]],
@@ -108,34 +130,42 @@ async def start_ranks(
     use_uvloop: bool = True,
     **options: Any,
 ) -> AsyncIterator[Ranks]:
-    """Run `await function(pg, *args)` in `n` new processes. Leaving the block kills those still running.
+    """Run `await function(pg, *args)` in `n` new processes.
 
+    Leaving the block kills those still running and their children, and so does this process's death.
     `function` must be defined at the top of a module, which each process imports. Arguments and
     results are pickled. `options` go to `init_process_group`.
     """
-    if "<" in function.__qualname__:
-        raise ValueError(
-            f"{function.__qualname__} cannot be imported by the ranks: define it at a module's top"
+    if importing:
+        raise RuntimeError(
+            "each rank imports this module, and would start more ranks: put the call under "
+            '`if __name__ == "__main__":`'
         )
+    if n < 1:
+        raise ValueError(f"a group needs at least one rank, not {n}")
+    place = (sys.path, *_place_of(function))
     token = options.pop("token", None) or secrets.token_hex(16)
     async with contextlib.AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="aiocomm-test-"))
         store = await TCPStore.serve(token=token)
         stack.push_async_callback(store.close)
         shared = {"init_method": f"tcp://127.0.0.1:{store.port}", "world_size": n, **options}
-        place = (sys.path, function.__module__, inspect.getfile(function), function.__qualname__)
 
         async def start(rank: int, own: dict[str, Any]) -> Rank:
             files = Path(tempfile.mkdtemp(dir=folder))
             job = pickle.dumps((args, {**shared, "rank": rank, **own}, use_uvloop))
             (files / "job").write_bytes(pickle.dumps((place, job)))
-            command = [sys.executable, "-u", "-m", "aiocomm.testing.worker", str(files)]
+            lifeline, held = os.pipe()
+            stack.callback(os.close, lifeline)  # open here too, so that it works once the rank has exited
+            stack.callback(os.close, held)
+            command = [sys.executable, "-u", "-m", "aiocomm.testing.worker", str(files), str(lifeline)]
             with (files / "output").open("wb") as output:
                 process = await asyncio.create_subprocess_exec(
                     *(wrap(rank, command) if wrap else command),
                     stdin=asyncio.subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
+                    pass_fds=[lifeline],
                     env={"OMP_NUM_THREADS": "1", **os.environ, "AIOCOMM_TOKEN": token, **(env or {})},
                 )
             started = Rank(rank, process, files)
