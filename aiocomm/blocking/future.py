@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar, cast
 
 from aiocomm import work
 from aiocomm.blocking import threads
-from aiocomm.blocking.loop import LoopThread, off_loop
+from aiocomm.blocking.loop import LoopThread, closed_gate, off_loop
 from aiocomm.diagnostics.recorder import Tag
 from aiocomm.work import WorkResult
 
@@ -43,8 +43,7 @@ class Future(concurrent.futures.Future[T]):
         _Base.__init__(self)
         self._condition = _Guard()  # type: ignore[assignment]
         self._thread = thread
-        self._gate = threading.Lock()
-        self._gate.acquire()
+        self._gate = closed_gate()
 
     def result(self, timeout: float | None = None) -> T:
         """Wait for the result. Ctrl-C or `timeout` ends only the wait."""
@@ -133,8 +132,7 @@ class Task(Future[T]):
     def __init__(self, thread: LoopThread, function: Callable[..., Awaitable[T]], *args: object) -> None:
         """Returns once `function` has begun, so that this thread's next call cannot overtake it."""
         super().__init__(thread)
-        begun = threading.Lock()
-        begun.acquire()
+        begun = closed_gate()
 
         async def run() -> T:
             begun.release()

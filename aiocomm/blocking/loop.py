@@ -29,6 +29,13 @@ class _Route(threading.local):
 _route = _Route()
 
 
+def closed_gate() -> threading.Lock:
+    """For the loop to open. Ctrl-C in a wait on an event or condition can leave the loop locked out of it."""
+    gate = threading.Lock()
+    gate.acquire()
+    return gate
+
+
 class LoopThread:
     """It sleeps when idle, and lasts as long as the process."""
 
@@ -59,7 +66,10 @@ class LoopThread:
         if asyncio._get_running_loop() is self.loop:  # from a finalizer
             return function(*args)
         outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+        ended = closed_gate()
+        outcome.add_done_callback(lambda _: ended.release())
         self.post(threads.capture, outcome, function, *args)
+        ended.acquire()
         return outcome.result()
 
     def _let_groups_leave(self) -> None:

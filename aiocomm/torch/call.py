@@ -13,8 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-
-Tensor = torch.Tensor
+from torch import Tensor
 
 _Kind = dist.ReduceOp.RedOpType
 _REDUCTIONS = {

@@ -6,11 +6,8 @@ import torch.distributed as dist
 
 from aiocomm import errors
 
-_DistBackendError: type[Exception] = dist.DistBackendError
-_DistStoreError: type[Exception] = dist.DistStoreError
 
-
-class CommError(errors.CommError, _DistBackendError):  # type: ignore[misc, valid-type]
+class CommError(errors.CommError, dist.DistBackendError):  # type: ignore[misc]
     pass
 
 
@@ -30,7 +27,7 @@ class AbortedError(errors.AbortedError, CommError):
     pass
 
 
-class RendezvousError(errors.RendezvousError, _DistStoreError):  # type: ignore[misc, valid-type]
+class RendezvousError(errors.RendezvousError, dist.DistStoreError):  # type: ignore[misc]
     pass
 
 
@@ -42,7 +39,7 @@ def for_torch(error: BaseException) -> BaseException:
     """The twin of one of our errors. Any other is returned as it is."""
     for kind in _TWINS:
         if isinstance(error, kind.__bases__[0]):
-            twin = kind(*error.args)
-            vars(twin).update(vars(error))
+            twin: BaseException = kind(*error.args)
+            twin.__dict__.update(vars(error))
             return twin
     return error

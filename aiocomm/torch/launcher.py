@@ -92,9 +92,11 @@ def _meet(torchs_own: Callable[..., Meeting], url: str, **options: Any) -> Meeti
     if place and place.launcher == "aiocomm" and host and port and parts.port in (None, int(port)):
         # A script may have set MASTER_PORT itself, and then expects rank 0 to host a store there.
         with contextlib.suppress(NoStoreError):
-            query = dict(parse_qsl(parts.query))
-            rank, size = query.get("rank", place.rank), query.get("world_size", place.world_size)
-            return iter([(_connect(bare_host(host), int(port)), int(rank), int(size))])
+            query: dict[str, Any] = {"rank": place.rank, "world_size": place.world_size}
+            query.update(parse_qsl(parts.query))
+            return iter(
+                [(_connect(bare_host(host), int(port)), int(query["rank"]), int(query["world_size"]))]
+            )
     return torchs_own(url, **options)
 
 

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from aiocomm import blocking
 from aiocomm.errors import Error
 from aiocomm.group.settings import seconds
-from aiocomm.torch.call import Call, Tensor, only, plain
+from aiocomm.torch.call import Call, only, plain
 from aiocomm.torch.errors import for_torch
 from aiocomm.torch.work import Work
 
@@ -246,7 +246,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _rows_each(self, tensor: Tensor) -> int:
         if not tensor.dim() or len(tensor) % self._size:
             raise ValueError(
-                f"the first axis of {list(tensor.shape)} does not divide among {self._size} ranks: give split sizes"
+                f"the first axis of {list(tensor.shape)} does not divide among {self._size} ranks: "
+                "give split sizes"
             )
         return len(tensor) // self._size
 

@@ -139,7 +139,7 @@ class Work(dist.Work):  # type: ignore[misc]
             function()
 
     def _take_steps(self) -> None:
-        """On whichever thread gets here first. Waits for the parts, and does not count as seeing a failure."""
+        """On whichever thread gets here first. It waits for the parts, but leaves a failure unseen."""
         if not self._steps:
             return
         concurrent.futures.wait(self._parts)

@@ -1,0 +1,87 @@
+"""Each test starts a program of many checks, because importing torch takes seconds."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.offline import offline
+
+HERE = Path(__file__).parent
+AIOCOMM_RUN = ["-m", "aiocomm", "run", "-n"]
+TORCHRUN = [
+    "-m",
+    "torch.distributed.run",
+    "--master-addr=127.0.0.1",
+    "--master-port=29500",
+    "--nproc-per-node",
+]
+
+SCENARIOS = [
+    "plain_environment",
+    "one_store_for_several_jobs",
+    "subgroup_of_gloo",
+    "absent_rank",
+    "death_in_a_collective",
+    "death_in_ddp",
+    "late_rank",
+    "mismatch",
+    "failure_that_nobody_waited_for",
+    "exit_mode",
+]
+SAMPLE_OF_TORCHS_SUITE = [
+    "test_DistributedDataParallelCPU",
+    "test_DistributedDataParallelCPU_grad_is_view",
+    "test_all_gather_complex",
+    "test_all_gather_object_subgroup",
+    "test_isend",
+    "test_reduce_product",
+    "test_send_recv_any_source",
+]
+
+
+def python(*arguments, confine=offline, check=True):
+    done = subprocess.run(
+        confine([sys.executable, *map(str, arguments)]),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        cwd=HERE.parent.parent,
+        env={**os.environ, "OMP_NUM_THREADS": "1"},
+    )
+    assert not (check and done.returncode), done.stdout
+    return done.stdout
+
+
+def test_values_are_gloos_under_aiocomm_run():
+    assert python(*AIOCOMM_RUN, 3, HERE / "values.py").count("all values agree") == 3
+
+
+def test_ddp_and_fsdp2_match_one_process_under_torchrun():
+    assert python(*TORCHRUN, 4, HERE / "training.py", "cpu").count("all models agree") == 4
+
+
+def test_starting_and_failing():
+    assert python(HERE / "scenarios.py", *SCENARIOS).count("passed ") == len(SCENARIOS)
+
+
+def test_a_sample_of_torchs_suite():
+    names = [f"Suite.{name}" for name in SAMPLE_OF_TORCHS_SUITE]
+    output = python("-m", "tests.torch_backend.suite", *names, confine=list)
+    assert f"Ran {len(names)} tests" in output and "skipped" not in output
+
+
+# `aiocomm run` keeps to loopback by itself, and these start no Gloo.
+@pytest.mark.gpu
+@pytest.mark.parametrize("flags", [[], ["--wait-on-stream"]], ids=["host waits", "stream waits"])
+def test_ddp_and_fsdp2_match_one_process_on_the_gpu(flags):
+    output = python(*AIOCOMM_RUN, 2, HERE / "training.py", "cuda", *flags, confine=list)
+    assert output.count("all models agree") == 2
+
+
+@pytest.mark.gpu
+def test_streams_and_failure_on_the_gpu():
+    output = python(*AIOCOMM_RUN, 2, "--on-failure=continue", HERE / "on_gpu.py", confine=list, check=False)
+    assert "all tensors agree" in output, output
