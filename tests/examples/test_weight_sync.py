@@ -1,0 +1,111 @@
+"""The real trainer, model and servers. A mixture of two versions would give the loss of neither."""
+
+import asyncio
+import contextlib
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import until
+
+aiohttp = pytest.importorskip("aiohttp")
+hub = pytest.importorskip("huggingface_hub")
+
+EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "weight_sync"
+TEXT = "Collectives are just futures."
+FILES = ["model.safetensors", "config.json", "tokenizer*.json", "vocab.json", "merges.txt"]
+
+
+class Program:
+    @classmethod
+    async def start(cls, stack, script, *args):
+        self = cls()
+        self.process = await asyncio.create_subprocess_exec(
+            *map(str, [sys.executable, EXAMPLE / script, *args]),
+            stdout=asyncio.subprocess.PIPE,
+            env={**os.environ, "OMP_NUM_THREADS": "1"},
+        )
+        stack.push_async_callback(self.kill)
+        return self
+
+    async def line(self, pattern):
+        line = (await self.process.stdout.readline()).decode()
+        match = re.search(pattern, line)
+        assert match, f"unexpected output: {line!r}"
+        return match.groups()
+
+    async def kill(self):
+        if self.process.returncode is None:
+            self.process.kill()
+        await self.process.communicate()
+
+
+@pytest.mark.timeout(300)
+async def test_servers_answer_with_whole_versions_while_one_is_killed_and_restarted(unused_tcp_port):
+    model = hub.snapshot_download("distilbert/distilgpt2", allow_patterns=FILES)
+    address = f"tcp://127.0.0.1:{unused_tcp_port}"
+    losses, answers = [], []
+
+    async def ask(url):
+        while True:
+            async with http.get(f"{url}/score", params={"text": TEXT}) as response:
+                if response.status != 503:
+                    response.raise_for_status()
+                    answers.append({"url": url, **await response.json()})
+            await asyncio.sleep(0.05)
+
+    def versions(url):
+        return [answer["version"] for answer in answers if answer["url"] == url]
+
+    async def step():
+        loss, reached = await trainer.line(rf"version {len(losses)} has loss (\S+), .* to (.*)")
+        losses.append(float(loss))
+        return reached
+
+    async def start_server():
+        return await Program.start(stack, "server.py", "--model", model, "--trainer", address)
+
+    async with contextlib.AsyncExitStack() as stack:
+        http = await stack.enter_async_context(aiohttp.ClientSession())
+        servers = [await start_server(), await start_server()]
+        options = ["--model", model, "--address", address, "--text", TEXT, "--steps", 1000]
+        trainer = await Program.start(stack, "trainer.py", *options, "--learning-rate", 5e-5)
+        (steady,), (doomed,) = [await server.line(r"serving at (\S+)") for server in servers]
+        await trainer.line("waiting for servers")
+        clients = await stack.enter_async_context(asyncio.TaskGroup())
+        asking = [clients.create_task(ask(url)) for url in (steady, doomed)]
+        while len(set(versions(doomed))) < 2:
+            assert await step() == str(sorted([steady, doomed]))
+
+        asking.pop().cancel()
+        await servers[1].kill()
+        starting = clients.create_task((await start_server()).line(r"serving at (\S+)"))
+        while not starting.done():
+            assert steady in await step()
+        (restarted,) = starting.result()
+        asking.append(clients.create_task(ask(restarted)))
+        while not versions(restarted):
+            assert steady in await step()
+
+        # The servers need no trainer to go on, and keep the last whole version.
+        newest = max(versions(steady) + versions(restarted))
+        while len(losses) <= newest:
+            await step()
+        checked = [answer for answer in answers if answer["version"] <= newest]
+        await trainer.kill()
+        count = len(versions(steady))
+        await until(lambda: len(versions(steady)) > count + 1)
+        async with http.get(f"{restarted}/generate", params={"text": "Collectives are"}) as response:
+            assert re.fullmatch(r"Collectives are.+", (await response.json())["text"], re.DOTALL)
+        for task in asking:
+            task.cancel()
+
+    assert losses[0] - losses[1] > 0.01  # so the comparison below can tell versions apart
+    for answer in checked:
+        assert answer["loss"] == pytest.approx(losses[answer["version"]], abs=1e-4)
+    assert versions(steady) == sorted(versions(steady))
+    assert min(versions(restarted)) > max(versions(doomed))
+    assert max(versions(steady)) > max(versions(doomed))

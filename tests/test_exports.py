@@ -1,0 +1,41 @@
+import importlib
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+PUBLIC = {
+    "aiocomm": """
+        init_process_group ProcessGroup Membership Work WorkResult ReduceOp Report Publisher Subscriber
+        Error CommError CommTimeoutError PeerLostError MismatchError AbortedError RendezvousError
+        Store TCPStore MemoryStore FileStore PrefixStore EtcdStore
+        StoreConnectionError NoStoreError QueueEmptyError
+    """,
+    "aiocomm.backends": """
+        PROTOCOL_VERSION Backend BackendContext Operation Primitive Channel Pipe PipeBackend
+        View DType Stream stream_of Kernel kernel_for ReduceOp
+    """,
+    "aiocomm.testing": """
+        local_groups kill freeze run_ranks start_ranks Rank Ranks check_conformance CHECKS ArrayKind
+    """,
+}
+HEAVY = {"torch", "cupy", "jax", "ml_dtypes", "aetcd", "argparse", "tabulate", "pytest", "aiocomm.cli"}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_public_names(name):
+    module = importlib.import_module(name)
+    assert sorted(module.__all__) == sorted(PUBLIC[name].split())
+    for exported in module.__all__:
+        value = getattr(module, exported)
+        if inspect.isclass(value) or inspect.isfunction(value):
+            assert value.__doc__, f"{name}.{exported} has no docstring"
+
+
+@pytest.mark.parametrize("name", [*PUBLIC, "aiocomm.blocking"])
+def test_importing_loads_nothing_heavy_and_starts_no_thread(name):
+    program = f"import sys, threading, {name}; print(threading.active_count(), *sys.modules)"
+    threads, *loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert HEAVY & set(loaded) == set()
+    assert threads == "1"
