@@ -133,9 +133,9 @@ class Agreement:
             if self.leader in ready.blamed and self.leader != self.rank:
                 self._move_on(1, now)
 
-    def blame(self, ranks: Iterable[int]) -> None:
-        if self._ready is not None:
-            self._ready = msgspec.structs.replace(self._ready, blamed=frozenset(ranks))
+    def blame(self, ranks: frozenset[int]) -> None:
+        if self._ready is not None and ranks != self._ready.blamed:
+            self._ready = msgspec.structs.replace(self._ready, blamed=ranks)
             self._owes_status = True
 
     def set_newcomers(self, newcomers: Iterable[Newcomer]) -> None:

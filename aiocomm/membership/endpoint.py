@@ -13,13 +13,14 @@ import os
 import secrets
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from aiocomm import net
 from aiocomm.errors import RendezvousError
 from aiocomm.membership import environment
+from aiocomm.membership.link import Conversation
 from aiocomm.membership.roster import Card
 from aiocomm.membership.tasks import log
 from aiocomm.runtime import forking
@@ -77,11 +78,20 @@ def _unix_address(card: Card) -> str:
 
 
 class Endpoint:
-    """Hands each connection that proves the secret to `on_connection`, which then owns it."""
+    """Hands each connection that proves the secret to `on_connection`, which then owns it.
 
-    def __init__(self, ip: str, secret: bytes, on_connection: Callable[[Hello, socket.socket], None]) -> None:
+    `on_starved` is told when a caller has to wait because the process has no descriptor left.
+    """
+
+    def __init__(
+        self,
+        ip: str,
+        secret: bytes,
+        on_connection: Callable[[Hello, socket.socket], None],
+        on_starved: Callable[[RendezvousError], None],
+    ) -> None:
         self.secret = secret
-        self._on_connection = on_connection
+        self._on_connection, self._on_starved = on_connection, on_starved
         self._loop = asyncio.get_running_loop()
         self._unproven: dict[socket.socket, tuple[float, asyncio.TimerHandle]] = {}
         host = this_host()
@@ -139,6 +149,8 @@ class Endpoint:
                 except (OSError, RendezvousError) as failure:
                     log.debug("cannot accept a link: %s", failure)
                     self._pause(listener)
+                    if isinstance(failure, RendezvousError) and not self._unproven:
+                        self._on_starved(failure)
             return
         sock.setblocking(False)
         challenger = net.Challenger(self.secret, self.card.id.encode())
@@ -208,6 +220,14 @@ async def dial(card: Card, secret: bytes, hello: Hello, *, local: bool) -> socke
                 raise ConnectionResetError(f"{net.Address(card.ip, card.port)} keeps hanging up") from error
             await asyncio.sleep(delay)
             delay = 2 * delay or 0.001
+
+
+@contextlib.asynccontextmanager
+async def visit(card: Card, secret: bytes) -> AsyncIterator[Conversation]:
+    """A conversation with a member, which begins with its `Presence` and ends when it leaves."""
+    sock = await dial(card, secret, Hello(Purpose.VISIT), local=card.host == this_host())
+    with Conversation(sock) as conversation:
+        yield conversation
 
 
 async def connect(card: Card, local: bool, *, bulk: bool = False) -> socket.socket:

@@ -170,8 +170,12 @@ class Inquiry:
             await finished(self.report, 0.002)
         if not self.report.done():
             snapshots = {self._mesh.rank: own.result()} if own.done() and not own.exception() else {}
-            # The gatherer's report may yet reach the others, so this one is not passed on.
-            self.report.set_result(self._judge(cause, snapshots, self._absences(cause, snapshots)))
+            report = self._judge(cause, {}, [])
+            try:
+                report = self._judge(cause, snapshots, self._absences(cause, snapshots))
+            finally:
+                # The gatherer's report may yet reach the others, so this one is not passed on.
+                self.report.set_result(report)
 
     def _absences(
         self, cause: Cause | None, snapshots: dict[int, Snapshot], *, blame_silence: bool = False

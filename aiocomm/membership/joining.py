@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import math
 import operator
+import socket
 import time
 
 from aiocomm import net
@@ -23,6 +25,7 @@ from aiocomm.store import Store
 LONGEST_NAME = 256
 #: A round's entries must fit in one value of the store.
 LARGEST_GROUP = 32768
+_DESCRIPTORS_TO_START = 12
 
 _entered: set[tuple[str | None, str]] = set()
 
@@ -42,6 +45,7 @@ async def join(
     url = None if init_method is None else normal_url(init_method)
     rank, world_size = _whole("rank", rank, 0), _whole("world_size", world_size, 1)
     _check(url, store, name)
+    _make_room()
     deadline = time.monotonic() + timeout
     found = None
     if url in (None, "env://") and store is None and not _stays_alone(world_size):
@@ -90,6 +94,13 @@ async def join(
     if told:
         _entered.add((url, folder))
     return member
+
+
+def _make_room() -> None:
+    """libuv aborts the process, instead of raising, if it cannot open the descriptors for a loop."""
+    with contextlib.ExitStack() as trial:
+        for _ in range(_DESCRIPTORS_TO_START):
+            trial.enter_context(net.new_socket(socket.AF_UNIX))
 
 
 def _check_position(rank: int | None, world_size: int | None) -> None:

@@ -14,18 +14,17 @@ import msgspec
 from aiocomm.diagnostics import Recorder, name_ranks
 from aiocomm.errors import CommTimeoutError
 from aiocomm.membership import directory, endpoint
+from aiocomm.membership.group_store import GroupStore
 from aiocomm.membership.recovery import Call, RecoveryTimeoutError
 from aiocomm.membership.roster import Card, Lineup, Membership
-from aiocomm.membership.seat import Seat, visit
+from aiocomm.membership.seat import Seat
 from aiocomm.membership.session import Session
 from aiocomm.membership.tasks import detached, finished, within
-from aiocomm.membership.venue import GroupStore, Venue
 from aiocomm.runtime import forking, monitor
 from aiocomm.store import Store
 
 _LEAVING_SECONDS = 1.5
 _ROLL_CALL_SECONDS = 0.25
-_TOGETHER_SECONDS = 0.02
 
 
 class Member:
@@ -121,16 +120,10 @@ class Member:
         assert seat.session is not None
         await seat.close(collectives_done)
         session = seat.session
-        if seat.venue.hosting and session.cause is None and timeout > 0:
-            cards = enumerate(session.lineup.cards)
-            here = endpoint.this_process()
-            if staying := [
-                card for rank, card in cards if rank not in session.fates and card.process != here
-            ]:
-                vigil = _keep_vigil(seat.venue.share(), staying, seat.endpoint.secret, timeout)
-                # Ranks mostly leave together, and then no thread is needed.
-                if not await finished(keeping := detached.start(vigil), _TOGETHER_SECONDS):
-                    _hold_process(keeping)
+        if session.cause is None:
+            here, cards = endpoint.this_process(), enumerate(session.lineup.cards)
+            staying = [card for rank, card in cards if rank not in session.fates and card.process != here]
+            await seat.venue.serve_on(staying, seat.endpoint.secret, timeout)
         seat.venue.close()
         # A hosted store frees its port in the next turn of the loop.
         await asyncio.sleep(0)
@@ -194,25 +187,3 @@ async def settle_in(find_seat: Callable[[], Coroutine[Any, Any, Seat]]) -> Membe
     except asyncio.CancelledError:
         await asyncio.shield(asyncio.wrap_future(monitor.submit(undo())))
         raise
-
-
-async def _keep_vigil(venue: Venue, cards: Sequence[Card], secret: bytes, timeout: float) -> None:
-    """Keep the store until each of `cards` has left or died. One at a time takes one socket."""
-    try:
-        with contextlib.suppress(TimeoutError):
-            async with within(timeout):
-                for card in cards:
-                    with contextlib.suppress(OSError):
-                        async with visit(card, secret) as member:
-                            while await member.receive():
-                                pass
-    finally:
-        venue.close()
-
-
-def _hold_process(task: asyncio.Task[None]) -> None:
-    """The monitor is a daemon thread, so it takes another to keep the interpreter from exiting."""
-    done = threading.Event()
-    task.add_done_callback(lambda _: done.set())
-    with contextlib.suppress(RuntimeError):  # The interpreter is exiting already.
-        threading.Thread(target=done.wait, name="aiocomm-store-host", daemon=False).start()

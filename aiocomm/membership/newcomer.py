@@ -13,8 +13,9 @@ from aiocomm.membership.directory import Listing, News
 from aiocomm.membership.endpoint import GoneError, Hello, Purpose
 from aiocomm.membership.link import Conversation
 from aiocomm.membership.messages import Knock, Welcome
-from aiocomm.membership.rendezvous import Request, loopback_only, wrong_token
+from aiocomm.membership.rendezvous import Request
 from aiocomm.membership.roster import Card, Lineup, Newcomer
+from aiocomm.membership.rounds import loopback_only, wrong_token
 from aiocomm.membership.seat import Seat
 from aiocomm.membership.tasks import Tasks, finished, within
 from aiocomm.membership.venue import Venue

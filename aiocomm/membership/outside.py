@@ -12,11 +12,10 @@ from aiocomm.diagnostics import Absence, Cause, Snapshot
 from aiocomm.errors import Error
 from aiocomm.membership import directory
 from aiocomm.membership.directory import Listing, News, news, news_so_far
-from aiocomm.membership.endpoint import GoneError
+from aiocomm.membership.endpoint import GoneError, visit
 from aiocomm.membership.messages import Inspect, Inspection, Obituary
-from aiocomm.membership.rendezvous import wrong_token
 from aiocomm.membership.roster import Card
-from aiocomm.membership.seat import visit
+from aiocomm.membership.rounds import wrong_token
 from aiocomm.membership.tasks import within
 from aiocomm.membership.venue import Venue, normal_url
 from aiocomm.store import Store

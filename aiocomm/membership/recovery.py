@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from aiocomm.diagnostics import Recorder, Report, name_ranks
+from aiocomm.diagnostics import Recorder, name_ranks
 from aiocomm.errors import CommTimeoutError, RendezvousError
 from aiocomm.membership.agreement import (
     BLAMED_GRACE,
@@ -60,18 +60,17 @@ class Recovery:
         self._timer: asyncio.Handle | None = None
         self._called = 0.0
         self._calling_for: frozenset[int] | None = None
+        self._unreachable: set[int] = set()
         self._over = False
 
     def enter(self, call: Call) -> asyncio.Future[None]:
         """The future is done once the next generation is installed and open."""
         timeout, self._called = self._seat.venue.timeout, self._loop.time()
         patience = (timeout, min(timeout, BLAMED_GRACE)) if call.grace is None else (call.grace, call.grace)
-        report = self._session.inquiry.report
-        blamed = _blamed(report.result()) if report.done() else frozenset()
         self._call, self._waiter = call, self._loop.create_future()
-        self._agreement.become_ready(Ready(call.progress, call.min_size, *patience, blamed), self._called)
-        if not report.done():
-            report.add_done_callback(lambda _: self._agreement.blame(_blamed(report.result())))
+        self._agreement.become_ready(
+            Ready(call.progress, call.min_size, *patience, self._blamed()), self._called
+        )
         waiter = self._waiter
         self._advance()
         return waiter
@@ -103,6 +102,8 @@ class Recovery:
         if isinstance(error, GoneError):
             self._agreement.mark_gone([peer])
             self._advance_soon()
+        elif isinstance(error, OSError):
+            self._unreachable.add(peer)
 
     def _draft(self, progress: Mapping[int, float], newcomers: Sequence[Newcomer]) -> Lineup:
         seated, membership = reseat(self._lineup.cards, progress, newcomers)
@@ -115,6 +116,14 @@ class Recovery:
         closed = {rank for rank, fate in self._session.fates.items() if fate.kind == "left"}
         workers = {card.worker for rank, card in enumerate(self._lineup.cards) if rank not in closed}
         return tuple(sorted(workers - {card.worker for card in seated} - {""}))
+
+    def _blamed(self) -> frozenset[int]:
+        """The ranks that have been waited for already."""
+        blamed = {rank for rank, fate in self._session.fates.items() if fate.kind == "unreachable"}
+        report = self._session.report
+        if report and report.cause and report.cause.kind in ("timeout", "cancelled", "unreachable"):
+            blamed.update(report.culprits)
+        return frozenset(blamed | self._unreachable)
 
     def _advance_soon(self) -> None:
         """Take in everything that has arrived in this turn of the loop before acting on any of it."""
@@ -130,6 +139,7 @@ class Recovery:
             return
         agreement, now = self._agreement, self._loop.time()
         agreement.mark_gone(fate.rank for fate in self._session.fates.values() if fate.proved)
+        agreement.blame(self._blamed())
         for peer, vote in agreement.advance(now):
             if peer >= 0:
                 self.mesh.send(peer, vote, replace=True)
@@ -187,9 +197,3 @@ class Recovery:
         self._over = True
         self._schedule(None)
         self.mesh.close()
-
-
-def _blamed(report: Report) -> frozenset[int]:
-    """The ranks that have had their time already."""
-    waited = report.cause is not None and report.cause.kind in ("timeout", "cancelled", "unreachable")
-    return frozenset(report.culprits if waited else ())

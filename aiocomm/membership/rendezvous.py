@@ -22,8 +22,10 @@ from aiocomm import net
 from aiocomm.diagnostics import Recorder, name_ranks, printable
 from aiocomm.errors import CommTimeoutError, Error, PeerLostError, RendezvousError
 from aiocomm.membership import directory, endpoint, messages
+from aiocomm.membership.endpoint import visit
 from aiocomm.membership.roster import Card, Lineup, deal
-from aiocomm.membership.seat import Seat, visit
+from aiocomm.membership.rounds import Entry, Outcome, duplicate, find_conflict, loopback_only, wrong_token
+from aiocomm.membership.seat import Seat
 from aiocomm.membership.tasks import log, within
 from aiocomm.membership.venue import Venue
 from aiocomm.store import Store, StoreConnectionError
@@ -51,68 +53,6 @@ class Request:
     @property
     def remaining(self) -> float:
         return max(self.deadline - time.monotonic(), 0)
-
-
-class Entry(msgspec.Struct, frozen=True):
-    version: int
-    seal: bytes
-    rank: int | None
-    world_size: int
-    card: Card
-
-
-class Outcome(msgspec.Struct, frozen=True):
-    """The round is full, or is refused for `conflict`, or else was given up."""
-
-    full: bool = False
-    conflict: str = ""
-    #: Who had not come, if a rank gave the round up because its time ran out.
-    absent: tuple[int, ...] | None = None
-
-
-def find_conflict(entries: Sequence[Entry], name: str) -> tuple[str, Entry, Entry] | None:
-    """The first disagreement among the entries that would make up the group."""
-    first, holders = entries[0], dict[int, Entry]()
-    for entry in entries[: first.world_size]:
-        if entry.version != first.version:
-            problem = (
-                f"speak protocol versions {first.version} and {entry.version}: {directory.ANOTHER_VERSION}"
-            )
-            return f"the ranks of group {name!r} {problem}", first, entry
-        if entry.world_size != first.world_size:
-            return _disputed_size(name, first, entry), first, entry
-        if entry.rank is not None and (holder := holders.setdefault(entry.rank, entry)) is not entry:
-            return _duplicate(name, holder, entry.card), holder, entry
-    return None
-
-
-def _whose(card: Card) -> str:
-    return printable(f"pid {card.process.partition('/')[0]} at {card.ip}")
-
-
-def _disputed_size(name: str, first: Entry, second: Entry) -> str:
-    return (
-        f"the world size of group {name!r} is disputed: {_whose(first.card)} says {first.world_size}, and "
-        f"{_whose(second.card)} says {second.world_size}. Give every rank the same world_size"
-    )
-
-
-def _duplicate(name: str, holder: Entry, card: Card) -> str:
-    return (
-        f"duplicate rank: {_whose(holder.card)} and {_whose(card)} both claim rank {holder.rank} of group "
-        f"{name!r}. Give each process its own rank, and each group that is open at once its own name="
-    )
-
-
-def wrong_token(name: str) -> RendezvousError:
-    return RendezvousError(f"wrong token for group {name!r}: give every process the same AIOCOMM_TOKEN")
-
-
-def loopback_only(name: str) -> RendezvousError:
-    return RendezvousError(
-        f"the ranks of group {name!r} are on several hosts, and some listen on loopback only: "
-        "set AIOCOMM_SOCKET_IFNAME on each host to an interface that the others can reach"
-    )
 
 
 class Rendezvous:
@@ -290,7 +230,7 @@ class Rendezvous:
                             await holder.receive()
                         presence = None
                 if presence is not None:
-                    raise RendezvousError(_duplicate(seat.name, entry, seat.card))
+                    raise RendezvousError(duplicate(seat.name, entry, seat.card))
 
     async def _vacate(self) -> None:
         seat, self.seat, self._round = self.seat, None, None

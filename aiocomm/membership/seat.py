@@ -5,16 +5,16 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import Coroutine, Sequence
 from typing import Any, Literal
 
 from aiocomm.diagnostics import Cause, Recorder, Report
 from aiocomm.errors import Error, RendezvousError
-from aiocomm.membership import directory, endpoint, messages
+from aiocomm.membership import directory, messages
 from aiocomm.membership.agreement import Commit
 from aiocomm.membership.directory import Listing, News
 from aiocomm.membership.endpoint import Endpoint, Hello, Purpose
-from aiocomm.membership.link import Conversation, Link
+from aiocomm.membership.link import Link
 from aiocomm.membership.messages import Fate, Goodbye, Message, Presence, StoreAddress, Welcome
 from aiocomm.membership.recovery import Call, Recovery
 from aiocomm.membership.roster import Card, Lineup, Newcomer
@@ -27,20 +27,12 @@ from aiocomm.store import StoreConnectionError
 _STORE_SECONDS, _OPENING_SECONDS = 1.0, 3.0
 
 
-@contextlib.asynccontextmanager
-async def visit(card: Card, secret: bytes) -> AsyncIterator[Conversation]:
-    """A conversation with a member, which begins with its `Presence` and ends when it leaves."""
-    sock = await endpoint.dial(card, secret, Hello(Purpose.VISIT), local=card.host == endpoint.this_host())
-    with Conversation(sock) as conversation:
-        yield conversation
-
-
 class Seat:
     def __init__(
         self, name: str, folder: str, venue: Venue, salt: bytes, ip: str, *, top_level: bool
     ) -> None:
         self.name, self.folder, self.venue, self.salt = name, folder, venue, salt
-        self.endpoint = Endpoint(ip, directory.secret_of(venue.token, salt), self._connected)
+        self.endpoint = Endpoint(ip, directory.secret_of(venue.token, salt), self._connected, self._starved)
         self.card = self.endpoint.card
         self.group_id = ""
         self.session: Session | None = None
@@ -185,6 +177,10 @@ class Seat:
                 link.send(Commit(session.lineup))
             link.send(Goodbye(None))
             link.close()
+
+    def _starved(self, error: RendezvousError) -> None:
+        if self.session is not None:
+            self.session.starve(error)
 
     def _guest_said(self, link: Link, message: Message) -> None:
         session = self.session

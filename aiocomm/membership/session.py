@@ -36,6 +36,7 @@ T = TypeVar("T")
 _EXPLANATION_SECONDS = 2.0
 #: How long `fail` waits for an abort's notice to leave, in case the process ends on the next line.
 _NOTICE_SECONDS = 0.002
+_LONGEST_DETAIL = 4000
 
 _open: set[Session] = set()
 os.register_at_fork(after_in_child=_open.clear)
@@ -105,6 +106,7 @@ class Session:
 
     def fail(self, cause: Cause) -> None:
         """Break the group on every rank. After the first cause, only a lower `doomed_from` counts."""
+        cause = msgspec.structs.replace(cause, detail=diagnostics.printable(cause.detail, _LONGEST_DETAIL))
         self._adopt(cause)
         sent = threading.Event()
         monitor.call(self._break, cause, None)
@@ -160,6 +162,11 @@ class Session:
         """Whether a launcher is about to say how a dead rank ended."""
         cards = self.lineup.cards
         return any(f.kind == "died" and not f.detail and cards[f.rank].worker for f in self.fates.values())
+
+    def starve(self, error: RendezvousError) -> None:
+        """This process has no descriptor for a link."""
+        self.opening.obstacle = error
+        self._break(Cause("backend", self.mesh.rank, (self.mesh.rank,), str(error)), None)
 
     def accept(self, hello: Hello, sock: socket.socket) -> None:
         if hello.purpose == Purpose.DATA:
@@ -224,8 +231,7 @@ class Session:
 
     def dial_failed(self, peer: int, error: Exception) -> None:
         if isinstance(error, RendezvousError):
-            self.opening.obstacle = error
-            self._break(Cause("backend", self.mesh.rank, (self.mesh.rank,), str(error)), None)
+            self.starve(error)
         else:
             self.liveness.dial_failed(peer, error, may_have_left=self.opening.released is not None)
 
@@ -301,7 +307,7 @@ class Session:
             sock = await self._unless_over(endpoint.dial(card, secret, hello, local=local), even_broken=True)
         except (OSError, Error) as error:
             if isinstance(error, RendezvousError):
-                self.dial_failed(peer, error)
+                self.starve(error)
             if result.set_running_or_notify_cancel():
                 result.set_exception(ConnectionError(f"cannot reach rank {peer}: {error}"))
         else:

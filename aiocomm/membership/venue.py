@@ -5,70 +5,25 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
-import os
 import socket
 import time
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 from urllib.parse import unquote
 
 from aiocomm import net
 from aiocomm import store as stores
 from aiocomm.errors import RendezvousError
+from aiocomm.membership.lease import Lease, hosted, serve_until_gone
 from aiocomm.membership.messages import StoreAddress
 from aiocomm.membership.roster import Card
-from aiocomm.membership.tasks import detached, log
-from aiocomm.runtime import monitor
+from aiocomm.membership.tasks import log
 from aiocomm.store import NoStoreError, Store, TCPStore
-from aiocomm.store.wire import Op
 
 LOOPBACK = "127.0.0.1"
 #: How long a port may stay bound after its store has stopped answering.
 _UNBINDING_SECONDS = 0.3
 _GREETING_SECONDS = 2.0
-
-
-class _Lease:
-    """A store that a process's groups share. A hosted one also serves until its last client has gone."""
-
-    def __init__(self, store: Store, token: str) -> None:
-        self.store, self.token, self.holders = store, token, 1
-        self._lingering: asyncio.Task[None] | None = None
-
-    def renew(self) -> _Lease:
-        self.holders += 1
-        if self._lingering is not None:
-            self._lingering.cancel()
-        return self
-
-    def release(self) -> None:
-        self.holders -= 1
-        if self.holders == 0:
-            if isinstance(self.store, TCPStore) and self.store.hosting and self.store.num_clients:
-                self._lingering = detached.start(self._linger(self.store))
-            else:
-                self._close()
-
-    async def _linger(self, store: TCPStore) -> None:
-        await store.wait_until_alone()
-        self._close()
-
-    def _close(self) -> None:
-        for address in [address for address, lease in _hosted.items() if lease is self]:
-            del _hosted[address]
-        self.store.close_now()
-
-
-_hosted: dict[net.Address, _Lease] = {}
-_inherited: list[_Lease] = []
-
-
-def _forget_parents_stores() -> None:
-    _inherited.extend(_hosted.values())
-    _hosted.clear()
-
-
-os.register_at_fork(after_in_child=_forget_parents_stores)
 
 
 def normal_url(init_method: str) -> str:
@@ -109,7 +64,7 @@ class Venue:
         self.host: str | None = None
         self.key_prefix = b""
         self._tokenless = tokenless
-        self._lease: _Lease | None = None
+        self._lease: Lease | None = None
         self._connecting = asyncio.Lock()
         self._closed = False
 
@@ -119,7 +74,7 @@ class Venue:
 
     @property
     def hosting(self) -> bool:
-        return self._lease in _hosted.values()
+        return self._lease in hosted.values()
 
     @property
     def store(self) -> Store:
@@ -141,12 +96,12 @@ class Venue:
         """
         self.disconnect()
         if self.given is not None:
-            self._hold(_Lease(await self.given.clone(), self.token))
+            self._hold(Lease(await self.given.clone(), self.token))
         elif self.url is not None and self.url.startswith("file://"):
-            self._hold(_Lease(stores.FileStore(unquote(self.url.removeprefix("file://"))), self.token))
+            self._hold(Lease(stores.FileStore(unquote(self.url.removeprefix("file://"))), self.token))
         elif self.url is not None and self.url.startswith("etcd://"):
             etcd = await stores.EtcdStore.connect(*net.parse_address(self.url, "etcd"), timeout=seconds)
-            self._hold(_Lease(etcd, self.token))
+            self._hold(Lease(etcd, self.token))
         elif host is False:
             await self._connect(seconds, wait)
         else:
@@ -215,6 +170,11 @@ class Venue:
             assert isinstance(self.store, TCPStore)
             await self.store.wait_until_alone(seconds)
 
+    async def serve_on(self, cards: Sequence[Card], secret: bytes, timeout: float) -> None:
+        """If the store is hosted here, keep it up after `close` for these members. Cancelling is harmless."""
+        if self._lease is not None and self.hosting and cards and timeout > 0:
+            await serve_until_gone(self._lease, cards, secret, timeout)
+
     def disconnect(self) -> None:
         lease, self._lease = self._lease, None
         if lease is not None:
@@ -224,7 +184,7 @@ class Venue:
         self._closed = True
         self.disconnect()
 
-    def _hold(self, lease: _Lease) -> None:
+    def _hold(self, lease: Lease) -> None:
         self.disconnect()
         self._lease, self.key_prefix = lease, lease.store._prefix
         # A group's timeout may be far too short for one round trip on a busy host.
@@ -241,7 +201,7 @@ class Venue:
             retry=wait,
             allow_tokenless=self._tokenless,
         )
-        self._hold(_Lease(store, self.token))
+        self._hold(Lease(store, self.token))
 
     async def _host_or_connect(self, seconds: float) -> None:
         give_up = time.monotonic() + _UNBINDING_SECONDS
@@ -256,13 +216,13 @@ class Venue:
             await asyncio.sleep(0.01)
 
     async def _host(self, address: net.Address) -> None:
-        if (lease := _hosted.get(address)) and lease.token == self.token:
+        if (lease := hosted.get(address)) and lease.token == self.token:
             lease.renew()
         else:
             ip = await listening_host(address.host, self.token)
             store = await TCPStore.serve(ip, address.port, token=self.token)
             address = address._replace(port=store.port)
-            lease = _hosted[address] = _Lease(store, self.token)
+            lease = hosted[address] = Lease(store, self.token)
         self.url = address.url
         self._hold(lease)
 
@@ -290,36 +250,3 @@ def _outward_ip(others: Sequence[Card]) -> str:
             if not net.is_loopback(ip := net.interface_address(interface)):
                 return ip
     return LOOPBACK
-
-
-class GroupStore(Store):
-    """`pg.store`: the group's store wherever it is now, for any loop. Closing the group closes it."""
-
-    def __init__(self, venue: Venue) -> None:
-        super().__init__(venue.timeout, venue.key_prefix)
-        self._venue = venue
-
-    @property
-    def url(self) -> str | None:  # type: ignore[override]
-        return self._venue.url
-
-    async def clone(self) -> Self:
-        """A handle that can be closed on its own, and lasts as long as the group."""
-        return self._twin()
-
-    async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
-        return await self._forward("_execute", op, fields, number, timeout)
-
-    async def _barrier(self, key: bytes, size: int, timeout: float) -> None:
-        await self._forward("_barrier", key, size, timeout)
-
-    def _barrier_counter(self, key: bytes) -> bytes:
-        return self._venue.store._barrier_counter(key)
-
-    async def _forward(self, method: str, *args: object) -> Any:
-        async def call() -> Any:
-            return await getattr(await self._venue.connected(), method)(*args)
-
-        if self._closed:
-            raise self._closed_error()
-        return await monitor.run(call())

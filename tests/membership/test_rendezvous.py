@@ -1,5 +1,6 @@
 import asyncio
 import math
+import re
 import socket
 import subprocess
 import sys
@@ -12,8 +13,8 @@ import pytest
 from aiocomm import net
 from aiocomm.errors import CommTimeoutError, PeerLostError, RendezvousError
 from aiocomm.membership import directory, join, messages, outside
-from aiocomm.membership.rendezvous import Entry
 from aiocomm.membership.roster import Card
+from aiocomm.membership.rounds import Entry
 from aiocomm.runtime import monitor
 from aiocomm.store import MemoryStore, PrefixStore, TCPStore
 from tests.membership.support import free_address, free_port, group, leave
@@ -259,18 +260,34 @@ async def test_something_else_listening_is_named(rank):
             await joining(f"tcp://127.0.0.1:{server.sockets[0].getsockname()[1]}", rank, 2)
 
 
-def test_too_few_descriptors_are_named():
+def test_too_few_descriptors_are_named_whichever_is_the_first_missing():
     script = """
-import asyncio, os, resource, aiocomm, uvloop
-async def main():
-    await (await aiocomm.init_process_group()).close()
-    limit = len(os.listdir("/proc/self/fd")) + 1
+import asyncio, os, resource, aiocomm, numpy
+async def main(spare):
+    limit = len(os.listdir("/proc/self/fd")) + spare
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-    await aiocomm.init_process_group(timeout=20)
-asyncio.run(main())
+    store = aiocomm.MemoryStore()
+    async def rank():
+        async with aiocomm.init_process_group(store=store, world_size=2, timeout=20) as pg:
+            await pg.barrier()
+    try:
+        await asyncio.gather(rank(), rank())
+        print("worked", flush=True)
+    except Exception as error:
+        print(repr(error), flush=True)
+    os._exit(0)
+for spare in range(0, 22):
+    if not os.fork():
+        asyncio.run(main(spare))
+    os.wait()
 """
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "RendezvousError: too few file descriptors" in ended.stderr
+    lines = ended.stdout.splitlines()
+    assert len(lines) == 22, ended.stderr
+    assert [
+        line for line in lines if not re.search("too few file descriptors|Too many open files|^worked", line)
+    ] == []
+    assert lines[0].startswith("RendezvousError")
 
 
 @pytest.mark.parametrize(

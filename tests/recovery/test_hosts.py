@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import aiocomm
-from aiocomm.testing import start_ranks
+from aiocomm.testing import local_groups, start_ranks
 from tests.namespaces import INTERFACE, hosts
 
 
@@ -73,3 +73,15 @@ async def test_each_rank_listens_only_where_the_other_host_can_reach_it(way, tmp
     own = [host.ip6 if way == "ipv6" else host.ip for host in network]
     store = {"wildcard": {"0.0.0.0"}, "interface": {network[0].ip6}}.get(way, set())
     assert listening == ({own[0], *store}, {own[1]})
+
+
+async def test_sockets_for_each_rank_grow_as_the_logarithm_of_the_group():
+    sockets = {}
+    for size in (8, 64):
+        before = psutil.Process().num_fds()
+        async with local_groups(size, backend="tcp", timeout=60) as groups:
+            for length in (3, 100_000):
+                totals = await asyncio.gather(*(pg.allreduce(np.arange(length) * pg.rank) for pg in groups))
+                assert all(np.array_equal(total, np.arange(length) * sum(range(size))) for total in totals)
+            sockets[size] = (psutil.Process().num_fds() - before) / size
+    assert sockets[64] <= 2.2 * sockets[8]

@@ -1,0 +1,43 @@
+"""A group's store, as its users see it."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from aiocomm.membership.venue import Venue
+from aiocomm.runtime import monitor
+from aiocomm.store import Store
+from aiocomm.store.wire import Op
+
+
+class GroupStore(Store):
+    """`pg.store`: the group's store wherever it is now, for any loop. Closing the group closes it."""
+
+    def __init__(self, venue: Venue) -> None:
+        super().__init__(venue.timeout, venue.key_prefix)
+        self._venue = venue
+
+    @property
+    def url(self) -> str | None:  # type: ignore[override]
+        return self._venue.url
+
+    async def clone(self) -> Self:
+        """A handle that can be closed on its own, and lasts as long as the group."""
+        return self._twin()
+
+    async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
+        return await self._forward("_execute", op, fields, number, timeout)
+
+    async def _barrier(self, key: bytes, size: int, timeout: float) -> None:
+        await self._forward("_barrier", key, size, timeout)
+
+    def _barrier_counter(self, key: bytes) -> bytes:
+        return self._venue.store._barrier_counter(key)
+
+    async def _forward(self, method: str, *args: object) -> Any:
+        async def call() -> Any:
+            return await getattr(await self._venue.connected(), method)(*args)
+
+        if self._closed:
+            raise self._closed_error()
+        return await monitor.run(call())
