@@ -1,5 +1,8 @@
 """Collective communication for asyncio."""
 
+import importlib
+from types import ModuleType
+
 from aiocomm.arrays import ReduceOp
 from aiocomm.diagnostics import Report
 from aiocomm.errors import (
@@ -13,6 +16,7 @@ from aiocomm.errors import (
 )
 from aiocomm.group import ProcessGroup, init_process_group
 from aiocomm.membership import Membership
+from aiocomm.publishing import Publisher, Subscriber
 from aiocomm.store import (
     EtcdStore,
     FileStore,
@@ -42,14 +46,22 @@ __all__ = [
     "PeerLostError",
     "PrefixStore",
     "ProcessGroup",
+    "Publisher",
     "QueueEmptyError",
     "ReduceOp",
     "RendezvousError",
     "Report",
     "Store",
     "StoreConnectionError",
+    "Subscriber",
     "TCPStore",
     "Work",
     "WorkResult",
     "init_process_group",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("blocking", "testing"):  # loaded late, to keep `import aiocomm` quick
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -21,6 +21,7 @@ SLICE = 400e-6
 
 _log = logging.getLogger("aiocomm")
 _Future = asyncio.Future
+_finished = asyncio.Future.__await__
 
 
 class WorkResult(enum.Enum):
@@ -212,8 +213,8 @@ class Work(Chainable[T]):
         # Awaiting a finished future never yields, so a tight loop of fast operations would starve
         # every other task.
         if entry.state == "succeeded" and not entry.ended > owner.slice_ends > 0.0:
-            return _Future.result(self)
-        return (yield from self._wait())
+            return _finished(self)
+        return self._wait()
 
     __iter__ = __await__
 

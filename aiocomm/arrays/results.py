@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import array
 import contextlib
+import ctypes
 import functools
 import importlib
 import itertools
 import math
+import mmap
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +21,9 @@ from aiocomm.arrays.describe import view_of
 from aiocomm.arrays.dtypes import Array, numpy_dtype
 from aiocomm.arrays.tensors import mark_written, tensor_view
 from aiocomm.arrays.view import View, aligned_bytes
+
+_HUGE_PAGE = 2 << 20
+_libc = ctypes.CDLL(None)
 
 
 def new_bytes(nbytes: int, device: int | None) -> View:
@@ -32,7 +37,10 @@ def new_like(view: View, shape: Sequence[int]) -> View:
     """An uninitialised, plain array on `view`'s device. `finish` gives it as the caller's kind."""
     library, owner, dtype = view.library, view.owner, view.dtype
     if library == "torch":
-        return tensor_view(sys.modules["torch"].empty(shape, dtype=owner.dtype, device=owner.device))
+        result = tensor_view(sys.modules["torch"].empty(shape, dtype=owner.dtype, device=owner.device))
+        if result.device is None and result.nbytes >= 2 * _HUGE_PAGE:
+            _ask_for_huge_pages(result.pointer, result.nbytes)
+        return result
     if library == "numpy" and view.convert is None:
         return view_of(np.empty(shape, numpy_dtype(dtype)))
     shape = tuple(shape)
@@ -46,6 +54,12 @@ def new_like(view: View, shape: Sequence[int]) -> View:
         result = gpu.allocate(shape, numpy_dtype(dtype), view.device)
     result.convert = view.convert or _converter(view)
     return result
+
+
+def _ask_for_huge_pages(pointer: int, nbytes: int) -> None:
+    """As NumPy does. Faulting in small pages takes four times as long as the transfer that fills them."""
+    skip = -pointer % mmap.PAGESIZE
+    _libc.madvise(ctypes.c_void_p(pointer + skip), ctypes.c_size_t(nbytes - skip), mmap.MADV_HUGEPAGE)
 
 
 def _converter(view: View) -> Callable[[Any], object] | None:

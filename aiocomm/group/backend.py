@@ -56,26 +56,15 @@ class BackendHost:
 
     def prepare(self, operation: Operation) -> None:
         """Any thread."""
-        settings = self._settings
-        if settings.plugin is None:
-            for view in (*operation.sources, *operation.targets):
-                if view.device != settings.device:
-                    self._adopt(view.device)
-        backend = self.backend or self._create()
-        operation.prepared = backend.prepare(operation)
+        operation.prepared = (self.backend or self._create(operation)).prepare(operation)
 
-    def _adopt(self, device: int | None) -> None:
-        if self._settings.device is not None:
-            raise ValueError(
-                f"this array is on GPU {device}, but the group uses GPU {self._settings.device}: move the "
-                "array, or make a group for each GPU with device="
-            )
-        self._settings.device = device
-
-    def _create(self) -> Backend:
+    def _create(self, operation: Operation) -> Backend:
         from aiocomm.backends.cuda import CudaBackend
 
         with self._creating:
+            if self._settings.device is None:
+                views = (*operation.sources, *operation.targets)
+                self._settings.device = next((view.device for view in views), None)
             if self.backend is None:
                 self.backend = CudaBackend(self, self.gpu(), self._settings.backend != "nccl")
             return self.backend

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from aiocomm import arrays
-from aiocomm.arrays import Kernel, ReduceOp, View, finish, kernel_for, new_like, reduce_op, view_of
+from aiocomm.arrays import DType, ReduceOp, View, finish, kernel_for, new_like, reduce_op, view_of
 from aiocomm.backends.cpu import butterfly, reductions
 from aiocomm.backends.cpu.engine import ALGORITHMS
 from aiocomm.backends.cpu.receiving import Receive
@@ -37,27 +38,30 @@ class Describer:
         self.plans: dict[tuple[object, np.dtype[Any], tuple[int, ...]], Plan] = {}
 
     def allreduce(self, x: Any, op: Any, out: Any) -> Request:
+        if out is None and not arrays.is_tree(x):
+            view = view_of(x)
+            if view.plain and not (view.readonly or view.immutable):
+                return self._allreduce_plain(view, reduce_op(op), op)
         reduction = reduce_op(op)
         signature, sources, targets, result = self._operands("allreduce", x, True, reduction, None, out)
-        if targets is sources and len(sources) == 1 and not self.plugin:
-            view = sources[0]
-            kernel = kernel_for(view.dtype, reduction, self.size)
-            if view.plain and view.host is not None and kernel.widen is None:
-                plan = self._plan(signature, view, kernel)
-                if x is view.host:
-                    self._remember((op, x.dtype, x.shape), plan)
-                return Request(signature, plan[1], (view.host, *plan[2]), None, True, result)
         return self.collective(signature, Operation("allreduce", sources, targets, reduction), result, True)
 
-    def _plan(self, signature: Signature, view: View, kernel: Kernel) -> Plan:
-        if reductions.doubles(self.size, kernel, view.nbytes):
-            return signature, butterfly.double, reductions.doubling(kernel, view.shape)
-        return signature, reductions.allreduce_plain, (kernel,)
-
-    def _remember(self, key: tuple[object, np.dtype[Any], tuple[int, ...]], plan: Plan) -> None:
-        if len(self.plans) == _PLANS:
-            self.plans.clear()
-        self.plans[key] = plan
+    def _allreduce_plain(self, view: View, reduction: ReduceOp, op: object) -> Request:
+        """The commonest call, in place on one contiguous array, with all that can be cached cached."""
+        on_gpu = view.device is not None
+        signature, algorithm, arguments = plan = _plan(self.size, reduction, view.dtype, view.shape, on_gpu)
+        result = partial(finish, view)
+        if on_gpu or self.plugin or algorithm is reductions.allreduce:
+            views = (view,)
+            operation = Operation("allreduce", views, views, reduction)
+            if on_gpu or self.plugin:
+                return Request(signature, butterfly.barrier, (), None, True, result, operation)
+            return Request(signature, algorithm, (operation,), None, True, result)
+        if view.owner is view.host:
+            if len(self.plans) == _PLANS:
+                self.plans.clear()
+            self.plans[op, view.owner.dtype, view.shape] = plan
+        return Request(signature, algorithm, (view.host, *arguments), None, True, result)
 
     def reduce(self, x: Any, root: Any, op: Any) -> Request:
         reduction, root = reduce_op(op), rank_in(self.size, root, "root")
@@ -261,6 +265,17 @@ class Describer:
                 f"splits must be {self.size} row counts that add up to the first axis of {source}, not {rows}"
             )
         return rows
+
+
+@lru_cache(maxsize=_PLANS)
+def _plan(size: int, reduction: ReduceOp, dtype: DType, shape: tuple[int, ...], on_gpu: bool) -> Plan:
+    kernel = kernel_for(dtype, reduction, size)
+    signature = array_signature("allreduce", dtype, shape, on_gpu, reduction)
+    if kernel.widen is not None:
+        return signature, reductions.allreduce, ()
+    if reductions.doubles(size, kernel, math.prod(shape) * dtype.itemsize):
+        return signature, butterfly.double, reductions.doubling(kernel, shape)
+    return signature, reductions.allreduce_plain, (kernel,)
 
 
 def _signature_of(op: str, view: View, *details: Any) -> Signature:

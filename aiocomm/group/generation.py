@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import copy
 import socket
-import traceback
-from asyncio import _get_running_loop, current_task
+import sys
+from asyncio import current_task
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine
 from functools import partial
+from threading import get_ident
 from time import monotonic
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -19,7 +21,7 @@ from aiocomm.backends.cpu.events import TASK_BITS
 from aiocomm.backends.cpu.network import Placement
 from aiocomm.backends.cpu.receiving import Receive
 from aiocomm.backends.protocol import Channel, Operation
-from aiocomm.diagnostics import Cause, Entry, Report
+from aiocomm.diagnostics import INTERRUPT, Cause, Entry, Report, interrupted, quote
 from aiocomm.diagnostics.recorder import State
 from aiocomm.errors import AbortedError, CommError
 from aiocomm.group.backend import BackendHost
@@ -27,11 +29,13 @@ from aiocomm.group.deadlines import Deadlines
 from aiocomm.group.describe import Describer
 from aiocomm.group.failure import Failure, subject_of
 from aiocomm.group.handlers import Handlers
+from aiocomm.group.home import Home
 from aiocomm.group.races import Races
 from aiocomm.group.requests import MESSAGES, Request
 from aiocomm.group.settings import Settings, Timeout, checked_tag, seconds, tag_key
 from aiocomm.group.unsized import Unsized
 from aiocomm.membership import Session
+from aiocomm.runtime import forking
 from aiocomm.work import SLICE, StreamWork, Work
 
 _Future = asyncio.Future
@@ -68,6 +72,7 @@ class Generation:
         self.describer = Describer(roster.rank, len(roster.cards), plugin=settings.plugin is not None)
         self.unsized = Unsized(self.describer, self.host.gpu)
         self._recorder = session.recorder
+        self._home = Home()
         self._timeout = settings.timeout
         self._handlers = handlers
         self._deadlines = Deadlines(self.pending, self.poll, self.expire)
@@ -83,6 +88,12 @@ class Generation:
         self, request: Request, timeout: Timeout, tag: Any, group: object, caller: FrameType
     ) -> Work[Any]:
         """Start `request`, and finish it here if the peers are ready."""
+        home, races, recorder = self._home, self._races, self._recorder
+        task = current_task(self.loop)
+        if task is None or get_ident() != home.thread or forking.pid != home.pid:
+            home.check()
+        if task is not races.task():
+            races.switch_to(task)
         timeout = self._timeout if timeout is None else seconds(timeout)
         ordered = tag is None and request.message is None
         if tag is not None:
@@ -97,10 +108,6 @@ class Generation:
             launched_now = ordered and request.sequel is None and not self.describer.plugin
             work = (StreamWork if launched_now else Work)(loop=self.loop)
 
-        races, recorder = self._races, self._recorder
-        task = current_task(self.loop)
-        if task is not races.task():
-            races.switch_to(task)
         now = monotonic()
         if not self.slice_ends:
             self.slice_ends = now + SLICE
@@ -134,14 +141,16 @@ class Generation:
             self._start_unordered(work, request)
         else:
             if operation is not None and request.sequel is None:
+                if self.describer.size == 1 and not request.arguments:
+                    request.parts = 0  # the host has no data to move, and nobody to compare signatures with
+                    self._start_backend(work, "ordered")
+                    return work if entry.ended else self._keep(work)
                 self._start_backend(work, "ordered")
             lane = self.engine.ordered
             stamp = signature.digest << TASK_BITS
             program = request.algorithm(lane, *request.arguments)  # type: ignore[misc]
             lane.start(program, stamp | races.hash if request.rootless else stamp, work, self.slice_ends)
-        if not entry.ended:
-            self._keep(work)
-        return work
+        return work if entry.ended else self._keep(work)
 
     def _turned(self) -> None:
         self.slice_ends = 0.0
@@ -164,12 +173,13 @@ class Generation:
             self.failure.fail(work)
         return work
 
-    def _keep(self, work: Work[Any]) -> None:
+    def _keep(self, work: Work[Any]) -> Work[Any]:
         entry = work._entry
         self.pending[work] = None
         self._recorder.pending[id(entry)] = entry
         if entry.started + entry.timeout < self._deadlines.next:
             self._deadlines.wake_at(entry.started + entry.timeout)
+        return work
 
     def _start_unordered(self, work: Work[Any], request: Request) -> None:
         message, key = request.message, tag_key(work._entry.tag)
@@ -277,12 +287,18 @@ class Generation:
     # What works ask of their owner
 
     def hurry(self, work: Work[Any]) -> None:
-        if work._request.message is not None and _get_running_loop() is self.loop:
+        if work._request.message is not None and current_task(self.loop) and get_ident() == self._home.thread:
             self.engine.mailbox.run(self.slice_ends)
 
     def cancelling(self, work: Work[Any]) -> bool:
+        if _in_signal_handler():
+            self.loop.call_soon(work.cancel)
+            return False
         if not isinstance(message := work._request.message, Receive):
-            self.failure.raise_at_once(self.failure.cause("cancelled", work), work)
+            cause = self.failure.cause("cancelled", work)
+            if interrupted():
+                cause = self.failure.cause("exception", work, (self.describer.rank,), INTERRUPT)
+            self.failure.raise_at_once(cause, work)
             self._end(work, "cancelled")
             return True
         offer = message.offer
@@ -444,8 +460,6 @@ class Generation:
             await backend.close()
 
 
-def quote(error: BaseException) -> str:
-    """An exception and where it was raised, for the peers' report."""
-    text = traceback.format_exception_only(error)[0].strip()[:2000]
-    frames = traceback.extract_tb(error.__traceback__, limit=-1)
-    return f"{text} (at {frames[0].filename.rpartition('/')[2]}:{frames[0].lineno})" if frames else text
+def _in_signal_handler() -> bool:
+    """On Ctrl-C, `asyncio.run` cancels its task between any two bytecodes, even in the middle of ours."""
+    return any(frame.f_code.co_name == "_on_sigint" for frame, _ in walk_stack(sys._getframe()))

@@ -7,19 +7,19 @@ import atexit
 import logging
 import numbers
 import sys
-import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from time import monotonic
 from typing import Any
 
-from aiocomm.diagnostics import CauseKind, error_for, printable
+from aiocomm.diagnostics import CauseKind, error_for, printable, quote
 from aiocomm.errors import AbortedError, CommError
 from aiocomm.group import exiting
-from aiocomm.group.generation import Generation, quote
+from aiocomm.group.generation import Generation
 from aiocomm.group.handlers import Handlers
+from aiocomm.group.home import Home
 from aiocomm.group.settings import Settings
 from aiocomm.membership import Member, Membership
-from aiocomm.runtime import forking, monitor
+from aiocomm.runtime import monitor
 
 _log = logging.getLogger("aiocomm")
 
@@ -38,8 +38,7 @@ class Lifecycle:
         self.loop = asyncio.get_running_loop()
         self.handlers = Handlers(settings.timeout)
         self.left = False
-        self._pid = forking.pid
-        self._thread = threading.get_ident()
+        self.home = Home()
         self._on_generation = on_generation
         self._succeeded_before = 0
         self._changing: asyncio.Task[Membership] | None = None
@@ -47,21 +46,6 @@ class Lifecycle:
         self._exiting: asyncio.Task[None] | None = None
         self._begin_generation()
         atexit.register(self._at_exit)
-
-    def check_caller(self) -> None:
-        """A group belongs to its loop, though that need not be running at the moment."""
-        if forking.pid != self._pid:
-            raise RuntimeError("a group cannot be used in a forked child: join another one there")
-        running = asyncio._get_running_loop()
-        if threading.get_ident() != self._thread or running not in (None, self.loop) or self.loop.is_closed():
-            raise RuntimeError(
-                "a group belongs to the event loop that joined it: from another thread, use "
-                "asyncio.run_coroutine_threadsafe or aiocomm.blocking"
-            )
-
-    @property
-    def in_this_process(self) -> bool:
-        return forking.pid == self._pid
 
     @property
     def close_called(self) -> bool:
@@ -255,7 +239,7 @@ class Lifecycle:
 
     def leave_now(self) -> None:
         """Leave without the loop's help. Any thread."""
-        if self.left or not self.in_this_process:
+        if self.left or not self.home.in_this_process:
             return
         self._mark_left()
         generation = self.generation
@@ -268,7 +252,7 @@ class Lifecycle:
 
     def _at_exit(self) -> None:
         error, generation = getattr(sys, "last_value", None), self.generation
-        if error is not None and self.in_this_process and not hasattr(sys, "ps1"):
+        if error is not None and self.home.in_this_process and not hasattr(sys, "ps1"):
             cause = generation.failure.cause("exception", None, (generation.describer.rank,), quote(error))
             generation.failure.blame(cause, None)
         self.leave_now()

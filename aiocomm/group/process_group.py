@@ -7,7 +7,6 @@ import dataclasses
 import operator
 import warnings
 import weakref
-from asyncio import _get_running_loop
 from collections import Counter
 from collections.abc import Callable, Iterable
 from sys import _getframe
@@ -16,10 +15,10 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from aiocomm.diagnostics import Report
+from aiocomm.diagnostics import Report, quote
 from aiocomm.diagnostics.recorder import Tag
 from aiocomm.errors import AbortedError, CommError
-from aiocomm.group.generation import Generation, quote
+from aiocomm.group.generation import Generation
 from aiocomm.group.lifecycle import Lifecycle
 from aiocomm.group.operations import Operations
 from aiocomm.group.requests import Request, bare_signature
@@ -45,10 +44,7 @@ class ProcessGroup(Operations):
         self._subgroups.clear()
 
     def _issue(self, request: Request, timeout: Timeout, tag: Tag | None) -> Work[Any]:
-        generation = self._generation
-        if _get_running_loop() is not generation.loop:
-            self._life.check_caller()
-        return generation.issue(request, timeout, tag, self, _getframe(2))
+        return self._generation.issue(request, timeout, tag, self, _getframe(2))
 
     @property
     def rank(self) -> int:
@@ -94,7 +90,7 @@ class ProcessGroup(Operations):
 
     def on_error(self, handler: Handler) -> Handler:
         """Run `await handler(error)` for each generation's first failure. Also a decorator."""
-        self._life.check_caller()
+        self._life.home.check()
         if not callable(handler):
             raise TypeError(f"expected a coroutine function, not {handler!r}: pass it without calling it")
         self._life.add_handler(handler)
@@ -102,7 +98,7 @@ class ProcessGroup(Operations):
 
     def abort(self, reason: object = "") -> None:
         """Break the group on every rank: their work fails with an `AbortedError` that quotes `reason`."""
-        self._life.check_caller()
+        self._life.home.check()
         self._life.abort("abort", str(reason))
 
     async def diagnose(self) -> Report:
@@ -182,7 +178,7 @@ class ProcessGroup(Operations):
         It raises a failure that nobody has seen. Work still unfinished after `timeout` (by default
         the group's) times out. Cancelling stops the wait but not the closing.
         """
-        self._life.check_caller()
+        self._life.home.check()
         await self._life.close(self.timeout if timeout is None else seconds(timeout))
 
     async def __aenter__(self) -> Self:
@@ -191,7 +187,7 @@ class ProcessGroup(Operations):
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if not self._life.in_this_process:
+        if not self._life.home.in_this_process:
             return
         if error is None or (isinstance(error, SystemExit) and not error.code):
             await self.close()
@@ -201,7 +197,7 @@ class ProcessGroup(Operations):
             await self.close()
 
     def _require_open(self) -> None:
-        self._life.check_caller()
+        self._life.home.check()
         if self._life.left:
             raise AbortedError("this group is closed: make a new one")
 
@@ -211,7 +207,7 @@ class ProcessGroup(Operations):
 
     def __del__(self) -> None:
         life = vars(self).get("_life")
-        if life is not None and life.in_this_process and not life.close_called:
+        if life is not None and life.home.in_this_process and not life.close_called:
             life.leave_now()
             warnings.warn(
                 f"unclosed group {self.name!r}: use `async with`, or await its close()",

@@ -7,7 +7,7 @@ import pytest
 
 from aiocomm.backends.cpu.arena import Arena
 from aiocomm.backends.cpu.link import PIECE, LinkEnded
-from aiocomm.backends.cpu.shm import ShmReceiver, ShmSender
+from aiocomm.backends.cpu.shm import ShmReceiver, ShmSender, Spares
 from aiocomm.backends.cpu.tcp import TcpReceiver, TcpSender
 
 
@@ -30,7 +30,7 @@ async def ends(request):
     near.setblocking(False)
     far.setblocking(False)
     if request.param == "shm":
-        sender, receiver = ShmSender(1, User(), Arena()), ShmReceiver(0, User(), 0)
+        sender, receiver = ShmSender(1, User(), Spares(), Arena()), ShmReceiver(0, User(), Spares(), 0)
     else:
         sender, receiver = TcpSender(1, User()), TcpReceiver(0, User())
     receiver.connect(far)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import os
 import socket
+from collections import defaultdict
 from functools import partial
 
 from aiocomm.backends.cpu import shm
@@ -47,13 +48,17 @@ class Channel:
         self._number = number
         self._placement = placement
         self._user = user
+        self._spares: defaultdict[int, shm.Spares] = defaultdict(shm.Spares)
 
     def sender(self, peer: int) -> Sender:
         if (link := self.senders.get(peer)) is not None:
             return link
         place = self._placement
         local = peer in place.sharing
-        link = shm.ShmSender(peer, self._user, place.arena) if local else TcpSender(peer, self._user)
+        if local:
+            link = shm.ShmSender(peer, self._user, self._spares[peer], place.arena)
+        else:
+            link = TcpSender(peer, self._user)
         self.senders[peer] = link
         if peer == place.rank:
             near, far = map(forking.keep_from_children, socket.socketpair())
@@ -70,7 +75,8 @@ class Channel:
         if (link := self.receivers.get(peer)) is None:
             place = self._placement
             if peer in place.sharing:
-                link = shm.ShmReceiver(peer, self._user, _SPINS * (place.may_spin and not place.crowded))
+                spins = _SPINS if place.may_spin and not place.crowded else 0
+                link = shm.ShmReceiver(peer, self._user, self._spares[peer], spins)
             else:
                 link = TcpReceiver(peer, self._user)
             self.receivers[peer] = link
@@ -91,6 +97,7 @@ class Channel:
     def close(self) -> None:
         for link in (*self.senders.values(), *self.receivers.values()):
             link.close()
+        self._spares.clear()
 
     def _hand_over(self, link: Link, dialling: concurrent.futures.Future[socket.socket]) -> None:
         monitor.notify(self._user.loop, self._dialled, link, dialling)

@@ -70,8 +70,13 @@ def allreduce(lane: Lane, operation: Operation) -> Program:
         limit = segment_size(lane) * dtype.itemsize // kernel.dtype.itemsize
         lo = 0
         while True:
-            hi = source.cut(lo, limit) if source.nbytes else 0
-            yield from _reduce_segment(lane, source, target, lo, hi, dtype.storage, kernel)
+            hi = source.cut(lo, source.nbytes)
+            # Both ways cut an array into the same segments, so the ranks' layouts may differ.
+            if target is source and kernel.widen is None and (whole := source.window(lo, hi)) is not None:
+                yield from allreduce_plain(lane, whole.view(kernel.dtype), kernel)
+            else:
+                hi = source.cut(lo, limit)
+                yield from _reduce_segment(lane, source, target, lo, hi, dtype.storage, kernel)
             if (lo := hi) == source.nbytes:
                 break
             yield None
