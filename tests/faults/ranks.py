@@ -79,6 +79,15 @@ async def one_fails(pg, operation, culprit, conduct, timeout):
     await work
 
 
+async def everyone_arrives(pg, timeout):
+    await check_sum(pg)
+    say("ready")
+    await cue()
+    x = values(pg)
+    calls = [lambda: pg.send(x, 1, timeout=timeout), lambda: pg.recv(x, 0), lambda: pg.recv(x)]
+    await calls[pg.rank]()
+
+
 async def skips_a_step(pg):
     await check_sum(pg)
     if pg.rank != 1:

@@ -90,9 +90,18 @@ async def test_interrupted(operation, culprit):
         await ranks.hear("ready")
         await issue(others := ranks.without(culprit))
         ranks[culprit].signal(signal.SIGINT)
-        await assert_all_blame(others, "AbortedError", [culprit])
+        await assert_all_blame(others, "AbortedError", [culprit], "Ctrl-C")
         status, log = await ranks[culprit].exits()
         assert status == -signal.SIGINT and "KeyboardInterrupt" in log
+
+
+@pytest.mark.parametrize("operation", ["allreduce", "send", "recv"])
+async def test_interrupted_while_waiting_for_another(operation):
+    async with job(3, "one_fails", operation, 1, "sleep", None) as ranks:
+        await ranks.hear("ready")
+        await issue(ranks.without(1))
+        ranks[0].signal(signal.SIGINT)
+        await assert_all_blame([ranks[2]], "AbortedError", [0], "Ctrl-C")
 
 
 async def test_aborted():
@@ -111,6 +120,15 @@ async def test_cut_off(operation, culprit):
             network.cut([culprit])
             await issue(others := ranks.without(culprit))
             await assert_all_blame(others, "CommTimeoutError", [culprit], "does not answer")
+
+
+async def test_one_cut_link_is_a_stuck_transfer():
+    with hosts(3) as network:
+        async with job(3, "everyone_arrives", 1.0, network=network) as ranks:
+            await ranks.hear("ready")
+            network.cut([0], [1])
+            ranks.proceed()
+            await assert_all_blame(ranks, "CommTimeoutError", [], "the transfer is stuck")
 
 
 async def test_a_skipped_collective_meets_the_next_one():

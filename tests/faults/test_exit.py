@@ -26,6 +26,17 @@ async def test_exit_mode_spares_a_process_whose_handler_recovered():
         assert [(await rank.exits())[0] for rank in others] == [0, 0]
 
 
+async def test_exit_mode_ends_a_process_whose_loop_is_blocked():
+    async with job(2, "one_fails", "allreduce", 1, "block", 0.2, error_mode="exit") as ranks:
+        await ranks.hear("ready")
+        ranks[1].proceed()
+        await ranks[1].hear("blocking")
+        ranks[0].proceed()
+        for rank in ranks:
+            status, log = await rank.exits()
+            assert status > 0 and "in next_batch" in log
+
+
 @pytest.mark.parametrize("state", ["idle", "pending"])
 @pytest.mark.parametrize(("leaver", "peer_signal"), [(0, 0), (0, signal.SIGSTOP), (1, signal.SIGSTOP)])
 async def test_the_interpreter_exits_with_the_group_open(state, leaver, peer_signal):
