@@ -70,7 +70,7 @@ class LocalJob:
 
     def interrupt(self, number: int, failure: Failure) -> None:
         """End this host's ranks with the signal `number`."""
-        if self._plan.on_failure == "stop" and not self._shutdown.begun:
+        if self._plan.on_failure == "stop" and not self._has_failed:
             self._send(self._tell_other_hosts(failure))
         self._stop(failure)
         self._shutdown.now(number)
@@ -79,6 +79,10 @@ class LocalJob:
         """Pass on a signal that does not end the job."""
         for process in self._live.values():
             (os.killpg if children else os.kill)(process.pid, number)
+
+    @property
+    def _has_failed(self) -> bool:
+        return self._ledger.has_failures or self._stopped.done()
 
     def _start(self, rank: int) -> str:
         """Start a process for `rank`, or else end the job, and give the process's name."""
@@ -115,6 +119,9 @@ class LocalJob:
         if self._shutdown.signalled:
             return
         failure = Failure(shell_status(status), f"rank {rank} {describe(status)}")
+        if plan.on_failure == "stop" and not self._has_failed:
+            self._send(self._tell_other_hosts(failure, worker))
+            self._shutdown.after(plan.grace)
         self._ledger.failed(worker, failure)
         if replace:
             count = f"{self._ledger.restarts + 1} of at most {plan.max_restarts}"
@@ -124,9 +131,6 @@ class LocalJob:
             self._output.say(f"{failure.reason}; --max-restarts {plan.max_restarts} allows no restart")
         elif self._live or plan.on_failure != "stop":
             self._output.say(failure.reason)
-        if plan.on_failure == "stop" and not self._shutdown.begun:
-            self._send(self._tell_other_hosts(failure, worker))
-            self._shutdown.after(plan.grace)
 
     def _stop(self, failure: Failure) -> None:
         if not self._stopped.done():
@@ -175,7 +179,7 @@ class LocalJob:
             self._shutdown.after(self._plan.grace)
 
     async def _pass_exit_barrier(self, others: asyncio.Task[None]) -> None:
-        if self._plan.on_failure == "stop" and (self._ledger.has_failures or self._stopped.done()):
+        if self._plan.on_failure == "stop" and self._has_failed:
             return
         self._send(self._meeting.hosts.finish())
         store = self._meeting.store
