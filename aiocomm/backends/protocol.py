@@ -125,6 +125,9 @@ class Backend(Protocol):
         A send starts again if its receive was withdrawn after both had started.
         """
 
+    def poll(self) -> None:
+        """A deadline has passed: report whatever has finished unnoticed, before it counts as late."""
+
     def withdraw(self, operation: Operation) -> None:
         """The caller takes back a started receive's arrays. Finish the transfer without them."""
 

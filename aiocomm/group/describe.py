@@ -60,7 +60,7 @@ class Describer:
         if view.owner is view.host:
             if len(self.plans) == _PLANS:
                 self.plans.clear()
-            self.plans[op, view.owner.dtype, view.shape] = plan
+            self.plans[op, view.dtype.storage, view.shape] = plan
         return Request(signature, algorithm, (view.host, *arguments), None, True, result)
 
     def reduce(self, x: Any, root: Any, op: Any) -> Request:

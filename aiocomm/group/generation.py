@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import socket
-import sys
 from asyncio import current_task
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine
 from functools import partial
 from threading import get_ident
 from time import monotonic
-from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -20,14 +17,16 @@ from aiocomm.backends.cpu.engine import Engine
 from aiocomm.backends.cpu.events import TASK_BITS
 from aiocomm.backends.cpu.network import Placement
 from aiocomm.backends.cpu.receiving import Receive
-from aiocomm.backends.protocol import Channel, Operation
-from aiocomm.diagnostics import INTERRUPT, Cause, Entry, Report, interrupted, quote
+from aiocomm.backends.protocol import Channel
+from aiocomm.diagnostics import Entry
 from aiocomm.diagnostics.recorder import State
 from aiocomm.errors import AbortedError, CommError
 from aiocomm.group.backend import BackendHost
+from aiocomm.group.cancellation import Cancellation
 from aiocomm.group.deadlines import Deadlines
 from aiocomm.group.describe import Describer
-from aiocomm.group.failure import Failure, subject_of
+from aiocomm.group.events import Events
+from aiocomm.group.failure import Failure
 from aiocomm.group.handlers import Handlers
 from aiocomm.group.home import Home
 from aiocomm.group.races import Races
@@ -42,13 +41,10 @@ _Future = asyncio.Future
 
 #: Tags that have not been used for this many others start counting from 0 again, in records only.
 _COUNTERS = 16384
-#: After this many interruptions a message may finish, so that polling cannot starve it for ever.
-_INTERRUPTIONS = 2
-_STALLED = 0.1
 
 
 class Generation:
-    """It is the `Owner` of its works, and takes the events of its session and its engine."""
+    """It is the `Owner` of its works."""
 
     def __init__(
         self,
@@ -67,8 +63,11 @@ class Generation:
         #: Once set, new calls fail, unless they come from a task that this admits.
         self.admits: Callable[[asyncio.Task[Any] | None], bool] | None = None
         self.failure = Failure(session, self, partial(on_failure, self))
-        self.engine = Engine(Placement(session, settings.arena, share_memory=settings.backend != "tcp"), self)
-        self.host = BackendHost(session, settings, self._backend_succeeded, self._backend_failed)
+        self.events = events = Events(self)
+        self.cancellation = Cancellation(self)
+        placement = Placement(session, settings.arena, share_memory=settings.backend != "tcp")
+        self.engine = Engine(placement, events)
+        self.host = BackendHost(session, settings, events.backend_succeeded, events.backend_failed)
         self.describer = Describer(roster.rank, len(roster.cards), plugin=settings.plugin is not None)
         self.unsized = Unsized(self.describer, self.host.gpu)
         self._recorder = session.recorder
@@ -76,11 +75,10 @@ class Generation:
         self._timeout = settings.timeout
         self._handlers = handlers
         self._deadlines = Deadlines(self.pending, self.poll, self.expire)
-        self._races = Races(session, self.engine.ordered.wake)
+        self.races = Races(session, self.engine.ordered.wake)
         self._counters: OrderedDict[object, int] = OrderedDict()
-        self._left: dict[int, int] = {}
         self._watched: set[int | None] = {None}
-        session.attach(self)
+        session.attach(events)
 
     # Issuing
 
@@ -88,7 +86,7 @@ class Generation:
         self, request: Request, timeout: Timeout, tag: Any, group: object, caller: FrameType
     ) -> Work[Any]:
         """Start `request`, and finish it here if the peers are ready."""
-        home, races, recorder = self._home, self._races, self._recorder
+        home, races, recorder = self._home, self.races, self._recorder
         task = current_task(self.loop)
         if task is None or get_ident() != home.thread or forking.pid != home.pid:
             home.check()
@@ -132,9 +130,8 @@ class Generation:
         recorder.recent.append(entry)
         if cause is not None:
             return self._refuse(work)
-        if self._left and request.message is None:
-            self._keep(work)
-            self._blame_leaver(work, *min(self._left.items(), key=lambda item: item[1]))
+        if self.events.left and request.message is None:
+            self.events.blame_leaver(self._keep(work))
             return work
 
         if not ordered:
@@ -143,9 +140,9 @@ class Generation:
             if operation is not None and request.sequel is None:
                 if self.describer.size == 1 and not request.arguments:
                     request.parts = 0  # the host has no data to move, and nobody to compare signatures with
-                    self._start_backend(work, "ordered")
+                    self.start_backend(work, "ordered")
                     return work if entry.ended else self._keep(work)
-                self._start_backend(work, "ordered")
+                self.start_backend(work, "ordered")
             lane = self.engine.ordered
             stamp = signature.digest << TASK_BITS
             program = request.algorithm(lane, *request.arguments)  # type: ignore[misc]
@@ -198,11 +195,11 @@ class Generation:
     def _start_tagged(self, work: Work[Any], key: int) -> None:
         request, lane = work._request, self.engine.tagged
         if request.operation is not None and request.sequel is None:
-            self._start_backend(work, "tagged")
+            self.start_backend(work, "tagged")
         stamp = (request.signature.digest ^ key >> TASK_BITS) << TASK_BITS
         lane.start(request.algorithm(lane, *request.arguments), stamp, work, monotonic() + SLICE)
 
-    def _start_backend(self, work: Work[Any], channel: Channel) -> None:
+    def start_backend(self, work: Work[Any], channel: Channel) -> None:
         request, entry = work._request, work._entry
         operation = request.operation
         operation.channel, operation.deadline, operation.ticket = channel, entry.started + entry.timeout, work
@@ -211,7 +208,7 @@ class Generation:
         try:
             self.host.backend.start(operation)
         except Exception as error:
-            self.crashed(work, error)
+            self.events.crashed(work, error)
 
     def _start_sequel(self, work: Work[Any], request: Request) -> None:
         """The sizes are known. Data for a backend needs a new place in an order that all ranks share."""
@@ -241,7 +238,7 @@ class Generation:
             try:
                 return self._start_sequel(work, request.sequel())
             except Exception as error:
-                return self.crashed(work, error)
+                return self.events.crashed(work, error)
         if request.message is None:
             self.succeeded += 1
         entry = work._entry
@@ -254,12 +251,12 @@ class Generation:
         return None
 
     def fail(self, work: Work[Any], error: BaseException, state: State) -> None:
-        self._end(work, state)
+        self.end(work, state)
         work.set_exception(error)
         if isinstance(error, CommError):
             _Future.exception(work)  # the group reports an unseen failure once, not once for each work
 
-    def _end(self, work: Work[Any], state: State) -> None:
+    def end(self, work: Work[Any], state: State) -> None:
         work._entry.ended, work._entry.state, work._request, work._group = monotonic(), state, None, None
         self._drop(work)
 
@@ -268,21 +265,10 @@ class Generation:
         if work._entry.state == "succeeded" or self.session.cause is None:
             self._recorder.pending.pop(id(work._entry), None)
 
-    def _backend_succeeded(self, operation: Operation) -> None:
-        work = operation.ticket
-        if work.done() or self.session.cause is not None:
-            return
-        request = work._request
-        if isinstance(request.message, Receive):
-            request.parts -= 1
-            self.engine.receiving.backend_done(request.message)
-        else:
-            self.finished(work)
-
     def poll(self) -> None:
         self.engine.poll()
-        if poll := getattr(self.host.backend, "poll", None):
-            poll()
+        if self.host.backend is not None:
+            self.host.backend.poll()
 
     # What works ask of their owner
 
@@ -291,49 +277,7 @@ class Generation:
             self.engine.mailbox.run(self.slice_ends)
 
     def cancelling(self, work: Work[Any]) -> bool:
-        if _in_signal_handler():
-            self.loop.call_soon(work.cancel)
-            return False
-        if not isinstance(message := work._request.message, Receive):
-            cause = self.failure.cause("cancelled", work)
-            if interrupted():
-                cause = self.failure.cause("exception", work, (self.describer.rank,), INTERRUPT)
-            self.failure.raise_at_once(cause, work)
-            self._end(work, "cancelled")
-            return True
-        offer = message.offer
-        if offer and offer.interruptions >= _INTERRUPTIONS and not message.whole and work._callbacks:
-            self.loop.call_later(_STALLED, self._cancel_if_stalled, work, message.got)
-            return False
-        return self._withdraw(work)
-
-    def _cancel_if_stalled(self, work: Work[Any], got: int) -> None:
-        if work.done():
-            return
-        if work._request.message.got > got:
-            self.loop.call_later(_STALLED, self._cancel_if_stalled, work, work._request.message.got)
-        elif self._withdraw(work):
-            _Future.cancel(work)
-
-    def _withdraw(self, work: Work[Any]) -> bool:
-        request = work._request
-        if request.message.ticket is not None and not self.engine.mailbox.halted:
-            if request.message.awaits_backend and self.host.backend is not None:
-                self.host.backend.withdraw(request.operation)
-            if not self.engine.receiving.withdraw(request.message):
-                return False
-        self._end(work, "cancelled")
-        return True
-
-    def withdraw_receives(self) -> None:
-        """End the receives that no message has come for."""
-        self.engine.mailbox.wake()
-        for work in list(self.pending):
-            message = work._request and work._request.message
-            if isinstance(message, Receive) and message.offer is None and self.session.cause is None:
-                self._withdraw(work)
-                closed = AbortedError("the group was closed during this receive", work=work)
-                self.fail(work, closed, "cancelled")
+        return self.cancellation.cancel(work)
 
     def saw(self, error: BaseException | None) -> None:
         if isinstance(error, CommError) and error.report is not None:
@@ -350,80 +294,10 @@ class Generation:
         if request is not None and request.operation.ticket is not None:
             self.host.backend.block_current_stream(request.operation)  # type: ignore[union-attr]
 
-    # The engine's events
-
-    def matched(self, work: Work[Any], peer: int) -> None:
-        work._entry.peer = peer
-
-    def starting(self, work: Work[Any]) -> None:
-        operation = work._request.operation
-        operation.peer = work._entry.peer
-        if operation.prepared is None:
-            self.host.prepare(operation)
-        self._start_backend(work, "message")
-
-    def mismatched(self, work: Work[Any] | None, peer: int, detail: str = "") -> None:
-        ranks = tuple(sorted({peer, self.describer.rank})) if detail else ()
-        self.failure.raise_(self.failure.cause("mismatch", work, ranks, detail), work)
-
-    def lost(self, work: Work[Any], peer: int) -> None:
-        if peer in self._left:
-            self._blame_leaver(work, peer, self._left[peer])
-        else:
-            self.failure.lost(work, peer)
-
-    def crashed(self, work: Work[Any] | None, error: BaseException) -> None:
-        ours = isinstance(error, Exception)
-        cause = self.failure.cause(
-            "backend" if ours else "exception", work, (self.describer.rank,), quote(error)
-        )
-        self.failure.raise_(cause, work)
-
-    def tasks_agree(self, work: Work[Any], peer: int, theirs: int) -> bool:
-        crossed = self._races.compare(work._entry.task, peer, theirs)
-        if crossed:
-            self.mismatched(work, peer, crossed)
-        return crossed == ""
-
-    def waiting(self) -> None:
-        self._recorder.waiting_for = self.engine.waiting_for()
-
-    # The session's events, and the ways to fail
-
-    def on_link(self, peer: int, channel: int, sock: socket.socket) -> None:
-        self.engine.accept(peer, channel, sock)
-
-    def on_cause(self, cause: Cause) -> None:
-        self.failure.on_cause(cause)
-
-    def on_report(self, report: Report) -> None:
-        self.failure.on_report(report)
-
-    def on_left(self, peer: int, collectives_done: int) -> None:
-        self._left[peer] = collectives_done
-        if self.session.cause is not None or self.engine.mailbox.halted:
-            return
-        self.engine.mailbox.peer_going(peer)
-        self.engine.sequencer.peer_gone(peer)
-        for work in self.pending:
-            if work.tag is None and work._request.message is None and work.seq >= collectives_done:
-                self._blame_leaver(work, peer, collectives_done)
-                return
-
-    def _blame_leaver(self, work: Work[Any], peer: int, collectives_done: int) -> None:
-        self.failure.blame(
-            Cause("left", self.describer.rank, (peer,), "", subject_of(work), collectives_done), work
-        )
+    # Stopping
 
     def expire(self, work: Work[Any]) -> None:
         self.failure.raise_(self.failure.cause("timeout", work), work)
-
-    def _backend_failed(self, operation: Operation | None, reason: str, timed_out: bool) -> None:
-        work = None if operation is None else operation.ticket
-        ranks = () if timed_out else (self.describer.rank,)
-        self.failure.blame(
-            self.failure.cause("timeout" if timed_out else "backend", work, ranks, reason), work
-        )
 
     def under_way(self) -> tuple[Work[Any] | None, Work[Any] | None]:
         return self.engine.ordered.current(), self.engine.tagged.current()
@@ -458,8 +332,3 @@ class Generation:
         backend, self.host.backend = self.host.backend, None
         if backend is not None:
             await backend.close()
-
-
-def _in_signal_handler() -> bool:
-    """On Ctrl-C, `asyncio.run` cancels its task between any two bytecodes, even in the middle of ours."""
-    return any(frame.f_code.co_name == "_on_sigint" for frame, _ in walk_stack(sys._getframe()))

@@ -225,7 +225,7 @@ class Lifecycle:
     async def _finish_work(self, deadline: float) -> None:
         generation = self.generation
         if generation.session.cause is None:
-            generation.withdraw_receives()
+            generation.cancellation.withdraw_receives()
         if generation.pending:
             await asyncio.wait(list(generation.pending), timeout=min(deadline - monotonic(), 86400.0))
         if generation.pending and generation.session.cause is None:

@@ -32,6 +32,8 @@ class Unsized:
         self._describer = describer
         self._rank, self._size = describer.rank, describer.size
         self._gpu = gpu
+        #: Replaceable by a receiver of large objects that would rather reuse memory than fault in more.
+        self.new_host_bytes: Callable[[int], View] = partial(new_bytes, device=None)
 
     def allgatherv(self, x: Any) -> Request:
         return self._uneven("allgatherv", "allgather", [view_of(x)])
@@ -133,7 +135,7 @@ class Unsized:
         self, on_host: Operation, host_bytes: int, on_gpu: Operation, gpu_bytes: int
     ) -> tuple[Array, View | None]:
         """Give both operations a blob of bytes to fill."""
-        host = new_bytes(host_bytes, None)
+        host = self.new_host_bytes(host_bytes)
         gpu = new_bytes(gpu_bytes, self._gpu()) if gpu_bytes > 0 else None
         on_host.targets, on_gpu.targets = [host], [] if gpu is None else [gpu]
         return host.owner, gpu

@@ -9,23 +9,23 @@ TASK_BITS = 16
 
 
 class EngineEvents(Protocol):
-    def finished(self, ticket: Any) -> None:
+    def finished(self, ticket: Any, /) -> None:
         """The host's part of an operation is done."""
 
-    def starting(self, ticket: Any) -> None:
-        """A tagged collective or a message has its turn: its backend's part may start."""
+    def starting(self, ticket: Any, /) -> None:
+        """A message has met its receive: its backend's part may start."""
 
-    def matched(self, ticket: Any, peer: int) -> None:
+    def matched(self, ticket: Any, peer: int, /) -> None:
         """A receive has found its message."""
 
-    def mismatched(self, ticket: Any, peer: int, detail: str = "") -> None: ...
+    def mismatched(self, ticket: Any, peer: int, detail: str = "", /) -> None: ...
 
-    def lost(self, ticket: Any, peer: int) -> None:
+    def lost(self, ticket: Any, peer: int, /) -> None:
         """The operation needs a link that `peer` has closed."""
 
-    def crashed(self, ticket: Any, error: BaseException) -> None: ...
+    def crashed(self, ticket: Any, error: BaseException, /) -> None: ...
 
-    def tasks_agree(self, ticket: Any, peer: int, theirs: int) -> bool:
+    def tasks_agree(self, ticket: Any, peer: int, theirs: int, /) -> bool:
         """Whether a collective that another coroutine issued on `peer` may go on now."""
 
     def waiting(self) -> None:

@@ -1,0 +1,84 @@
+"""The cancellation rules: a receive is withdrawn, and any other work breaks the group."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+import traceback
+from typing import TYPE_CHECKING, Any
+
+from aiocomm.backends.cpu.receiving import Receive
+from aiocomm.diagnostics import INTERRUPT, interrupted
+from aiocomm.errors import AbortedError
+from aiocomm.work import Work
+
+if TYPE_CHECKING:
+    from aiocomm.group.generation import Generation
+
+# A loop that polls with a deadline shorter than the transfer would restart it for ever. So a message
+# that has been interrupted this often may finish, unless its data stops coming for `_STALLED` seconds.
+_INTERRUPTIONS = 2
+_STALLED = 0.1
+
+
+class Cancellation:
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+
+    def cancel(self, work: Work[Any]) -> bool:
+        """Let go of `work`'s arrays, or return False if it will end in a moment instead."""
+        generation, message = self._generation, work._request.message
+        if _in_signal_handler():
+            generation.loop.call_soon(work.cancel)
+            return False
+        if not isinstance(message, Receive):
+            failure = generation.failure
+            if interrupted():
+                cause = failure.cause("exception", work, (generation.describer.rank,), INTERRUPT)
+            else:
+                cause = failure.cause("cancelled", work)
+            failure.raise_at_once(cause, work)
+            generation.end(work, "cancelled")
+            return True
+        offer = message.offer
+        if offer and offer.interruptions >= _INTERRUPTIONS and not message.whole and work._callbacks:
+            generation.loop.call_later(_STALLED, self._cancel_if_stalled, work, message.got)
+            return False
+        return self._withdraw(work)
+
+    def withdraw_receives(self) -> None:
+        """End the receives that no message has come for."""
+        generation = self._generation
+        generation.engine.mailbox.wake()
+        for work in list(generation.pending):
+            message = work._request and work._request.message
+            if isinstance(message, Receive) and message.offer is None and generation.session.cause is None:
+                self._withdraw(work)
+                closed = AbortedError("the group was closed during this receive", work=work)
+                generation.fail(work, closed, "cancelled")
+
+    def _cancel_if_stalled(self, work: Work[Any], got: int) -> None:
+        if work.done():
+            return
+        if work._request.message.got > got:
+            self._generation.loop.call_later(
+                _STALLED, self._cancel_if_stalled, work, work._request.message.got
+            )
+        elif self._withdraw(work):
+            asyncio.Future.cancel(work)
+
+    def _withdraw(self, work: Work[Any]) -> bool:
+        generation, request = self._generation, work._request
+        engine, backend = generation.engine, generation.host.backend
+        if request.message.ticket is not None and not engine.mailbox.halted:
+            if request.message.awaits_backend and backend is not None:
+                backend.withdraw(request.operation)
+            if not engine.receiving.withdraw(request.message):
+                return False
+        generation.end(work, "cancelled")
+        return True
+
+
+def _in_signal_handler() -> bool:
+    """On Ctrl-C, `asyncio.run` cancels its task between any two bytecodes, even in the middle of ours."""
+    return any(frame.f_code.co_name == "_on_sigint" for frame, _ in traceback.walk_stack(sys._getframe()))
