@@ -7,7 +7,6 @@ import functools
 import sys
 import threading
 import time
-import uuid
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -84,7 +83,7 @@ class Device:
         """The same in every process that sees this GPU, whatever number it has there."""
         raw = ctypes.create_string_buffer(16)
         self.check(self._libcuda.cuDeviceGetUuid_v2(raw, self.index))
-        return f"GPU-{uuid.UUID(bytes=raw.raw)}"
+        return f"GPU-{raw.raw.hex()}"
 
     def current_stream(self, origin: Origin) -> tuple[int, object]:
         """This thread's stream for arrays of that origin, and the object that keeps it alive."""

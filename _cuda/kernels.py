@@ -1,18 +1,15 @@
-"""Compiles and launches kernels.cu."""
+"""Loads and launches kernels.cu."""
 
 from __future__ import annotations
 
 import ctypes
 import itertools
 import math
-import pathlib
 import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from _cuda import libraries
-
-SOURCE = pathlib.Path(__file__).with_name("kernels.cu")
+from _cuda import compiler, libraries
 
 #: Limits of one launch, whose arguments must fit in 4 KiB.
 MAX_SEGMENTS = 128
@@ -84,23 +81,10 @@ class Kernels:
         self._launch(name, min(threads // _THREADS + 1, _MAX_BLOCKS), rows, argument, stream)
 
 
-def compile_for(architecture: int) -> bytes:
-    """Machine code for that compute capability, or PTX if the GPU is newer than the compiler."""
-    nvrtc = libraries.library("nvrtc")
-    known = max(number for number in nvrtc.getSupportedArchs() if number <= architecture)
-    target, fetch = ("sm", nvrtc.getCUBIN) if known == architecture else ("compute", nvrtc.getPTX)
-    program = nvrtc.createProgram(SOURCE.read_text(), SOURCE.name, (), ())
-    try:
-        nvrtc.compileProgram(program, [f"-arch={target}_{known}", "--fmad=false"])
-        return bytes(fetch(program))
-    finally:
-        nvrtc.destroyProgram(program)
-
-
 def load_kernels(device: int) -> Kernels:
     runtime, driver = libraries.runtime(), libraries.driver()
     major, minor = (runtime.deviceGetAttribute(attribute, device) for attribute in _COMPUTE_CAPABILITY)
-    module = driver.moduleLoadData(compile_for(major * 10 + minor))
+    module = driver.moduleLoadData(compiler.compile_apart(major * 10 + minor))
     # All at once: CUDA loads a function lazily, and may wait for running kernels when it does.
     functions = {name: driver.moduleGetFunction(module, name) for name in _NAMES}
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import _cuda
-from _cuda.kernels import SOURCE
+from _cuda.compiler import SOURCE, compile_apart
 from tests.cuda import simulation
 from tests.cuda.simulation.kernels import numpy_dtype
 
@@ -140,3 +140,8 @@ def test_the_simulation_has_the_real_methods(original, simulated):
         if not name.startswith("_"):
             expected = list(inspect.signature(method).parameters)
             assert list(inspect.signature(getattr(simulated, name)).parameters) == expected
+
+
+def test_a_compiler_that_cannot_run_says_why():
+    with pytest.raises(RuntimeError, match=r"did not compile: .*(pip install|too new for a GPU)"):
+        compile_apart(10)
