@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
@@ -12,13 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aiocomm import blocking
-from aiocomm.errors import Error
 from aiocomm.group.settings import seconds
 from aiocomm.torch.call import Call, only, plain
-from aiocomm.torch.errors import for_torch
 from aiocomm.torch.work import Work
 
 NAME = "aiocomm"
+
+_log = logging.getLogger("aiocomm")
 
 Part = blocking.Work[Any]
 
@@ -268,11 +269,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._timeout = seconds(timeout)
 
     def shutdown(self) -> None:
-        """Finish the work under way and leave. Raises a failure that nobody has seen."""
-        try:
-            self.group.close().result()
-        except Error as error:
-            raise for_torch(error) from None
+        """Finish the work under way and leave. A failure that nobody has seen is logged."""
+        # One death breaks idle subgroups too, and raising would leave torch's groups half destroyed.
+        if (error := self.group.close(self._timeout).exception()) is not None:
+            _log.error("%s: %s", type(error).__name__, error)
 
     def abort(self) -> None:
         self.group.abort("torch.distributed aborted the group")

@@ -4,6 +4,8 @@ The arguments name the scenarios to run.
 """
 
 import datetime
+import io
+import logging
 import multiprocessing
 import os
 import pickle
@@ -188,8 +190,20 @@ def failure_that_nobody_waited_for():
     def main(rank, folder):
         join(rank, folder)
         dist.all_gather([torch.ones(rank + 1)] * 2, torch.ones(rank + 1), async_op=True)
-        with pytest.raises(aiocomm.MismatchError):
-            dist.destroy_process_group()
+        logging.getLogger("aiocomm").addHandler(logging.StreamHandler(log := io.StringIO()))
+        dist.destroy_process_group()
+        assert "MismatchError" in log.getvalue() and not dist.is_initialized()
+
+    run(main, 0, 0)
+
+
+def abort():
+    def main(rank, folder):
+        join(rank, folder)
+        if rank == 1:
+            return dist.distributed_c10d._abort_process_group()
+        with pytest.raises(aiocomm.AbortedError):
+            add_up()
 
     run(main, 0, 0)
 

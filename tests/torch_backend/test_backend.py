@@ -29,6 +29,7 @@ SCENARIOS = [
     "late_rank",
     "mismatch",
     "failure_that_nobody_waited_for",
+    "abort",
     "exit_mode",
 ]
 SAMPLE_OF_TORCHS_SUITE = [
