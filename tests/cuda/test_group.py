@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import time
 
 import numpy as np
 import pytest
 
 import aiocomm
+from aiocomm.backends.cuda.link import Link
 from aiocomm.testing import local_groups
 
 pytestmark = pytest.mark.parametrize("devices", [(0, 1, 2), (0, 0, 0)], ids=["nccl", "ipc"])
@@ -62,3 +64,17 @@ async def test_an_object_whose_only_gpu_array_is_empty(gpus, devices):
         sent = [gpus.array(np.zeros((0, 3)), devices[1])]
         [received], _ = await asyncio.gather(first.recv_object(1), second.send_object(sent, 0))
         assert received.shape == (0, 3) and received.device.id == 0
+
+
+async def test_a_message_slower_than_the_polling_still_arrives(gpus, devices, monkeypatch):
+    run = Link.run
+    monkeypatch.setattr(Link, "run", lambda *arguments: (time.sleep(0.01), run(*arguments), None)[2])
+    async with local_groups(2) as (sender, receiver), asyncio.timeout(10):
+        send = sender.send(gpus.array(np.arange(3), devices[0]), 1)
+        x = gpus.array(np.zeros(3, int), devices[1])
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(receiver.recv(x), 0.002)
+                break
+        await send
+        assert list(x.get()) == [0, 1, 2]

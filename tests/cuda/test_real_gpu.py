@@ -238,18 +238,15 @@ async def test_nccl_on_one_gpu_is_refused_with_the_remedy():
 
 async def test_the_interpreter_exits_with_a_stuck_kernel():
     async with ranks_of(walk_away, 2, "nccl") as ranks:
-        assert await asyncio.wait_for(ranks[0].wait(), 60) == 3
-        assert await ranks[1].result() == (0,)
+        assert await asyncio.wait_for(ranks[0].wait(), 25) == 0
+        assert "Traceback" not in ranks[0].output
 
 
 async def walk_away(pg):
     import cupy
 
-    x = cupy.ones(4)
-    await pg.allreduce(x)
-    if pg.rank == 0:
-        pg.allreduce(x)
-        raise SystemExit(3)
-    with pytest.raises(aiocomm.CommError) as caught:
-        await pg.recv(np.zeros(1))
-    return caught.value.ranks
+    x, never_closed = cupy.ones(4), await pg.new_group([0, 1])
+    await never_closed.allreduce(x)
+    if pg.rank == 1:
+        await asyncio.Future()
+    never_closed.allreduce(x)

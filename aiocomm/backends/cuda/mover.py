@@ -37,7 +37,7 @@ class Mover:
         self.halted = False
         self._job: Job | None = None
         #: Held while the caller's arrays are given to a launch, so that taking them back cannot race it.
-        self.gate = threading.Lock()
+        self.gate = threading.RLock()  # the garbage collector may abort an unclosed group on any thread
         self._scratch: dict[Scratch, tuple[int, int]] = {}
         self._batch_ends: list[int] = []
         self._spent = 0
