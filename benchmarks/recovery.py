@@ -170,6 +170,7 @@ def compare(args):
         for victim in (size - 1, 0) if size == 4 else (size - 1,):
             measure("aiocomm", "aiocomm", size, victim, max(args.repeats * 4 // size, 3))
     if not args.without_torch:
+        os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
         import torch.distributed  # noqa: F401  (once, rather than in every rank)
 
         measure("torch, in process", "gloo", 4, 3, args.repeats)

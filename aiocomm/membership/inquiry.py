@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from aiocomm import diagnostics
 from aiocomm.diagnostics import Absence, Cause, Report, Snapshot
 from aiocomm.membership.link import Link
+from aiocomm.membership.mesh import neighbours
 from aiocomm.membership.messages import Summons, Testimony, Verdict
 from aiocomm.membership.tasks import Tasks, finished
 
@@ -28,6 +29,7 @@ _PATIENCE, _FALLBACK = 0.3, 0.44
 _BRIEF_PATIENCE, _BRIEF_FALLBACK = 0.04, 0.07
 _LAUNCHER_PATIENCE, _TAKEOVER_PATIENCE = 0.015, 0.1
 _PAUSE_BEFORE_ASKING_AGAIN = 0.03
+_DEFERENCE = 0.01
 _MOST_ROUTES = 256
 
 
@@ -57,7 +59,7 @@ class Inquiry:
         self._first_snapshot = self._tasks.start(self._session.snapshot(history))
         self._tasks.start(self._fall_back(cause, self._first_snapshot))
         if ours:
-            self._gathering.start(self._gather(cause, 0))
+            self._gathering.start(self._volunteer(cause))
 
     def close(self) -> None:
         self._tasks.cancel()
@@ -146,6 +148,15 @@ class Inquiry:
     def _unheard(self, answers: dict[int, Snapshot]) -> bool:
         fates = self._session.fates
         return len(answers) + sum(rank not in answers for rank in fates) < self._mesh.size
+
+    async def _volunteer(self, cause: Cause) -> None:
+        if cause.kind == "died":
+            # All its neighbours see a death at once, and each summons costs a flood and N answers.
+            witnesses = neighbours(cause.ranks[0], self._mesh.size) - self._session.fates.keys()
+            if self._mesh.rank != min(witnesses, default=self._mesh.rank):
+                await asyncio.sleep(_DEFERENCE)
+        if self._leading is None:
+            await self._gather(cause, 0)
 
     async def _gather(self, cause: Cause, attempt: int) -> None:
         if self._leading and _precedence(self._leading) >= (attempt, -self._mesh.rank):

@@ -34,6 +34,7 @@ class Link:
         self.peer = peer
         #: Whether the link ended because the peer's host stopped answering.
         self.fell_silent = False
+        self.heard = False
         self._loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self._sock, self._on_message, self._on_end = sock, on_message, on_end
@@ -101,6 +102,7 @@ class Link:
             return self._end()
         if self._closing:
             return
+        self.heard = True
         self._received += data
         try:
             for body in messages.split(self._received):

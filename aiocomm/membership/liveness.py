@@ -50,7 +50,11 @@ class Liveness:
             if link.peer not in self._mesh.links:
                 self._on_fate(self.fates[link.peer])
         elif link.peer not in self.moved and link.peer not in self._mesh.links:
-            self.learn([Fate(link.peer, "unreachable" if link.fell_silent else "died")])
+            if link.heard or link.fell_silent:
+                self.learn([Fate(link.peer, "unreachable" if link.fell_silent else "died")])
+            else:
+                # A rank that leaves while it is dialling drops the connection without a goodbye.
+                self._mesh.connect(link.peer)
 
     def dial_failed(self, peer: int, error: Exception, *, may_have_left: bool) -> None:
         if peer in self.fates:

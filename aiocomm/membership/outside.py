@@ -18,6 +18,7 @@ from aiocomm.membership.roster import Card
 from aiocomm.membership.rounds import wrong_token
 from aiocomm.membership.tasks import within
 from aiocomm.membership.venue import Venue, normal_url
+from aiocomm.runtime import monitor
 from aiocomm.store import Store
 
 __all__ = ["News", "Observation", "announce_death", "announce_exit", "news", "news_so_far", "observe"]
@@ -43,11 +44,7 @@ async def observe(
 ) -> list[Observation]:
     """Every group that still has a member, of the job whose store is at `address`. Cancelling is harmless."""
     venue = Venue(normal_url(address), net.find_token(token), timeout, tokenless=True)
-    try:
-        await venue.open(timeout, wait=False)
-        listings = await directory.all_listings(venue.store)
-    finally:
-        venue.close()
+    listings = await monitor.run(_read_listings(venue))
     ours = [listing for listing in listings if _secret(listing, venue.token)]
     if listings and not ours:
         raise wrong_token(listings[0].name)
@@ -75,6 +72,13 @@ async def announce_exit(store: Store, rank: int, detail: str = "exited without j
         async with within(_ANNOUNCING_SECONDS):
             lost = msgspec.msgpack.encode(directory.LostRank(rank, detail))
             await store.set(directory.LOST_RANK, await store.compare_set(directory.LOST_RANK, b"", lost))
+
+
+async def _read_listings(venue: Venue) -> list[Listing]:
+    try:
+        return await directory.all_listings(await venue.connected())
+    finally:
+        venue.close()
 
 
 def _secret(listing: Listing, token: str) -> bytes:

@@ -34,8 +34,9 @@ T = TypeVar("T")
 
 #: How long a peer whose data link has closed gets to say why.
 _EXPLANATION_SECONDS = 2.0
-#: How long `fail` waits for an abort's notice to leave, in case the process ends on the next line.
-_NOTICE_SECONDS = 0.002
+#: `fail` waits for an abort's notice to leave, in case the process ends on the next line. That takes
+#: a tenth of a millisecond unless the host is overloaded.
+_NOTICE_SECONDS = 0.05
 _LONGEST_DETAIL = 4000
 
 _open: set[Session] = set()

@@ -102,7 +102,7 @@ class Venue:
         elif self.url is not None and self.url.startswith("etcd://"):
             etcd = await stores.EtcdStore.connect(*net.parse_address(self.url, "etcd"), timeout=seconds)
             self._hold(Lease(etcd, self.token))
-        elif host is False:
+        elif host is False and not self._is_hosted_here():
             await self._connect(seconds, wait)
         else:
             try:
@@ -183,6 +183,11 @@ class Venue:
     def close(self) -> None:
         self._closed = True
         self.disconnect()
+
+    def _is_hosted_here(self) -> bool:
+        """Then this rank shares the duty of keeping it up, whichever group it was started for."""
+        lease = hosted.get(net.parse_address(self.url)) if self.url else None
+        return lease is not None and lease.token == self.token
 
     def _hold(self, lease: Lease) -> None:
         self.disconnect()

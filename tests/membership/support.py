@@ -58,7 +58,7 @@ async def crash(member):
             guest.close()
         if seat._recovery:
             seat._recovery.mesh.close()
-        if seat.venue.hosting:
+        if seat.venue.hosting and seat.venue.host == seat.card.id:
             seat.venue._lease._close()
 
     await monitor.run(drop())

@@ -6,7 +6,9 @@ import pytest
 
 from aiocomm.diagnostics import Cause
 from aiocomm.errors import AbortedError, CommTimeoutError, PeerLostError
+from aiocomm.membership.endpoint import Hello, Purpose
 from aiocomm.membership.mesh import children, neighbours, parent
+from aiocomm.runtime import monitor
 from tests.membership.support import Events, crash, group, leave
 
 wait = asyncio.wrap_future
@@ -153,3 +155,15 @@ async def test_a_subgroup_that_times_out_lists_the_absent():
         for error in await asyncio.gather(*calls, return_exceptions=True):
             assert isinstance(error, CommTimeoutError)
             assert error.ranks == (1,)
+
+
+async def test_a_rank_that_leaves_while_dialling_is_not_taken_for_dead():
+    async with group(8) as members:
+        events, leaver = Events(members[0].session), members[3].session
+        hello = Hello(Purpose.CONTROL, leaver.lineup.id, 0, 3)
+        (await monitor.run(members[3]._seat.endpoint.dial(leaver.roster.cards[0], hello))).close()
+        members[0].session.watch(3)
+        await members[0].session.diagnose()
+        await members[3].leave(2, 5)
+        assert await events.departures.get() == (3, 2)
+        assert members[0].session.cause is None

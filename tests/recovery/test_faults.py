@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import aiocomm
-from aiocomm.testing import local_groups, start_ranks
+from aiocomm.testing import local_groups, run_ranks, start_ranks
 from tests.membership.support import free_address
 
 
@@ -175,3 +175,30 @@ async def test_the_stores_host_outlives_its_program_until_the_others_have_left(t
             await asyncio.wait_for(ranks[0].wait(), 0.3)
         await asyncio.to_thread(go.write_text, "x")
         assert await ranks.results() == [None, b"value"]
+
+
+async def rejoin_in_turn(pg, address):
+    first_rank = pg.rank
+    for turn in range(6):
+        await asyncio.sleep(0.03 * ((first_rank + turn) % 3 == 0))
+        async with aiocomm.init_process_group(address, rank=(first_rank + turn) % 3, world_size=3) as again:
+            await checked_sum(again)
+            await asyncio.sleep(0.03 * (again.rank == 0))
+            await again.store.add("turns", 1)
+
+
+async def test_the_same_address_serves_again_when_rank_0_moves_to_another_process():
+    await run_ranks(rejoin_in_turn, 3, free_address())
+
+
+async def abort_and_vanish(pg):
+    if pg.rank == 1:
+        pg.abort("out of data")
+        os._exit(0)
+    await pg.barrier()
+
+
+async def test_an_abort_is_heard_although_its_process_ends_on_the_next_line():
+    async with start_ranks(abort_and_vanish, 2) as ranks:
+        with pytest.raises(aiocomm.AbortedError, match="out of data"):
+            await ranks[0].result()
