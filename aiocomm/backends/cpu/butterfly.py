@@ -65,13 +65,13 @@ def halve(lane: Lane, data: Array, combine: Combine, finalize: Finalize | None) 
         if action == "swap":
             middle = len(data) // 2
             data, given = (data[:middle], data[middle:]) if first else (data[middle:], data[:middle])
-            yield from _trade(lane, sender, given, receiver, data, combine)
+            yield from trade(lane, sender, given, receiver, data, combine)
             way_back.append((sender, data, receiver, given))
         elif action == "absorb":
-            yield from _trade(lane, None, NOTHING, receiver, data, combine)
+            yield from trade(lane, None, NOTHING, receiver, data, combine)
             way_back.append((sender, data, None, NOTHING))
         else:
-            yield from _trade(lane, sender, data, None, NOTHING, None)
+            yield from trade(lane, sender, data, None, NOTHING, None)
             way_back.append((None, NOTHING, receiver, data))
             break
     else:
@@ -81,10 +81,10 @@ def halve(lane: Lane, data: Array, combine: Combine, finalize: Finalize | None) 
                 finalize(data[start : start + step])
                 yield None
     while way_back:
-        yield from _trade(lane, *way_back.pop(), None)
+        yield from trade(lane, *way_back.pop(), None)
 
 
-def _trade(
+def trade(
     lane: Lane,
     sender: Sender | None,
     given: Array,

@@ -14,6 +14,7 @@ from aiocomm.arrays import DType, Kernel, Stream, View, kernel_for, stream_of
 from aiocomm.backends.cpu import butterfly
 from aiocomm.backends.cpu.lane import Lane, Program
 from aiocomm.backends.cpu.link import NOTHING, PIECE, Array, Form
+from aiocomm.backends.cpu.routes import Topology
 from aiocomm.backends.protocol import Operation
 
 form_of = functools.lru_cache(maxsize=1024)(Form)
@@ -22,6 +23,15 @@ form_of = functools.lru_cache(maxsize=1024)(Form)
 def doubles(size: int, kernel: Kernel, nbytes: int) -> bool:
     """Whether doubling, with half the steps and more bytes, beats halving among `size` ranks."""
     return kernel.reproducible and nbytes <= (PIECE if size <= 2 else 32 << 10)
+
+
+def rings(topology: Topology, nbytes: int) -> bool:
+    """Whether a ring beats halving, which moves up to twice the bytes where p is no power of two.
+
+    Its many steps must each be large, and it cannot reduce within a host first.
+    """
+    size = topology.size
+    return bool(size & size - 1) and nbytes >= size * (PIECE // 4) and len(topology.hosts) in (1, size)
 
 
 def doubling(
@@ -52,8 +62,27 @@ def allreduce_plain(lane: Lane, data: Array, kernel: Kernel) -> Program:
         segment = data[start : start + step]
         if doubles(lane.size, kernel, segment.nbytes):
             yield from butterfly.double(lane, segment, *doubling(kernel, segment.shape))
+        elif rings(lane.topology, segment.nbytes):
+            yield from _ring(lane, segment, kernel)
         else:
             yield from butterfly.halve(lane, segment, kernel.combine, kernel.finalize)
+
+
+def _ring(lane: Lane, data: Array, kernel: Kernel) -> Program:
+    """Reduce the blocks round a ring, then pass them round: 2(p-1) steps and 2n(p-1)/p bytes for any p."""
+    yield from butterfly.barrier(lane)
+    along, size = lane.topology.along_ring, lane.size
+    sender, receiver = lane.channel.sender(along(lane.rank, 1)), lane.channel.receiver(along(lane.rank, -1))
+
+    def block(behind: int) -> Array:
+        owner = along(lane.rank, -behind)
+        return data[len(data) * owner // size : len(data) * (owner + 1) // size]
+
+    for step in range(2 * (size - 1)):
+        combine = kernel.combine if step < size - 1 else None
+        if step == size - 1 and kernel.finalize is not None:
+            kernel.finalize(block(step))
+        yield from butterfly.trade(lane, sender, block(step), receiver, block(step + 1), combine)
 
 
 def allreduce(lane: Lane, operation: Operation) -> Program:
