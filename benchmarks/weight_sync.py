@@ -4,6 +4,7 @@ python -m benchmarks.weight_sync
 
 The servers are those of docs/examples/weight_sync. A push lasts until both have all the weights.
 Gloo fills two sets of tensors in turn, made beforehand, so that it too never serves a half-written one.
+A `Subscriber` gets its two sets during the first two pushes, which are therefore shown apart.
 """
 
 import argparse
@@ -142,7 +143,9 @@ async def rank_main(args):
                     await rounds(pg, pushes, act)
                 await pg.barrier()
             return
-        await rounds(pg, WARM_UP, None)
+        spans = await rounds(pg, WARM_UP, None)
+        for method in METHODS[:2]:
+            harness.report(row(f"none, first {WARM_UP} pushes", method, spans[method], []))
         for load in LOADS:
             async with requests(load) as answers:
                 spans = await rounds(pg, args.pushes, None)

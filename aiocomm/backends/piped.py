@@ -86,6 +86,9 @@ class PipeBackend(abc.ABC):
     def withdraw(self, operation: Operation) -> None:
         self._withdrawn.add(operation)
 
+    def poll(self) -> None:  # noqa: B027
+        """Its tasks report by themselves."""
+
     def abort(self) -> None:
         self._withdrawn.update(self._running.values())
         for task in self._running:

@@ -170,3 +170,38 @@ async def test_closing_wakes_waiters_and_leaves_nothing():
     descriptors, tasks = psutil.Process().num_fds(), asyncio.all_tasks()
     await once()
     await until(lambda: psutil.Process().num_fds() <= descriptors and asyncio.all_tasks() <= tasks)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+async def test_memory_is_used_again_only_when_nothing_refers_to_it(library):
+    convert = __import__(library).asarray
+
+    async def update(step):
+        pushed = {"first": convert(sample(step, 1 << 20)), "second": convert(sample(step, 5))}
+        return (await asyncio.gather(publisher.publish(pushed), subscriber.receive()))[1]
+
+    async with Publisher() as publisher, Subscriber(publisher.address) as subscriber:
+        await publisher.wait_for_subscribers()
+        corner = (await update(0))["second"][1:]
+        places, decoys = set(), []
+        for step in range(1, 8):
+            received = np.asarray((await update(step))["first"])
+            np.testing.assert_array_equal(received, sample(step, 1 << 20))
+            places.add(received.ctypes.data)
+            decoys.append(np.empty_like(received))  # would take any memory that was really freed
+        assert len(places) <= 3
+    np.testing.assert_array_equal(corner, sample(0, 5)[1:])
+
+
+async def test_other_tasks_run_while_an_update_is_on_its_way():
+    async with Publisher() as publisher, Subscriber(publisher.address) as subscriber:
+        await publisher.wait_for_subscribers()
+        await asyncio.gather(publisher.publish("links are up"), subscriber.receive())
+        transfer, turns = (
+            asyncio.gather(publisher.publish(np.zeros(256 << 20, "u1")), subscriber.receive()),
+            0,
+        )
+        while not transfer.done():
+            await asyncio.sleep(0)
+            turns += 1
+    assert turns > 20

@@ -52,7 +52,7 @@ async def test_servers_answer_with_whole_versions_while_one_is_killed_and_restar
     async def ask(url):
         while True:
             async with http.get(f"{url}/score", params={"text": TEXT}) as response:
-                if response.status != 503:
+                if response.status != 503 or versions(url):  # unavailable only until its first weights
                     response.raise_for_status()
                     answers.append({"url": url, **await response.json()})
             await asyncio.sleep(0.05)

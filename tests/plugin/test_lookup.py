@@ -81,6 +81,7 @@ class Backend:
         operation.targets[0].host[...] = 7
         self.context.succeed(operation)
     def withdraw(self, operation): pass
+    def poll(self): pass
     def abort(self): pass
     async def close(self): pass
 """

@@ -99,3 +99,18 @@ async def test_an_unclosed_store_warns_and_frees_its_port():
     assert len(caught) == 2
     async with await aiocomm.TCPStore.serve(port=port):
         pass
+
+
+async def test_a_received_object_is_freed_without_the_garbage_collector():
+    async with local_groups(2) as (sender, receiver):
+        gc.disable()
+        try:
+            _, array = await asyncio.gather(
+                sender.send_object(sample(0, 1 << 18), 1), receiver.recv_object(0)
+            )
+            memory = weakref.ref(array.base)
+            del array
+            await asyncio.sleep(0)
+            assert memory() is None
+        finally:
+            gc.enable()

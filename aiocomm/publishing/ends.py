@@ -1,4 +1,4 @@
-"""Pushing objects, such as a model's weights, to subscribers that come and go.
+"""The publisher and the subscriber.
 
 Each subscriber shares a group of two with the publisher, so one that dies or stalls delays no other.
 It asks for its group by putting a name on a queue in the publisher's store.
@@ -22,6 +22,7 @@ from aiocomm.diagnostics import printable
 from aiocomm.errors import AbortedError, CommError, Error
 from aiocomm.group import ProcessGroup, init_process_group
 from aiocomm.group.settings import seconds
+from aiocomm.publishing.recycling import Recycler
 from aiocomm.store import Store, StoreConnectionError, TCPStore
 
 _log = logging.getLogger("aiocomm")
@@ -107,7 +108,7 @@ class Publisher(_End):
 
     async def __aenter__(self) -> Self:
         self._store = await TCPStore.serve(*net.parse_address(self.address), token=self._token)
-        self.address, self._error = self._store.url, None
+        self.address, self._error = net.Address(self._store.host, self._store.port).url, None
         self._start(self._accept())
         return self
 
@@ -174,19 +175,28 @@ class Subscriber(_End):
             raise ValueError(f"name must be at most {_LONGEST_NAME} bytes long")
         self._address = net.parse_address(address)
         self._allow_pickle = allow_pickle
+        self._memory = Recycler()
 
     async def __aenter__(self) -> Self:
         self._error = None
         self._start(self._stay_connected())
         return self
 
-    async def receive(self) -> Any:
-        """The next object, whole and in new memory. One that a failure cuts short is never seen.
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            await super().__aexit__()
+        finally:
+            self._memory.clear()
 
-        The publisher waits for this call. Cancelling loses nothing.
+    async def receive(self) -> Any:
+        """The next object, whole and in memory that nothing else uses.
+
+        One that a failure cuts short is never seen. The publisher waits for this call. Cancelling
+        loses nothing.
         """
         while True:
             (pg,) = (await self._until(bool)).values()
+            pg._generation.unsized.new_host_bytes = self._memory.new_bytes
             with contextlib.suppress(CommError):
                 return await pg.recv_object(_PUBLISHER, allow_pickle=self._allow_pickle, timeout=math.inf)
 
