@@ -213,10 +213,11 @@ class Venue:
         while True:
             try:
                 return await self._host(net.parse_address(self.url or f"{LOOPBACK}:0"))
-            except net.AddressInUseError:
+            except RendezvousError as error:
+                # Somebody else's store may answer even where we could not, or may not, serve one.
                 with contextlib.suppress(NoStoreError):
                     return await self._connect(min(seconds, _GREETING_SECONDS), wait=False)
-                if time.monotonic() > give_up:
+                if time.monotonic() > give_up or not isinstance(error, net.AddressInUseError):
                     raise
             await asyncio.sleep(0.01)
 

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 
 import pytest
 
@@ -7,6 +8,7 @@ from aiocomm.errors import CommTimeoutError, RendezvousError
 from aiocomm.membership import Membership, join
 from aiocomm.store import MemoryStore, TCPStore
 from tests.membership.support import crash, group, leave
+from tests.store.helpers import running_etcd
 
 
 async def recover(members, **options):
@@ -149,3 +151,26 @@ async def test_one_recovery_can_follow_another_at_once():
             await asyncio.sleep(0)
             await asyncio.gather(first, recover(members[2:]))
             await assert_works(members, generation)
+
+
+@pytest.mark.parametrize("kind", ["file", "etcd"])
+async def test_a_newcomer_finds_the_group_in_a_store_that_no_rank_hosts(kind, tmp_path):
+    with running_etcd(tmp_path) if kind == "etcd" else contextlib.nullcontext((None, None)) as (_, port):
+        address = f"etcd://127.0.0.1:{port}" if port else f"file://{tmp_path}/meeting place"
+        async with group(2, address) as members:
+            await crash(members[0])
+            newcomer, _ = await asyncio.gather(join(address, join=True), members[1].recover(0, min_size=2))
+            members.append(newcomer)
+            await assert_works([newcomer, members[1]], 1)
+            assert newcomer.address == members[1].address == address
+            await newcomer.store.set("key", "value")
+            assert await members[1].store.get("key") == b"value"
+
+
+async def test_a_store_from_outside_is_replaced_once_it_is_gone():
+    async with await TCPStore.serve() as outside, group(3, outside.url) as members:
+        await outside.close()
+        await crash(members[2])
+        await recover(members[:2])
+        await members[1].store.set("key", "value")
+        assert (await members[0].store.get("key"), members[1].address) == (b"value", outside.url)

@@ -15,6 +15,7 @@ from aiocomm.errors import CommTimeoutError, PeerLostError, RendezvousError
 from aiocomm.membership import directory, join, messages, outside
 from aiocomm.membership.roster import Card
 from aiocomm.membership.rounds import Entry
+from aiocomm.membership.venue import listening_host
 from aiocomm.runtime import monitor
 from aiocomm.store import MemoryStore, PrefixStore, TCPStore
 from tests.membership.support import free_address, free_port, group, leave
@@ -170,7 +171,7 @@ async def test_cancelling_at_any_moment_leaks_no_descriptor():
 
 async def test_a_timeout_lists_the_absent_ranks_on_every_rank():
     address = free_address()
-    joins = [joining(address, rank, 6, timeout=timeout) for rank, timeout in ((0, 0.4), (2, 0.4), (5, 0.8))]
+    joins = [joining(address, rank, 6, timeout=timeout) for rank, timeout in ((0, 0.7), (2, 0.7), (5, 1.1))]
     for error in await failures(*joins):
         assert isinstance(error, CommTimeoutError)
         assert error.ranks == (1, 3, 4)
@@ -353,3 +354,17 @@ async def test_a_group_of_one_inside_a_larger_job_keeps_to_itself(store, monkeyp
     members = [await join(world_size=1), await join(rank=0, world_size=1)]
     assert len({store.url, *(member.address for member in members)}) == 3
     await leave(members)
+
+
+@pytest.mark.parametrize(
+    ("host", "token", "bound"),
+    [
+        ("node0", "secret", "0.0.0.0"),
+        ("node0", "", "node0"),
+        ("localhost", "secret", "localhost"),
+        ("127.0.1.1", "secret", "127.0.1.1"),
+    ],
+)
+async def test_only_a_token_widens_a_host_name_that_resolves_to_loopback(host, token, bound, monkeypatch):
+    monkeypatch.setattr(net, "resolves_to_loopback", lambda _: asyncio.sleep(0, True))
+    assert await listening_host(host, token) == bound

@@ -7,17 +7,18 @@ import psutil
 import pytest
 
 import aiocomm
-from aiocomm.testing import local_groups, start_ranks
+from aiocomm.net import parse_address
+from aiocomm.testing import local_groups, run_ranks, start_ranks
 from tests.namespaces import INTERFACE, hosts
 
 
-async def outlast_a_partition(pg):
+async def outlast_a_partition(pg, cut):
     await pg.barrier()
     print("ready")
-    with pytest.raises(aiocomm.CommError):
-        while True:
-            await pg.allreduce(np.zeros(10), timeout=1.0)
-            await asyncio.sleep(0.01)
+    while not cut.exists():
+        await asyncio.sleep(0.01)
+    with pytest.raises(aiocomm.CommTimeoutError):
+        await pg.allreduce(np.zeros(10), timeout=0.5)
     await pg.recover(grace=1.5)
     await pg.store.barrier("after", pg.world_size)
     return pg.generation, pg.membership.previous, int(await pg.allreduce(np.array(pg.rank + 1))), pg.address
@@ -26,15 +27,18 @@ async def outlast_a_partition(pg):
 @pytest.mark.parametrize(
     ("cut_off", "going_on"), [([0, 1], (2, 3, 4)), ([1, 2], (0, 3))], ids=["majority", "tie"]
 )
-async def test_a_partition_leaves_one_working_group(cut_off, going_on):
+async def test_a_partition_leaves_one_working_group(cut_off, going_on, tmp_path):
     size = len(cut_off) + len(going_on)
     with hosts(size) as network:
         address = f"tcp://{network[0].ip}:29500"
         wrap = lambda rank, command: network[rank].command(command)  # noqa: E731
-        async with start_ranks(outlast_a_partition, size, wrap=wrap, init_method=address) as ranks:
+        async with start_ranks(
+            outlast_a_partition, size, tmp_path / "cut", wrap=wrap, init_method=address
+        ) as ranks:
             while not all("ready" in rank.output for rank in ranks):
                 await asyncio.sleep(0.01)
             network.cut(cut_off)
+            (tmp_path / "cut").touch()
             expected = (1, going_on, sum(range(len(going_on) + 1)), f"tcp://{network[going_on[0]].ip}:29500")
             assert [await ranks[rank].result() for rank in going_on] == [expected] * len(going_on)
             for rank in cut_off:
@@ -73,6 +77,28 @@ async def test_each_rank_listens_only_where_the_other_host_can_reach_it(way, tmp
     own = [host.ip6 if way == "ipv6" else host.ip for host in network]
     store = {"wildcard": {"0.0.0.0"}, "interface": {network[0].ip6}}.get(way, set())
     assert listening == ({own[0], *store}, {own[1]})
+
+
+async def meet_at(pg, address):
+    if pg.rank == 1:
+        store = await aiocomm.TCPStore.serve(*parse_address(address))
+    await pg.barrier()
+    async with aiocomm.init_process_group(address, rank=pg.rank, world_size=2, timeout=20) as second:
+        assert await second.allreduce(np.array(pg.rank + 1)) == 3
+    await pg.barrier()
+    if pg.rank == 1:
+        await store.close()
+
+
+async def test_rank_0_uses_a_store_that_answers_on_another_host():
+    with hosts(2) as network:
+        await run_ranks(
+            meet_at,
+            2,
+            f"tcp://{network[1].ip}:29501",
+            wrap=lambda rank, command: network[rank].command(command),
+            init_method=f"tcp://{network[0].ip}:29500",
+        )
 
 
 async def test_sockets_for_each_rank_grow_as_the_logarithm_of_the_group():
