@@ -26,7 +26,7 @@ import aiocomm
 from tests.offline import offline
 
 MIB = 1 << 20
-BURST = 100
+BURST = 30  # few enough that aiocomm launches them all in the call, and hands none to its thread
 
 
 def report(pg, title, headers, rows):
@@ -174,7 +174,7 @@ async def issuing(pg, dist, tensor):
         "torch, on the current stream": lambda: dist.all_reduce(tensor),
     }
     times = {name: [] for name in contenders}
-    for _ in range(4):
+    for _ in range(8):
         for name, issue in contenders.items():
             await pg.barrier()
             started = perf_counter()

@@ -9,6 +9,7 @@ import pytest
 
 from aiocomm.backends.cuda import poller
 from tests.cuda.ranks import until, world_of
+from tests.cuda.simulation.nccl import QUEUE_LENGTH
 
 both_links = pytest.mark.parametrize("link", ["nccl", "ipc"])
 
@@ -84,7 +85,7 @@ async def test_hundreds_in_flight_never_fill_the_queue(gpus, link):
         ]
         futures = [world[0].allreduce(x) for x in arrays[0]]
         await asyncio.sleep(0.05)
-        assert all(communicator.queued <= 200 for communicator in gpus.communicators)
+        assert all(communicator.queued < QUEUE_LENGTH for communicator in gpus.communicators)
         await world.done(futures + [world[1].allreduce(x) for x in arrays[1]])
         assert [x.host[0] for x in arrays[0]] == list(range(0, 1200, 3))
 

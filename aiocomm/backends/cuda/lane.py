@@ -25,7 +25,7 @@ from aiocomm.backends.protocol import BackendContext, Operation
 
 logger = logging.getLogger(__name__)
 
-#: The loop launches only below this weight in flight, far from where NCCL's queue would block it.
+#: The loop launches only below this weight in flight, well before a full queue would block it.
 MAX_LOAD = 128
 #: Time for news of a failure to reach the peers, before an aborted kernel can hand them garbage.
 NOTICE_SECONDS = 0.02

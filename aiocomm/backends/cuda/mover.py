@@ -24,8 +24,8 @@ class StoppedError(Exception):
 
 
 def weight_of(nbytes: int) -> int:
-    """What an NCCL launch takes of its queues: a large one has work for many channels."""
-    return 1 if nbytes < 1 << 16 else 8
+    """What an NCCL launch takes of the queues, where a kernel of ours takes 1. About 60 can fill them."""
+    return 4 if nbytes < 1 << 16 else 8
 
 
 class Mover:

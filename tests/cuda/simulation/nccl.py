@@ -13,7 +13,7 @@ import numpy as np
 import _cuda
 from tests.cuda.simulation.kernels import UFUNCS, numpy_dtype
 
-QUEUE_LENGTH = 256
+QUEUE_LENGTH = 60
 GARBAGE = 0xEE
 
 _UFUNCS = {**UFUNCS, "min": np.fmin, "max": np.fmax, "avg": np.add}
