@@ -58,7 +58,7 @@ class Inquiry:
         history = diagnostics.history_to_save(self._mesh.size)
         self._first_snapshot = self._tasks.start(self._session.snapshot(history))
         self._tasks.start(self._fall_back(cause, self._first_snapshot))
-        if ours:
+        if ours or self._is_first_witness(cause):
             self._gathering.start(self._volunteer(cause))
 
     def close(self) -> None:
@@ -149,12 +149,16 @@ class Inquiry:
         fates = self._session.fates
         return len(answers) + sum(rank not in answers for rank in fates) < self._mesh.size
 
+    def _is_first_witness(self, cause: Cause) -> bool:
+        """All of a rank's neighbours see it die, and each summons costs a flood and N answers."""
+        if cause.kind != "died" or not cause.ranks:
+            return False
+        witnesses = neighbours(cause.ranks[0], self._mesh.size) - self._session.fates.keys()
+        return self._mesh.rank == min(witnesses, default=self._mesh.rank)
+
     async def _volunteer(self, cause: Cause) -> None:
-        if cause.kind == "died":
-            # All its neighbours see a death at once, and each summons costs a flood and N answers.
-            witnesses = neighbours(cause.ranks[0], self._mesh.size) - self._session.fates.keys()
-            if self._mesh.rank != min(witnesses, default=self._mesh.rank):
-                await asyncio.sleep(_DEFERENCE)
+        if cause.kind == "died" and not self._is_first_witness(cause):
+            await asyncio.sleep(_DEFERENCE)
         if self._leading is None:
             await self._gather(cause, 0)
 
