@@ -47,8 +47,10 @@ class _End:
 
     async def __aexit__(self, *_: object) -> None:
         self._end(AbortedError(f"the {type(self).__name__} is closed"))
+        for pg in self._groups.values():
+            pg.abort(self._error)
         for task in self._tasks:
-            task.cancel(str(self._error))
+            task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _start(self, coroutine: Coroutine[Any, Any, None]) -> None:
@@ -149,7 +151,7 @@ class Publisher(_End):
         try:
             await self._keep_group(self._store, key, _PUBLISHER)
         except (Error, ValueError) as error:
-            _log.warning("subscriber %s is gone: %s", printable(_name_in(key)), error)
+            _log.log(_level(error), "subscriber %s is gone: %s", printable(_name_in(key)), error)
 
 
 class Subscriber(_End):
@@ -214,8 +216,13 @@ class Subscriber(_End):
                     await store.queue_push(_QUEUE, key)
                     await self._keep_group(store, key, _SUBSCRIBER)
             except (CommError, StoreConnectionError) as error:
-                _log.warning("no publisher at %s, trying again: %s", self._address, error)
+                _log.log(_level(error), "no publisher at %s, trying again: %s", self._address, error)
             await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _level(error: Exception) -> int:
+    """An end that has closed on purpose is no cause for alarm."""
+    return logging.INFO if isinstance(error, AbortedError) else logging.WARNING
 
 
 def _name_in(key: str) -> str:

@@ -38,7 +38,7 @@ def _stop(pg: ProcessGroup, state: str) -> None:
     life = pg._life
     life.home.check()
     life._mark_left()
-    life.generation.admits = lambda _: False
+    life.generation.gate = lambda: "this rank has been killed or frozen"
     life.generation.retire(AbortedError(f"rank {pg.rank} was {state} by the test"))
 
 

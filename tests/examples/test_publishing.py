@@ -70,7 +70,7 @@ async def test_each_subscriber_gets_its_own_copy_of_each_object():
         np.testing.assert_array_equal(copy["w"], sample(step, 100_000))
 
 
-async def test_subscribers_come_and_go():
+async def test_subscribers_come_and_go(caplog):
     async with Publisher() as publisher:
         assert await publisher.publish("for nobody") == []
         async with Subscriber(publisher.address) as subscriber:
@@ -78,6 +78,7 @@ async def test_subscribers_come_and_go():
             assert await asyncio.gather(publisher.publish(1), subscriber.receive()) == [[subscriber.name], 1]
         await until(lambda: not publisher.subscribers)
         assert await publisher.publish("for nobody") == []
+    assert not caplog.records
 
 
 async def test_a_stopped_subscriber_delays_no_other_and_comes_back():

@@ -5,11 +5,12 @@ import gc
 import weakref
 
 import numpy as np
+import psutil
 import pytest
 
 import aiocomm
 from aiocomm.testing import local_groups
-from tests.helpers import on_all, sample, total
+from tests.helpers import on_all, sample, total, until
 
 
 async def pair(store):
@@ -97,8 +98,7 @@ async def test_an_unclosed_store_warns_and_frees_its_port():
         del client, server
         gc.collect()
     assert len(caught) == 2
-    async with await aiocomm.TCPStore.serve(port=port):
-        pass
+    await until(lambda: all(each.laddr.port != port for each in psutil.Process().net_connections("tcp")))
 
 
 async def test_a_received_object_is_freed_without_the_garbage_collector():

@@ -37,22 +37,28 @@ class UnixBackend(PipeBackend):
         buffer_bytes: int = 1 << 20
 
     async def connect(self, peer, channel):
-        rank, loop = self.context.rank, self.context.loop
+        rank = self.context.rank
+
+        def exchange(step, value):
+            return asyncio.wrap_future(
+                self.context.exchange(f"{channel} {step}", value, sorted([rank, peer]))
+            )
+
         # Only our own user can enter the folder, so nobody else can connect.
         with (
             tempfile.TemporaryDirectory(dir=self.options.directory) as folder,
             socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sock,
         ):
-            path = f"{folder}/socket"
+            path = f"{folder}/socket".encode()
             if rank < peer:
                 sock.bind(path)
                 sock.listen()
-            paths = self.context.exchange(channel, path.encode(), sorted([rank, peer]))
-            listening, _ = await asyncio.wrap_future(paths)
-            if rank < peer:
-                connected, _ = await loop.sock_accept(sock)
-            else:
-                await loop.sock_connect(sock, listening.decode())
-                connected = sock.dup()
+            listening, _ = await exchange("path", path)
+            if rank > peer:
+                sock.connect(listening)
+            # `loop.sock_accept` would drop the socket if it were cancelled just as that arrived.
+            await exchange("connected", b"")
+            connected = sock.accept()[0] if rank < peer else sock.dup()
+        connected.setblocking(False)
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, self.options.buffer_bytes)
         return UnixPipe(connected)
