@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import atexit
 import concurrent.futures
 import threading
@@ -88,7 +87,6 @@ class ProcessGroup(_Operations):
         self._group = wrapped
         self._thread = thread
         self._call = threading.local()
-        self._allocating = threading.Lock()
 
     @property
     def _generation(self) -> Generation:
@@ -151,8 +149,7 @@ class ProcessGroup(_Operations):
     def empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike = np.float64) -> npt.NDArray[Any]:
         """An uninitialised NumPy array that peers on this host read in place, saving a copy."""
         self._thread.check_process()
-        with self._allocating:
-            return self._group.empty(shape, dtype)
+        return self._group.empty(shape, dtype)
 
     def on_error(self, handler: Handler) -> Handler:
         """Run `handler(error)`, on a thread of its own, for each generation's first failure."""
@@ -196,8 +193,6 @@ class ProcessGroup(_Operations):
         return closing
 
     def _leave(self, function: Callable[..., Awaitable[None]], *args: object) -> Future[None]:
-        # A handler that closes the group must not be waited for.
-        self._thread.post(lambda: self._group._life.handlers.excuse(asyncio.current_task()))
         return Task(self._thread, function, *args)
 
     def __enter__(self) -> Self:
