@@ -53,11 +53,17 @@ class Owner(Protocol):
     def cancelling(self, work: Work[Any]) -> bool:
         """Let go of `work`'s arrays, or return False if it will finish instead."""
 
+    def hold_receives(self) -> None:
+        """Start no receive until the next turn, so that a renewed cancellation finds it unfinished."""
+
     def saw(self, error: BaseException | None) -> None:
         """The user has seen `error`, so `close` need not raise it."""
 
     def expect_handler(self, future: asyncio.Future[Any]) -> None:
         """A handler will run if `future` fails."""
+
+    def passed_link(self) -> None:
+        """A result has reached the next future of a chain."""
 
     def run_handler(self, handler: Coroutine[Any, Any, None], name: str) -> None: ...
 
@@ -67,10 +73,13 @@ class Owner(Protocol):
 class _Renewal(str):
     """The message of a cancellation that has been put off once already."""
 
+    #: How many requests the task had that were none of our business.
+    settled: int
 
-def _renew(task: asyncio.Task[Any], requests: int, message: _Renewal) -> None:
+
+def _renew(task: asyncio.Task[Any], message: _Renewal) -> None:
     # `asyncio.timeout` withdraws its request when its block ends. Any other still stands.
-    if not task.done() and task.cancelling() >= requests > 0:
+    if not task.done() and task.cancelling() > message.settled:
         task.uncancel()
         task.cancel(message)
 
@@ -132,6 +141,8 @@ class Chainable(asyncio.Future[T]):
 
     def _wait(self) -> Generator[Any, None, T]:
         """Give the loop a turn, or as many as it takes."""
+        task = asyncio.current_task()
+        settled = task.cancelling() if task else 0
         try:
             if self.done():
                 yield
@@ -139,19 +150,22 @@ class Chainable(asyncio.Future[T]):
                 self._asyncio_future_blocking = True
                 yield self
         except asyncio.CancelledError as cancellation:
-            if not self._outlives(cancellation):
+            if task is None or not self._outlives(cancellation, task, settled):
                 raise
         return self.result()
 
-    def _outlives(self, cancellation: asyncio.CancelledError) -> bool:
+    def _outlives(self, cancellation: asyncio.CancelledError, task: asyncio.Task[Any], settled: int) -> bool:
         """Whether we succeeded in the turn in which the task was cancelled, and may put that off."""
-        task = asyncio.current_task()
-        if task is None or not self.done() or self.cancelled() or _Future.exception(self):
+        if not self.done() or self.cancelled() or _Future.exception(self):
             return False
         message = cancellation.args[0] if cancellation.args else ""
-        if isinstance(message, _Renewal) and not self._holds_message():
+        if not isinstance(message, _Renewal):
+            message = _Renewal(message)
+            message.settled = min(settled, task.cancelling() - 1)
+        elif not self._holds_message():
             return False
-        self.get_loop().call_soon(_renew, task, task.cancelling(), _Renewal(message))
+        self.get_loop().call_soon(_renew, task, message)
+        self._owner.hold_receives()
         return True
 
     def _holds_message(self) -> bool:
@@ -224,6 +238,14 @@ class Work(Chainable[T]):
     def _holds_message(self) -> bool:
         return self.op.startswith("recv")
 
+    def _is_awaited(self) -> bool:
+        """Whether a task, `wait_for` or a chain would still take the result after trying to cancel."""
+        return any(
+            isinstance(getattr(callback, "__self__", None), (asyncio.Task, _Sequel))
+            or name_of(getattr(callback, "func", None)) == "_release_waiter"
+            for callback, _ in self._callbacks or ()
+        )
+
 
 class StreamWork(Work[T]):
     """An untagged collective on the GPU, which is launched at the call."""
@@ -270,6 +292,7 @@ class _Sequel(Chainable[Any]):
         return self._earlier._holds_message()
 
     def _follow(self, earlier: asyncio.Future[Any]) -> None:
+        self._owner.passed_link()
         error: BaseException | None
         if earlier.cancelled():
             if not self._on_error:

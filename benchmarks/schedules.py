@@ -23,7 +23,7 @@ from aiocomm.backends.cpu.routes import Topology
 class CountingLane(Lane):
     def __init__(self, rank, topology, wires):
         self.rank, self.topology, self.size, self.stamp = rank, topology, topology.size, 0
-        self.shares_memory, self.channel, self.wires = len(topology.hosts) == 1, self, wires
+        self.is_pair, self.channel, self.wires = False, self, wires
         self.depth = self.sent = self.sent_far = 0
         self.peers = set()
 

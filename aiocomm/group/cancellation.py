@@ -41,21 +41,28 @@ class Cancellation:
             generation.end(work, "cancelled")
             return True
         offer = message.offer
-        if offer and offer.interruptions >= _INTERRUPTIONS and not message.whole and work._callbacks:
-            generation.loop.call_later(_STALLED, self._cancel_if_stalled, work, message.got)
+        if offer and offer.interruptions >= _INTERRUPTIONS and not message.whole and work._is_awaited():
+            # A backend's progress cannot be seen, so it gets twice as long each time.
+            doublings = min(offer.interruptions - _INTERRUPTIONS, 8) if message.awaits_backend else 0
+            generation.loop.call_later(_STALLED * 2**doublings, self._cancel_if_stalled, work, message.got)
             return False
         return self._withdraw(work)
 
-    def withdraw_receives(self) -> None:
-        """End the receives that no message has come for."""
-        generation = self._generation
+    def withdraw_receives(self) -> bool:
+        """End the receives that no message has come for, and say whether others may yet have none."""
+        generation, undecided = self._generation, False
         generation.engine.mailbox.wake()
         for work in list(generation.pending):
             message = work._request and work._request.message
-            if isinstance(message, Receive) and message.offer is None and generation.session.cause is None:
+            if not isinstance(message, Receive) or message.offer or generation.session.cause is not None:
+                continue
+            if generation.engine.receiving.has_offers_for(message):
+                undecided = True
+            else:
                 self._withdraw(work)
                 closed = AbortedError("the group was closed during this receive", work=work)
                 generation.fail(work, closed, "cancelled")
+        return undecided
 
     def _cancel_if_stalled(self, work: Work[Any], got: int) -> None:
         if work.done():

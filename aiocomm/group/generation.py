@@ -60,8 +60,8 @@ class Generation:
         #: Collectives that succeeded.
         self.succeeded = 0
         self.slice_ends = 0.0
-        #: Once set, new calls fail, unless they come from a task that this admits.
-        self.admits: Callable[[asyncio.Task[Any] | None], bool] | None = None
+        #: Once set, it is asked at each call, and gives the reason to refuse that call, if any.
+        self.gate: Callable[[], str | None] | None = None
         self.failure = Failure(session, self, partial(on_failure, self))
         self.events = events = Events(self)
         self.cancellation = Cancellation(self)
@@ -77,6 +77,7 @@ class Generation:
         self._deadlines = Deadlines(self.pending, self.poll, self.expire)
         self.races = Races(session, self.engine.ordered.wake)
         self._counters: OrderedDict[object, int] = OrderedDict()
+        self._held: list[Work[Any]] | None = None
         self._watched: set[int | None] = {None}
         session.attach(events)
 
@@ -115,8 +116,8 @@ class Generation:
             signature, recorder.issued, tag, None, timeout, caller.f_code, caller.f_lasti, races.name, now
         )
         work._entry, work._owner, work._group, work._request = entry, self, group, request
-        if self.admits is not None and not self.admits(task):
-            self.fail(work, AbortedError("this group is closed: make a new one", work=work), "aborted")
+        if self.gate is not None and (reason := self.gate()):
+            self.fail(work, AbortedError(reason, work=work), "aborted")
             return work
         cause = self.session.cause
         # Recording a call made after the failure would make a late rank look punctual. After a
@@ -183,6 +184,9 @@ class Generation:
         if message is None:
             self.engine.sequencer.submit(key, work, partial(self._start_tagged, work, key))
             return
+        if self._held is not None and isinstance(message, Receive):
+            self._held.append(work)
+            return
         message.ticket = work
         if message.peer not in self._watched:
             self._watched.add(message.peer)
@@ -241,6 +245,7 @@ class Generation:
                 return self.events.crashed(work, error)
         if request.message is None:
             self.succeeded += 1
+        request.message = None  # it refers back, and what was received must not wait for the collector
         entry = work._entry
         entry.ended, entry.state, work._request, work._group = monotonic(), "succeeded", None, None
         _Future.set_result(work, result)
@@ -257,6 +262,8 @@ class Generation:
             _Future.exception(work)  # the group reports an unseen failure once, not once for each work
 
     def end(self, work: Work[Any], state: State) -> None:
+        if work._request is not None:
+            work._request.message = None
         work._entry.ended, work._entry.state, work._request, work._group = monotonic(), state, None, None
         self._drop(work)
 
@@ -278,6 +285,20 @@ class Generation:
 
     def cancelling(self, work: Work[Any]) -> bool:
         return self.cancellation.cancel(work)
+
+    def hold_receives(self) -> None:
+        if self._held is None:
+            self._held = []
+            self.loop.call_soon(self._release_receives)
+
+    def _release_receives(self) -> None:
+        held, self._held = self._held or [], None
+        for work in held:
+            if not (work.done() or self.engine.mailbox.halted):
+                self._start_unordered(work, work._request)
+
+    def passed_link(self) -> None:
+        self._handlers.links_passed += 1
 
     def saw(self, error: BaseException | None) -> None:
         if isinstance(error, CommError) and error.report is not None:

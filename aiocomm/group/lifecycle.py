@@ -26,6 +26,12 @@ _log = logging.getLogger("aiocomm")
 #: A failure that nobody has seen by then is logged.
 _UNSEEN = 1.0
 
+CLOSED = "this group is closed: make a new one"
+
+
+def _left_of(deadline: float) -> float:
+    return max(deadline - monotonic(), 0.01)
+
 
 class Lifecycle:
     """The monitor thread keeps this alive. It does not keep the `ProcessGroup` alive in turn."""
@@ -42,6 +48,8 @@ class Lifecycle:
         self._on_generation = on_generation
         self._succeeded_before = 0
         self._changing: asyncio.Task[Membership] | None = None
+        self._awaiting_change = 0
+        self._abort_next: tuple[CauseKind, str] | None = None
         self._closing: asyncio.Task[None] | None = None
         self._exiting: asyncio.Task[None] | None = None
         self._begin_generation()
@@ -68,6 +76,8 @@ class Lifecycle:
     def abort(self, kind: CauseKind, detail: str) -> None:
         if self.left:
             return
+        if self._changing is not None:
+            self._abort_next = (kind, detail)
         failure = self.generation.failure
         failure.raise_at_once(
             failure.cause(kind, None, (self.generation.describer.rank,), printable(detail)), None
@@ -78,12 +88,15 @@ class Lifecycle:
         generation = Generation(self.member.session, self.settings, self.handlers, self._on_failure)
         self.generation = generation
         if self._closing is not None:
-            generation.admits = self.handlers.is_running
+            generation.gate = self._only_handlers
         if self.settings.error_mode == "exit":
             generation.session.when_broken(
                 lambda: exiting.later(exiting.PATIENCE, lambda: self._exit_if_stuck(generation))
             )
         self._on_generation(generation)
+        if abort := self._abort_next:
+            self._abort_next = None
+            self.abort(*abort)
 
     def _on_failure(self, generation: Generation, error: CommError) -> None:
         _log.info("%s: %s", type(error).__name__, error)
@@ -103,7 +116,7 @@ class Lifecycle:
 
     async def _exit_unless_recovered(self, generation: Generation) -> None:
         try:
-            await self.handlers.wait(self.settings.timeout)
+            await self.handlers.wait(self.settings.timeout, closing_too=True)
             if self._changing is not None:
                 await asyncio.wait([self._changing])
         finally:  # also when the program ends meanwhile, and would have reported success
@@ -150,7 +163,7 @@ class Lifecycle:
 
     async def _admit(self, progress: int) -> Membership:
         generation = self.generation
-        generation.admits = lambda _: False
+        generation.gate = lambda: "admit() is changing the group's members: issue this after it returns"
         generation.retire(AbortedError("admit() changed the group's members during this operation"))
         return await self._replace(generation, self.member.admit(progress))
 
@@ -158,7 +171,15 @@ class Lifecycle:
         if self._changing is None:
             self._changing = self.loop.create_task(change())
             self._changing.add_done_callback(self._changed)
-        return await asyncio.shield(self._changing)
+        self._awaiting_change += 1
+        try:
+            return await asyncio.shield(self._changing)
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and not task.cancelling():
+                raise AbortedError("the group was closed while its members were changing") from None
+            raise
+        finally:
+            self._awaiting_change -= 1
 
     def _changed(self, task: asyncio.Task[Membership]) -> None:
         self._changing = None
@@ -188,48 +209,59 @@ class Lifecycle:
     # Leaving
 
     async def close(self, timeout: float) -> None:
-        self.handlers.excuse(asyncio.current_task())
+        deadline = monotonic() + timeout
+        self.handlers.note_closing()
         if self._closing is None:
-            self.generation.admits = self.handlers.is_running
-            self._closing = self.loop.create_task(self._close(timeout))
+            self.generation.gate = self._only_handlers
+            self._closing = self.loop.create_task(self._close(deadline))
         await asyncio.shield(self._closing)
+        if not self.handlers.is_caller():
+            await self.handlers.wait(_left_of(deadline), closing_too=True)
+            if self._exiting is not None:
+                await asyncio.shield(self._exiting)
         failure = self.generation.failure
         if failure.error is not None and not failure.seen:
             failure.seen = True
             raise failure.error
 
-    async def _close(self, timeout: float) -> None:
-        deadline = monotonic() + timeout
+    def _only_handlers(self) -> str | None:
+        return None if self.handlers.is_caller() else CLOSED
+
+    async def _close(self, deadline: float) -> None:
         try:
             await self._finish_work(deadline)
-            await self.handlers.wait(max(deadline - monotonic(), 0.01))
-            if self._changing is not None:
-                await asyncio.wait([self._changing], timeout=min(deadline - monotonic(), 86400.0))
+            await self.handlers.wait(_left_of(deadline), closing_too=False)
+            if self._changing is not None and self._awaiting_change:
+                await asyncio.wait([self._changing], timeout=_left_of(deadline))
             if self._changing is not None:
                 self._changing.cancel()
-            self.generation.admits = lambda _: False
+            self.generation.gate = lambda: CLOSED
             await self._finish_work(deadline)  # what the handlers left behind
-            if self._exiting is not None:
-                await self._exiting
         except BaseException:
             self.leave_now()
             raise
         self._mark_left()
         generation = self.generation
         try:
-            await self.member.leave(generation.collectives_done(), max(deadline - monotonic(), 0.01))
+            await self.member.leave(generation.collectives_done(), _left_of(deadline))
         finally:
             generation.engine.close()
             await generation.close_backend()
 
     async def _finish_work(self, deadline: float) -> None:
-        generation = self.generation
-        if generation.session.cause is None:
-            generation.cancellation.withdraw_receives()
+        generation, mailbox = self.generation, self.generation.engine.mailbox
+
+        def in_time() -> bool:
+            return generation.session.cause is None and monotonic() < deadline
+
+        while generation.cancellation.withdraw_receives() and in_time():
+            await asyncio.sleep(0.005)
         if generation.pending:
-            await asyncio.wait(list(generation.pending), timeout=min(deadline - monotonic(), 86400.0))
+            await asyncio.wait(list(generation.pending), timeout=_left_of(deadline))
         if generation.pending and generation.session.cause is None:
             generation.expire(next(iter(generation.pending)))
+        while mailbox.owes_receipts and in_time():
+            await asyncio.sleep(0.001)
         if generation.session.cause is not None:
             await generation.failure.settled.wait()
 

@@ -19,7 +19,7 @@ from aiocomm.diagnostics import Report, quote
 from aiocomm.diagnostics.recorder import Tag
 from aiocomm.errors import AbortedError, CommError
 from aiocomm.group.generation import Generation
-from aiocomm.group.lifecycle import Lifecycle
+from aiocomm.group.lifecycle import CLOSED, Lifecycle
 from aiocomm.group.operations import Operations
 from aiocomm.group.requests import Request, bare_signature
 from aiocomm.group.settings import Settings, Timeout, digest_of, rank_in, seconds
@@ -116,7 +116,7 @@ class ProcessGroup(Operations):
         self._require_open()
         if operator.index(min_size) < 1:
             raise ValueError(f"min_size must be at least 1, not {min_size}")
-        patience = None if grace is None else 0.0 if not grace else seconds(grace, "grace")
+        patience = None if grace is None else seconds(grace, "grace", zero=True)
         return await self._life.recover(self._life.progress(progress), operator.index(min_size), patience)
 
     async def admit(self, progress: int | None = None) -> Membership:
@@ -179,7 +179,7 @@ class ProcessGroup(Operations):
         the group's) times out. Cancelling stops the wait but not the closing.
         """
         self._life.home.check()
-        await self._life.close(self.timeout if timeout is None else seconds(timeout))
+        await self._life.close(self.timeout if timeout is None else seconds(timeout, zero=True))
 
     async def __aenter__(self) -> Self:
         return self
@@ -199,7 +199,7 @@ class ProcessGroup(Operations):
     def _require_open(self) -> None:
         self._life.home.check()
         if self._life.left:
-            raise AbortedError("this group is closed: make a new one")
+            raise AbortedError(CLOSED)
 
     def __repr__(self) -> str:
         state = "closed" if self._life.left else "broken" if self.error else "healthy"

@@ -36,11 +36,11 @@ class Settings:
     arena: Arena = field(default_factory=Arena)
 
 
-def seconds(timeout: object, name: str = "timeout") -> float:
+def seconds(timeout: object, name: str = "timeout", *, zero: bool = False) -> float:
     value = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be seconds or a timedelta, not {timeout!r}")
-    if not float(value) > 0:
+    if not (float(value) > 0 or (zero and float(value) == 0)):
         raise ValueError(f"{name} must be above zero, not {timeout!r}: use math.inf for none")
     return float(value)
 

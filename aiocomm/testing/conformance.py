@@ -24,7 +24,7 @@ Check: TypeAlias = Callable[[ProcessGroup, ArrayKind, int], Awaitable[None]]
 CHECKS: dict[str, Check] = {}
 
 # Sizes in bytes at which an algorithm or the number of pieces changes.
-_BOUNDARIES = (16 << 10, 32 << 10, 64 << 10, 256 << 10, 512 << 10, 2 << 20)
+_BOUNDARIES = (16 << 10, 32 << 10, 64 << 10, 192 << 10, 512 << 10, 1 << 20, 2 << 20)
 _CASES = 10
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import signal
 
@@ -169,3 +170,19 @@ async def test_subgroups_fail_and_recover_on_their_own():
         await on_all(pair, lambda sub: sub.close())
         with pytest.raises(ValueError, match="only those ranks"):
             await groups[1].new_group([0, 2])
+
+
+async def test_leaving_does_not_wait_for_a_recovery_that_nobody_awaits():
+    with pytest.raises(TimeoutError):
+        async with init_process_group(timeout=math.inf) as pg:
+            await asyncio.wait_for(pg.recover(min_size=2), 0.05)
+
+
+async def test_an_abort_during_recovery_breaks_the_next_generation():
+    async with local_groups(2) as (first, second):
+        recovering = asyncio.create_task(first.recover())
+        await until(lambda: second.error)
+        first.abort("stop everything")
+        await asyncio.gather(recovering, second.recover())
+        with pytest.raises(AbortedError, match="stop everything"):
+            await second.barrier()

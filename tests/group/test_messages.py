@@ -1,6 +1,7 @@
 import asyncio
 import random
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -143,3 +144,57 @@ async def test_two_ranks_go_on_after_a_third_has_left():
         await asyncio.sleep(0.05)
         await first.send_object("still here", 1)
         assert await work == "still here"
+
+
+async def test_a_receiver_that_closes_at_once_still_tells_the_sender():
+    async with local_groups(2) as (first, second):
+        send = first.send(sample(0), 1)
+        await until(lambda: second._generation.engine.mailbox.channel.receivers)
+        receive = second.recv(sample(1))
+        assert not receive.cancel()  # it has the data, but no link back yet
+        await second.close()
+        assert await send is None
+
+
+async def test_closing_finishes_the_receives_whose_messages_have_come():
+    async with local_groups(2) as (first, second):
+        sends = [first.send(sample(n, BIG), 1) for n in range(3)]
+        await asyncio.gather(first.send_object("offered", 1, tag=1), second.recv_object(tag=1))
+        receives = [second.recv(np.zeros(BIG, "f4")) for _ in range(4)]
+        await second.close()
+        outcomes = [(await work.outcome()).name for work in sends + receives]
+        assert outcomes == ["SUCCESS"] * 6 + ["ABORTED"]
+
+
+async def test_listeners_do_not_fail_because_ranks_close_at_different_moments():
+    async with local_groups(2) as (first, second):
+        listeners = [first.recv(sample(0), 1), second.recv(sample(0))]
+        await first.close()
+        await until(lambda: second._generation.engine.mailbox.gone)
+        await second.close()
+        assert [type(work.exception()) for work in listeners] == [AbortedError] * 2
+
+
+async def test_a_receive_that_nobody_awaits_can_always_be_cancelled():
+    async with local_groups(2) as (first, second):
+        send = first.send(sample(0, 4 * BIG), 1)
+        for _ in range(5):
+            x = np.zeros(4 * BIG, "f4")
+            (work := second.recv(x)).add_done_callback(id)
+            while not x[1]:
+                await asyncio.sleep(0)
+            assert work.cancel()
+        await asyncio.gather(send, second.recv(x))
+
+
+async def test_a_received_object_is_freed_without_the_collector():
+    async with local_groups(1) as [pg]:
+        send, receive = pg.send_object(sample(0, BIG), 0), pg.recv_object()
+        await asyncio.wait([send, receive])
+        blob = receive.result()
+        while isinstance(blob.base, np.ndarray):
+            blob = blob.base
+        gone = weakref.ref(blob)
+        del blob, receive
+        await asyncio.sleep(0)
+        assert gone() is None

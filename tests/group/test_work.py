@@ -198,3 +198,58 @@ async def test_finished_work_holds_no_input():
         del x
         gc.collect()
         assert gone() is None and work.result().shape == (1, 8)
+
+
+async def test_an_outer_deadline_survives_an_inner_one_that_fired_with_it():
+    async with local_groups(1) as [pg]:
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(None) as outer:
+                async with asyncio.timeout(None) as inner:
+                    await receive_as_the_deadline_fires(
+                        pg, lambda: (inner._on_timeout(), outer._on_timeout())
+                    )
+                await asyncio.sleep(10)
+
+
+async def test_a_backlog_of_messages_does_not_make_a_listener_uncancellable():
+    got = []
+
+    async def listen(pg):
+        while True:
+            got.append(await pg.recv_object())
+            time.sleep(0.001)
+
+    async with local_groups(1) as [pg]:
+        sends = [pg.send_object(number, 0) for number in range(200)]
+        task = asyncio.create_task(listen(pg))
+        await until(lambda: got)
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled() and len(got) < 50
+        assert got + [await pg.recv_object() for _ in sends[len(got) :]] == list(range(200))
+
+
+async def test_leaving_waits_for_a_handler_that_closes_in_a_subtask_and_goes_on():
+    steps = []
+    async with local_groups(1) as [pg]:
+
+        @pg.on_error
+        async def handler(error):
+            await asyncio.gather(pg.close())
+            await asyncio.sleep(0.05)
+            steps.append("saved")
+
+        pg.abort()
+    assert steps == ["saved"]
+
+
+async def test_leaving_waits_for_the_handler_at_the_end_of_a_long_chain():
+    errors = []
+    async with local_groups(2) as (pg, _):
+        chain = pg.barrier()
+        for _ in range(50):
+            chain = chain.then(print)
+        chain.on_error(errors.append)
+        pg.abort()
+        await pg.close()
+        assert errors == [pg.error]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import os
+import threading
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -60,20 +61,23 @@ class Arena:
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
+        self._allocating = threading.Lock()
+        self._pid = forking.pid
 
     def empty(self, shape: Any, dtype: Any) -> Array:
         # NumPy checks the arguments, and touches no memory in doing so.
         private = np.empty(shape, dtype)
         if private.dtype.hasobject:
             raise TypeError("pg.empty cannot share Python objects: give it a numeric dtype")
-        if private.nbytes < WORTH_LENDING:
+        if private.nbytes < WORTH_LENDING or forking.pid != self._pid:  # a child's would be its parent's too
             return private
         size = math.ceil(private.nbytes / mmap.PAGESIZE) * mmap.PAGESIZE
-        while True:
-            for block in self.blocks:
-                if (array := block.allocate(private.shape, private.dtype, size)) is not None:
-                    return array
-            self.blocks.append(Block(max(size, _BLOCK)))
+        with self._allocating:
+            while True:
+                for block in self.blocks:
+                    if (array := block.allocate(private.shape, private.dtype, size)) is not None:
+                        return array
+                self.blocks.append(Block(max(size, _BLOCK)))
 
     def locate(self, data: Array) -> tuple[Block, int] | None:
         """The block and offset of contiguous `data`, if it lies in one of ours."""

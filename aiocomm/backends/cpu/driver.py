@@ -22,6 +22,7 @@ IDLE: Sequence[Link] = []
 _SPIN = 60e-6
 _POLL = 250e-6
 _POLITE_AFTER = 10e-6
+_SWITCHED = 3e-6
 
 # Unlike `os.sched_yield` before Python 3.13, this releases the GIL.
 _yield_core = ctypes.CDLL(None).sched_yield
@@ -30,7 +31,7 @@ _yield_core = ctypes.CDLL(None).sched_yield
 class Driver(ABC):
     """Calls `_step` whenever it may get further."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, *, may_spin: bool, crowded: bool) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, *, may_spin: bool) -> None:
         self.loop = loop
         self.stamp = -1
         self.owing: set[Sender] = set()
@@ -38,7 +39,7 @@ class Driver(ABC):
         #: The links that we sleep on, if we do.
         self.armed: set[Link] = set()
         self._spin = _SPIN if may_spin else 0.0
-        self._polite_after = 0.0 if crowded else _POLITE_AFTER
+        self._polite_after = 0.0
         self._waiting_since = 0.0
         self._scheduled = False
         self._until = 0.0
@@ -101,6 +102,8 @@ class Driver(ABC):
             if waited < _POLL:
                 if waited >= self._polite_after and self._spin and self._until:
                     _yield_core()
+                    # If something else ran, it may be the peer, and spinning only keeps it waiting.
+                    self._polite_after = 0.0 if monotonic() - now > _SWITCHED else _POLITE_AFTER
                 if waited >= self._spin or now > self._until:
                     return self._schedule()
             elif self.armed.issuperset(blocked):

@@ -34,11 +34,12 @@ class Lane(Driver):
 
     def __init__(self, number: int, placement: Placement, events: EngineEvents) -> None:
         loop = placement.session.recorder.loop
-        super().__init__(loop, may_spin=placement.may_spin, crowded=placement.crowded)
+        super().__init__(loop, may_spin=placement.may_spin)
         self.rank = placement.rank
         self.topology = placement.topology
         self.size = placement.topology.size
-        self.shares_memory = len(placement.sharing) == self.size
+        #: Whether the group is two ranks that share memory.
+        self.is_pair = self.size == len(placement.sharing) == 2
         self.channel = Channel(number, placement, self)
         #: The collective under way, if any.
         self.ticket: Any = None

@@ -16,7 +16,7 @@ import numpy as np
 import numpy.typing as npt
 
 #: A piece of this size is still in cache when the next step reads it.
-PIECE = 256 << 10
+PIECE = 512 << 10
 EXTRA = 32
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -103,7 +103,7 @@ class Receiver(Link):
     def take(self, form: Form | None = None) -> Array | None:
         """The next frame's payload, as bytes or in `form`, valid until `release` or the next `take`.
 
-        Call `release` after using bytes. A `form` is for frames that were not lent.
+        Call `release` after using it, unless it is in a `form` and cannot have been lent.
         """
 
     @abstractmethod

@@ -84,7 +84,7 @@ class _Outbox:
 class Mailbox(Driver):
     def __init__(self, number: int, placement: Placement, events: EngineEvents) -> None:
         loop = placement.session.recorder.loop
-        super().__init__(loop, may_spin=placement.may_spin, crowded=placement.crowded)
+        super().__init__(loop, may_spin=placement.may_spin)
         self.channel = Channel(number, placement, self)
         self.readers: dict[int, Reader] = {}
         self.correspondents: list[Correspondent] = []
@@ -97,6 +97,11 @@ class Mailbox(Driver):
     @property
     def flushed(self) -> bool:
         return not (self._outboxes or self.owing)
+
+    @property
+    def owes_receipts(self) -> bool:
+        """Whether a sender has yet to be told that its message arrived."""
+        return any(then for outbox in self._outboxes.values() for *_, then in outbox.frames)
 
     def post(
         self,
@@ -158,6 +163,8 @@ class Mailbox(Driver):
                 self.readers[stamp & (1 << _KIND_BITS) - 1](peer, stamp >> _KIND_BITS, receiver, payload)
             except LinkEnded:
                 self._declare_gone(peer)
+            if self.halted:
+                return IDLE
             moved = True
         if self._outboxes or self.owing:
             moved |= self._send(waiting)
@@ -175,6 +182,8 @@ class Mailbox(Driver):
         moved = False
         try:
             for peer, outbox in list(self._outboxes.items()):
+                if self.halted:
+                    break
                 if not outbox.pump():
                     waiting.append(outbox.sender)
                     continue
@@ -211,7 +220,8 @@ class Mailbox(Driver):
     def _declare_gone(self, peer: int) -> None:
         self.gone.add(peer)
         for correspondent in self.correspondents:
-            correspondent.peer_gone(peer)
+            if not self.halted:
+                correspondent.peer_gone(peer)
 
     def _broke(self, error: BaseException) -> None:
         self._events.crashed(None, error)

@@ -27,7 +27,7 @@ RIDES_BUTTERFLY = 16 << 10
 
 def piece_size(nbytes: int) -> int:
     """Several pieces even for a medium array, so that the receiver copies while the sender does."""
-    return PIECE if nbytes >= 8 * PIECE else PIECE // 2 if nbytes >= 2 * PIECE else PIECE // 4
+    return min(max(nbytes // 4 >> 16 << 16, 64 << 10), PIECE)
 
 
 def broadcast(lane: Lane, operation: Operation) -> Program:
@@ -162,7 +162,8 @@ def _transfer(
     (source, sent, send_end), (target, got, receive_end) = given, wanted
     sender = None if to is None else lane.channel.sender(to)
     receiver = None if origin is None else lane.channel.receiver(origin)
-    limit = piece_size(send_end - sent)
+    # A rank that also receives is busy anyway, and is better off with fewer frames.
+    limit = PIECE if got < receive_end else piece_size(send_end - sent)
     piece: Array | None = None
     while sender or receiver:
         moved = False

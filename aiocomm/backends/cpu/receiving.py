@@ -20,6 +20,12 @@ from aiocomm.backends.cpu.link import Array, Receiver
 from aiocomm.backends.cpu.mailbox import Kind, Mailbox
 from aiocomm.backends.cpu.sending import GO, OFFER
 
+#: Ranks close at slightly different moments, each with a listener still waiting. So a receive from
+#: a rank that has left fails only after this long.
+_LINGER = 0.5
+#: How many queued messages are delivered in one turn of the loop.
+_BURST = 64
+
 
 class Receive(msgspec.Struct, eq=False):
     peer: int | None
@@ -77,8 +83,8 @@ class Receiving:
         if offers := self._offers.get(tag):
             for peer in sorted(offers, key=lambda peer: offers[peer][0].arrival):
                 self._match(peer, tag)
-        for peer in self._mailbox.gone:
-            self.peer_gone(peer)
+        if self._mailbox.gone:
+            self._give_up_later(receive)
         self._mailbox.wake(0.0)
 
     def withdraw(self, receive: Receive) -> bool:
@@ -104,14 +110,29 @@ class Receiving:
         self._check_fetched(receive)
         self._mailbox.wake_soon()
 
+    def has_offers_for(self, receive: Receive) -> bool:
+        """Whether messages are in line that a waiting receive may get."""
+        offers = self._offers.get(receive.tag, {})
+        return bool(offers) if receive.peer is None else receive.peer in offers
+
     def peer_gone(self, peer: int) -> None:
-        waiting = [receive for queue in self._waiting.values() for receive in queue.values()]
-        nobody_left = len(self._mailbox.gone) >= self._others
-        for receive in (*self._fetching.values(), *waiting):
-            source = receive.peer if receive.offer is None else receive.offer.peer
-            if source == peer or (source is None and nobody_left):
+        for receive in self._fetching.values():
+            if receive.offer is not None and receive.offer.peer == peer:
                 return self._events.lost(receive.ticket, peer)
+        for queue in self._waiting.values():
+            for receive in queue.values():
+                self._give_up_later(receive)
         return None
+
+    def _give_up_later(self, receive: Receive) -> None:
+        gone = self._mailbox.gone
+        if receive.peer in gone or (receive.peer is None and len(gone) >= self._others):
+            self._mailbox.loop.call_later(_LINGER, self._give_up, receive)
+
+    def _give_up(self, receive: Receive) -> None:
+        if not (receive.over or receive.whole or self._mailbox.halted):
+            peer = max(self._mailbox.gone) if receive.peer is None else receive.peer
+            self._events.lost(receive.ticket, peer)
 
     def forget(self) -> None:
         self._offers.clear()
@@ -131,12 +152,20 @@ class Receiving:
         link.release()
 
     def _match(self, peer: int, tag: int) -> None:
-        while tag in self._offers and (offers := self._offers[tag].get(peer)) and not offers[0].taken:
+        for _ in range(_BURST):
+            offers = self._offers[tag].get(peer) if tag in self._offers else None
+            if not offers or offers[0].taken:
+                return
             queues = (self._waiting.get((peer, tag)), self._waiting.get((None, tag)))
             firsts = [next(iter(queue.items())) for queue in queues if queue]
             if not firsts:
                 return
             self._fetch(offers[0], min(firsts)[1])
+        self._mailbox.loop.call_soon(self._match_more, peer, tag)
+
+    def _match_more(self, peer: int, tag: int) -> None:
+        self._match(peer, tag)
+        self._mailbox.wake_soon()
 
     def _fetch(self, offer: Offer, receive: Receive) -> None:
         self._stop_waiting(receive)

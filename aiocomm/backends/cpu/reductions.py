@@ -22,7 +22,9 @@ form_of = functools.lru_cache(maxsize=1024)(Form)
 
 def doubles(size: int, kernel: Kernel, nbytes: int) -> bool:
     """Whether doubling, with half the steps and more bytes, beats halving among `size` ranks."""
-    return kernel.reproducible and nbytes <= (PIECE if size <= 2 else 32 << 10)
+    # Doubling has every rank compute every element, which only a bare ufunc does cheaply.
+    cheap = size <= 2 and isinstance(kernel.combine, np.ufunc)
+    return kernel.reproducible and nbytes <= (PIECE if cheap else 32 << 10)
 
 
 def rings(topology: Topology, nbytes: int) -> bool:
@@ -31,7 +33,7 @@ def rings(topology: Topology, nbytes: int) -> bool:
     Its many steps must each be large, and it cannot reduce within a host first.
     """
     size = topology.size
-    return bool(size & size - 1) and nbytes >= size * (PIECE // 4) and len(topology.hosts) in (1, size)
+    return bool(size & size - 1) and nbytes >= size * (64 << 10) and len(topology.hosts) in (1, size)
 
 
 def doubling(
@@ -51,7 +53,7 @@ def doubling(
 
 def segment_size(lane: Lane) -> int:
     """How much is reduced at a time. A pair stays in cache; others spread each step's latency."""
-    return 2 * PIECE if lane.size <= 2 and lane.shares_memory else 8 * PIECE
+    return 2 * PIECE if lane.is_pair else 2 << 20
 
 
 def allreduce_plain(lane: Lane, data: Array, kernel: Kernel) -> Program:
@@ -62,10 +64,36 @@ def allreduce_plain(lane: Lane, data: Array, kernel: Kernel) -> Program:
         segment = data[start : start + step]
         if doubles(lane.size, kernel, segment.nbytes):
             yield from butterfly.double(lane, segment, *doubling(kernel, segment.shape))
+        elif lane.is_pair:
+            yield from _pair(lane, segment, kernel)
         elif rings(lane.topology, segment.nbytes):
             yield from _ring(lane, segment, kernel)
         else:
             yield from butterfly.halve(lane, segment, kernel.combine, kernel.finalize)
+
+
+def _pair(lane: Lane, data: Array, kernel: Kernel) -> Program:
+    """Halving between two ranks, where each step is one frame and needs none of `trade`'s bookkeeping."""
+    ((_, sender, receiver, first),) = lane.hops
+    middle = len(data) // 2
+    kept, given = (data[:middle], data[middle:]) if first else (data[middle:], data[:middle])
+    while not sender.lend(given, lane.stamp):
+        yield (sender,)
+    form = form_of(data.dtype, kept.shape)
+    while (theirs := receiver.take(form)) is None:
+        yield (receiver,)
+    kernel.combine(kept, theirs, kept)
+    receiver.release()
+    if kernel.finalize is not None:
+        kernel.finalize(kept)
+    while not sender.lend(kept, lane.stamp):
+        yield (sender,)
+    form = form_of(data.dtype, given.shape)
+    while (theirs := receiver.take(form)) is None:
+        yield (receiver,)
+    given[...] = theirs
+    receiver.release()
+    yield None
 
 
 def _ring(lane: Lane, data: Array, kernel: Kernel) -> Program:

@@ -275,10 +275,10 @@ class ShmReceiver(_ShmLink, Receiver):
         self._count = count + 1
         where = words[at + 2]
         place = where & _PLACE_MASK
+        if place == _LENT:
+            return self._borrow(where >> _PLACE_BITS, form)
         if form is None:
             self._place = place
-            if place == _LENT:
-                return self._borrow(where >> _PLACE_BITS)
         else:
             # Such frames are answered before the ring can fill, so nobody is asleep waiting for this.
             words[_RELEASED] = count
@@ -329,11 +329,12 @@ class ShmReceiver(_ShmLink, Receiver):
         view = views[form] = np.ndarray(shape, dtype, memory, start)
         return view
 
-    def _borrow(self, size: int) -> Array:
+    def _borrow(self, size: int, form: Form | None) -> Array:
+        self._place = _LENT
         block, offset = _LOAN.unpack_from(self.extra())
         self._find_file(1 + block)
         memory: Array = self._files[1 + block]
-        return memory[offset : offset + size]
+        return np.ndarray(form.shape, form.dtype, memory, offset) if form else memory[offset : offset + size]
 
     def _find_file(self, index: int) -> bool:
         if len(self._files) <= index and self.sock is not None:
