@@ -232,3 +232,13 @@ def test_without_the_extra_the_error_has_the_install_command(monkeypatch):
     _cuda.libraries.cupy_module.cache_clear()
     with pytest.raises(ImportError, match=r'pip install "\.\[cuda12\]"'):
         CudaBackend(None, 99, True)
+
+
+async def test_a_new_size_meets_the_peers_before_nccl_can_wait_for_them(gpus):
+    async with world_of(gpus, "nccl") as world:
+        await world.allreduce()
+        meetings = len(world.meetings)
+        world[0].allreduce(world[0].array(np.ones(999, "f4")))
+        await until(lambda: len(world.meetings) > meetings)
+        assert [len(communicator._connected) for communicator in gpus.communicators] == [1, 1]
+        world[0].fail(None, "timeout")
