@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
@@ -39,8 +38,6 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._store = store
         self._size = group.world_size
         self._timeout = group.timeout
-        one_host = len({card.host for card in group._group._generation.session.roster.cards}) == 1
-        self._host_is_full = one_host and self._size * torch.get_num_threads() >= len(os.sched_getaffinity(0))
         self._name = self._description = ""
         self._unfinished: weakref.WeakSet[Work] = weakref.WeakSet()
         self._coalesced: list[Work] | None = None
@@ -52,9 +49,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if tensor.is_sparse:
             return self._allreduce_sparse(call, tensor)
         part = self.group.allreduce(call.target(tensor, read=True), call.reduction, timeout=call.timeout)
-        work = self._work(call, [part], [tensor])
-        work.competes_for_core = self._host_is_full and tensor.is_cpu
-        return work
+        return self._work(call, [part], [tensor])
 
     def _allreduce_sparse(self, call: Call, tensor: Tensor) -> Work:
         if call.reduction != "sum" or call.factor is not None:

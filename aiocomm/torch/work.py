@@ -22,17 +22,9 @@ from aiocomm.torch.errors import for_torch
 
 _WorkResult = torch._C._distributed_c10d.WorkResult
 
-#: A transfer within a host that is slower than this is waiting for a peer.
-_BYTES_A_SECOND = 1e9
-#: Smaller transfers fit in the gaps of the caller's own work.
-_WORTH_A_CORE = 8 << 20
-
 
 class Work(dist.Work):  # type: ignore[misc]
     """Operations under way, and the steps that then put their data where torch wants it."""
-
-    #: Whether the transfer can only have a core by taking the caller's.
-    competes_for_core = False
 
     def __init__(
         self,
@@ -89,9 +81,6 @@ class Work(dist.Work):  # type: ignore[misc]
         self.block_current_stream()
 
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
-        if self.competes_for_core and (nbytes := self._outputs[0].nbytes) >= _WORTH_A_CORE:
-            # Overlap then gains nothing, and ranks that transfer at different moments wait for each other.
-            concurrent.futures.wait(self._parts, nbytes / _BYTES_A_SECOND)
         return self._then(self.result, self._devices)
 
     def get_future_result(self) -> torch.futures.Future[int]:

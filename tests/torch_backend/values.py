@@ -218,16 +218,6 @@ def check_works_and_futures():
     same(WORLD.broadcast(sample(9), 2).result(), [sample(9, rank=2)])
 
 
-def check_a_large_future_does_not_wait_for_a_late_peer():
-    if RANK == 0:
-        dist.barrier(GLOO)
-    future = dist.all_reduce(sample(1 << 21), async_op=True).get_future()
-    if RANK != 0:
-        assert not future.done()
-        dist.barrier(GLOO)
-    same(future.wait()[0], after(dist.all_reduce, sample(1 << 21))(GLOO))
-
-
 def check_subgroups():
     ends = dist.new_group([0, SIZE - 1])
     if RANK in (0, SIZE - 1):
