@@ -1,7 +1,7 @@
 """Collective communication for asyncio."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING
 
 from aiocomm.arrays import ReduceOp
 from aiocomm.diagnostics import Report
@@ -14,21 +14,23 @@ from aiocomm.errors import (
     PeerLostError,
     RendezvousError,
 )
-from aiocomm.group import ProcessGroup, init_process_group
-from aiocomm.membership import Membership
-from aiocomm.publishing import Publisher, Subscriber
-from aiocomm.store import (
-    EtcdStore,
-    FileStore,
-    MemoryStore,
-    NoStoreError,
-    PrefixStore,
-    QueueEmptyError,
-    Store,
-    StoreConnectionError,
-    TCPStore,
-)
 from aiocomm.work import Work, WorkResult
+
+if TYPE_CHECKING:
+    from aiocomm.group import ProcessGroup, init_process_group
+    from aiocomm.membership import Membership
+    from aiocomm.publishing import Publisher, Subscriber
+    from aiocomm.store import (
+        EtcdStore,
+        FileStore,
+        MemoryStore,
+        NoStoreError,
+        PrefixStore,
+        QueueEmptyError,
+        Store,
+        StoreConnectionError,
+        TCPStore,
+    )
 
 __version__ = "0.1.0"
 
@@ -61,7 +63,25 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name in ("blocking", "testing"):  # loaded late, to keep `import aiocomm` quick
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+# The rest is loaded on first use, so that importing aiocomm costs little where it may not be needed.
+_LATE = {
+    "ProcessGroup": "group",
+    "init_process_group": "group",
+    "Membership": "membership",
+    "Publisher": "publishing",
+    "Subscriber": "publishing",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in ("blocking", "testing"):
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_LATE.get(name, 'store')}")
+        return globals().setdefault(name, getattr(module, name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
