@@ -55,7 +55,7 @@ class Events:
         self._failure.raise_(cause, work)
 
     def tasks_agree(self, work: Work[Any], peer: int, theirs: int) -> bool:
-        crossed = self._generation.races.compare(work._entry.task, peer, theirs)
+        crossed = self._generation.races.compare(work._entry, peer, theirs)
         if crossed:
             self.mismatched(work, peer, crossed)
         return crossed == ""
@@ -94,8 +94,7 @@ class Events:
         engine = self._generation.engine
         if self._session.cause is not None or engine.mailbox.halted:
             return
-        engine.mailbox.peer_going(peer)
-        engine.sequencer.peer_gone(peer)
+        engine.peer_left(peer)
         for work in self._generation.pending:
             if work.tag is None and work._request.message is None and work.seq >= collectives_done:
                 self.blame_leaver(work, peer)

@@ -74,7 +74,7 @@ class Generation:
         self._home = Home()
         self._timeout = settings.timeout
         self._handlers = handlers
-        self._deadlines = Deadlines(self.pending, self.poll, self.expire)
+        self._deadlines = Deadlines(self.pending, self.poll, self.engine.is_moving, self.expire)
         self.races = Races(session, self.engine.ordered.wake)
         self._counters: OrderedDict[object, int] = OrderedDict()
         self._held: list[Work[Any]] | None = None
@@ -318,7 +318,14 @@ class Generation:
     # Stopping
 
     def expire(self, work: Work[Any]) -> None:
-        self.failure.raise_(self.failure.cause("timeout", work), work)
+        message = work._request.message
+        if (
+            isinstance(message, Receive)
+            and (peer := self.engine.receiving.missing_sender(message)) is not None
+        ):
+            self.events.lost(work, peer)
+        else:
+            self.failure.raise_(self.failure.cause("timeout", work), work)
 
     def under_way(self) -> tuple[Work[Any] | None, Work[Any] | None]:
         return self.engine.ordered.current(), self.engine.tagged.current()

@@ -182,7 +182,7 @@ class Lifecycle:
             self._awaiting_change -= 1
 
     def _changed(self, task: asyncio.Task[Membership]) -> None:
-        self._changing = None
+        self._changing = self._abort_next = None
         if not task.cancelled():
             task.exception()  # its callers get it, unless they have all been cancelled
 
@@ -228,6 +228,8 @@ class Lifecycle:
         return None if self.handlers.is_caller() else CLOSED
 
     async def _close(self, deadline: float) -> None:
+        if self.left:
+            return
         try:
             await self._finish_work(deadline)
             await self.handlers.wait(_left_of(deadline), closing_too=False)
@@ -254,10 +256,13 @@ class Lifecycle:
         def in_time() -> bool:
             return generation.session.cause is None and monotonic() < deadline
 
-        while generation.cancellation.withdraw_receives() and in_time():
-            await asyncio.sleep(0.005)
-        if generation.pending:
-            await asyncio.wait(list(generation.pending), timeout=_left_of(deadline))
+        while generation.pending and in_time():  # handlers may issue more meanwhile
+            undecided = generation.cancellation.withdraw_receives()
+            if generation.pending:
+                await asyncio.wait(
+                    list(generation.pending), timeout=0.005 if undecided else _left_of(deadline)
+                )
+        generation.cancellation.withdraw_receives()
         if generation.pending and generation.session.cause is None:
             generation.expire(next(iter(generation.pending)))
         while mailbox.owes_receipts and in_time():

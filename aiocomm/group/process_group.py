@@ -169,7 +169,11 @@ class ProcessGroup(Operations):
 
     async def _subgroup(self, ranks: list[int], label: str) -> ProcessGroup:
         key = f"{label}-{digest_of(ranks, 32):08x}"
-        member = await self._life.member.subgroup(ranks, key, self.timeout)
+        try:
+            member = await self._life.member.subgroup(ranks, key, self.timeout)
+        except CommError as error:
+            self._generation.saw(error)
+            raise
         return ProcessGroup(member, dataclasses.replace(self._settings))
 
     async def close(self, timeout: Timeout = None) -> None:

@@ -3,7 +3,8 @@
 Their arrays often have one shape, so signatures match and both would get the wrong sum. Each
 rootless collective therefore carries a hash of its task's coroutine. Where two ranks' hashes differ
 and each also runs the other's coroutine, the tasks have crossed. Otherwise the ranks just run
-different programs.
+different programs. If the other tasks did not exist yet, the first sum is already wrong, but the very
+next collective then shows the same two coroutines swapped, and fails.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiocomm.backends.cpu.events import TASK_BITS
+from aiocomm.diagnostics import Entry
 from aiocomm.group.settings import digest_of
 from aiocomm.membership import Session
 from aiocomm.runtime import monitor
@@ -46,7 +48,8 @@ class Races:
         self._session = session
         self._place = (session.roster.group_id, session.roster.rank)
         self._resume = resume
-        self._harmless: set[tuple[int, int, int]] = set()
+        # By peer and the two hashes: our coroutine, and the last call on which it met the other.
+        self._harmless: dict[tuple[int, int, int], tuple[str, object]] = {}
         self._asked: dict[tuple[int, int, int], concurrent.futures.Future[bool]] = {}
         session.answer = lambda question: bool(self._running(int(question)))
 
@@ -57,29 +60,38 @@ class Races:
         if task is not None:
             _ranks_served.setdefault(task, set()).add(self._place)
 
-    def compare(self, own: str, peer: int, theirs: int) -> str | None:
+    def compare(self, entry: Entry, peer: int, theirs: int) -> str | None:
         """How the tasks have crossed, or "" if they have not, or None until the peer has answered."""
+        own, call = entry.task, (entry.signature, entry.seq)
         key = (peer, _hash(own), theirs)
-        if key in self._harmless:
-            return ""
-        answer = self._asked.get(key)
-        if answer is not None and not answer.done():
+        other: str | None
+        other, earlier = self._harmless.get((peer, theirs, _hash(own)), ("", None))
+        if earlier != (entry.signature, entry.seq - 1) or entry.signature.op == "barrier":
+            other = "" if key in self._harmless else self._compare_notes(key)
+        if other is None:
             return None
-        other = self._running(theirs)
-        if other and answer is None:
+        if not other:
+            self._harmless[key] = (own, call)
+            return ""
+        return (
+            f"tasks {own}() and {other}() issued their collectives in one order on rank "
+            f"{self._place[1]} and in the other on rank {peer}: give each task's calls their own tag="
+        )
+
+    def _compare_notes(self, key: tuple[int, int, int]) -> str | None:
+        """The name of the peer's coroutine if each rank runs the other's, or None until that is known."""
+        peer, own, theirs = key
+        answer = self._asked.get(key)
+        if answer is None:
+            if not self._running(theirs):
+                return ""
             loop = self._session.recorder.loop
-            answer = self._asked[key] = self._session.ask(peer, str(_hash(own)))
+            answer = self._asked[key] = self._session.ask(peer, str(own))
             answer.add_done_callback(lambda _: monitor.notify(loop, self._resume))
             return None
-        if answer is not None and (answer.cancelled() or answer.exception()):
-            return None  # the peer is gone, and the group is about to break
-        if other and answer is not None and answer.result():
-            return (
-                f"tasks {own}() and {other}() issued their collectives in one order on rank "
-                f"{self._place[1]} and in the other on rank {peer}: give each task's calls their own tag="
-            )
-        self._harmless.add(key)
-        return ""
+        if not answer.done() or answer.cancelled() or answer.exception():
+            return None  # if the peer is gone, the group is about to break
+        return self._running(theirs) if answer.result() else ""
 
     def _running(self, wanted: int) -> str:
         """The name of this rank's coroutine with that hash, if it has one. Any thread."""

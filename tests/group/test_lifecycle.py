@@ -186,3 +186,27 @@ async def test_an_abort_during_recovery_breaks_the_next_generation():
         await asyncio.gather(recovering, second.recover())
         with pytest.raises(AbortedError, match="stop everything"):
             await second.barrier()
+
+
+async def test_close_finishes_what_a_handler_issues_meanwhile():
+    async with local_groups(2) as (first, second):
+        chain = first.barrier().then(lambda _: first.allgather_object("first"))
+        closing = asyncio.create_task(first.close())
+        await second.barrier()
+        await asyncio.sleep(0.1)
+        assert await second.allgather_object("second") == await chain == ["first", "second"]
+        await closing
+
+
+async def test_a_rank_that_announces_a_tag_and_vanishes_unclosed():
+    async with local_groups(2) as (first, second):
+        abandoned = second.barrier(tag="t")
+        await until(lambda: first._generation.engine.mailbox.channel.receivers)
+        await asyncio.sleep(0.01)
+        second._generation.engine.halt()
+        work = first.barrier(tag="t")
+        await until(lambda: first._generation.engine.tagged.ticket)
+        second._life.leave_now()
+        with pytest.raises(PeerLostError):
+            await work
+        abandoned.cancel()

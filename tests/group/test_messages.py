@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import random
 import tracemalloc
 import weakref
@@ -198,3 +199,21 @@ async def test_a_received_object_is_freed_without_the_collector():
         del blob, receive
         await asyncio.sleep(0)
         assert gone() is None
+
+
+@pytest.mark.parametrize("patience", [1e-4, 0.05])
+async def test_polling_learns_that_the_sender_has_left(patience):
+    async with local_groups(2) as (first, second):
+        await asyncio.gather(second.send_object("hello", 0), first.recv_object())
+        await second.close()
+        with pytest.raises(PeerLostError):
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(first.recv_object(1), patience)
+
+
+async def test_a_deadline_blames_the_sender_that_has_left():
+    async with local_groups(2) as (first, second):
+        await second.close()
+        with pytest.raises(PeerLostError):
+            await first.recv_object(1, timeout=0.3)

@@ -102,3 +102,15 @@ async def test_ranks_may_run_different_programs():
 
     async with local_groups(4) as (a, b, c, d):
         assert await asyncio.gather(trainer(a), server(b), server(c), trainer(d)) == [[22.0] * 3] * 4
+
+
+async def test_tasks_that_cross_before_their_partners_exist_are_caught_on_the_next_call():
+    async def gradients(pg):
+        return await pg.allreduce(np.ones(4))
+
+    async def metrics(pg):
+        return await pg.allreduce(np.ones(4))
+
+    async with local_groups(2) as (first, second):
+        await asyncio.gather(gradients(first), metrics(second))
+        assert_caught([await asyncio.gather(metrics(first), gradients(second), return_exceptions=True)])

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from aiocomm.backends.cpu import movement, reductions
 from aiocomm.backends.cpu.events import EngineEvents
 from aiocomm.backends.cpu.lane import Lane, Program
-from aiocomm.backends.cpu.mailbox import Mailbox
+from aiocomm.backends.cpu.mailbox import LAST_CONNECTION, Mailbox
 from aiocomm.backends.cpu.network import Placement
 from aiocomm.backends.cpu.receiving import Receiving
 from aiocomm.backends.cpu.sending import Sending
@@ -46,6 +46,15 @@ class Engine:
             sock.close()
             detail = 'only some ranks of a host chose backend="tcp": give them all the same backend'
             self._events.mismatched(None, peer, detail)
+
+    def peer_left(self, peer: int) -> None:
+        self.mailbox.peer_going(peer)
+        self.sequencer.peer_gone(peer)
+        self.mailbox.loop.call_later(LAST_CONNECTION, self.tagged.channel.expect_nothing_from, peer)
+
+    def is_moving(self) -> bool:
+        """Whether a collective is under way and has not had to sleep."""
+        return any(lane.current() is not None and not lane.armed for lane in (self.ordered, self.tagged))
 
     def waiting_for(self) -> tuple[int, ...]:
         """The peers that collectives under way are asleep on."""

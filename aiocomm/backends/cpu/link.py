@@ -110,5 +110,8 @@ class Receiver(Link):
     def extra(self) -> memoryview:
         """The notes of the frame last taken."""
 
+    def notice_end(self) -> None:
+        """Look now for the end of file that only sleeping would otherwise find."""
+
     def release(self) -> None:
         """Be done with the frame last taken. Raises `LinkEnded` if it was lent and revoked."""

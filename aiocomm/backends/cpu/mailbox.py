@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator
 from enum import IntEnum
+from time import monotonic
 from typing import Protocol, TypeAlias
 
 from aiocomm.backends.cpu.driver import IDLE, Blocked, Driver
@@ -16,7 +17,7 @@ from aiocomm.backends.cpu.link import NOTHING, Array, Link, LinkEnded, Receiver,
 from aiocomm.backends.cpu.network import Channel, Placement
 
 #: A peer's last connection may reach the loop this long after the news that it has gone.
-_LAST_CONNECTION = 0.025
+LAST_CONNECTION = 0.025
 _KIND_BITS = 3
 
 
@@ -88,8 +89,8 @@ class Mailbox(Driver):
         self.channel = Channel(number, placement, self)
         self.readers: dict[int, Reader] = {}
         self.correspondents: list[Correspondent] = []
-        #: Peers from which nothing more will come.
-        self.gone: set[int] = set()
+        #: Peers from which nothing more will come, and since when.
+        self.gone: dict[int, float] = {}
         self._events = events
         self._outboxes: dict[int, _Outbox] = {}
         self._arrived = 0
@@ -134,7 +135,7 @@ class Mailbox(Driver):
 
     def peer_going(self, peer: int) -> None:
         """`peer` has left or died. It counts as gone once all that it sent has been read."""
-        self.loop.call_later(_LAST_CONNECTION, self._gone_unless_linked, peer)
+        self.loop.call_later(LAST_CONNECTION, self._look_for_end, peer)
 
     def admits(self, peer: int, stamp: int) -> bool:
         self._arrived = stamp
@@ -213,12 +214,17 @@ class Mailbox(Driver):
                     then()
         return None
 
-    def _gone_unless_linked(self, peer: int) -> None:
-        if peer not in self.channel.receivers and not self.halted:
+    def _look_for_end(self, peer: int) -> None:
+        if self.halted:
+            return
+        if peer in self.channel.receivers:
+            self.channel.receivers[peer].notice_end()
+            self.wake()
+        else:
             self._declare_gone(peer)
 
     def _declare_gone(self, peer: int) -> None:
-        self.gone.add(peer)
+        self.gone.setdefault(peer, monotonic())
         for correspondent in self.correspondents:
             if not self.halted:
                 correspondent.peer_gone(peer)

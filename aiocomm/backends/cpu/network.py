@@ -48,6 +48,7 @@ class Channel:
         self._number = number
         self._placement = placement
         self._user = user
+        self._closed = False
         self._spares: defaultdict[int, shm.Spares] = defaultdict(shm.Spares)
 
     def sender(self, peer: int) -> Sender:
@@ -87,14 +88,22 @@ class Channel:
         if (sock.family == socket.AF_UNIX) != (peer in self._placement.sharing):
             return False
         self.receiver(peer).connect(sock)
+        self.receiver(peer).ended = False
         self._user.wake()
         return True
+
+    def expect_nothing_from(self, peer: int) -> None:
+        """`peer` has left, so if it has not connected yet, it never will."""
+        if not self._closed and (link := self.receiver(peer)).sock is None:
+            link.ended = True
+            self._user.wake()
 
     def revoke(self) -> None:
         for sender in self.senders.values():
             sender.revoke()
 
     def close(self) -> None:
+        self._closed = True
         for link in (*self.senders.values(), *self.receivers.values()):
             link.close()
         self._spares.clear()

@@ -10,6 +10,7 @@ import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -21,8 +22,10 @@ from aiocomm.backends.cpu.mailbox import Kind, Mailbox
 from aiocomm.backends.cpu.sending import GO, OFFER
 
 #: Ranks close at slightly different moments, each with a listener still waiting. So a receive from
-#: a rank that has left fails only after this long.
+#: a rank that has left fails only this long after that.
 _LINGER = 0.5
+#: Once every peer has left, a receive from anyone waits this long for a message from this rank.
+_OWN_MESSAGE = 0.002
 #: How many queued messages are delivered in one turn of the loop.
 _BURST = 64
 
@@ -119,19 +122,29 @@ class Receiving:
         for receive in self._fetching.values():
             if receive.offer is not None and receive.offer.peer == peer:
                 return self._events.lost(receive.ticket, peer)
-        for queue in self._waiting.values():
-            for receive in queue.values():
-                self._give_up_later(receive)
+        for receive in [receive for queue in self._waiting.values() for receive in queue.values()]:
+            self._give_up_later(receive)
         return None
 
-    def _give_up_later(self, receive: Receive) -> None:
+    def missing_sender(self, receive: Receive) -> int | None:
+        """The rank whose leaving means that nothing more can come for `receive`."""
         gone = self._mailbox.gone
-        if receive.peer in gone or (receive.peer is None and len(gone) >= self._others):
-            self._mailbox.loop.call_later(_LINGER, self._give_up, receive)
+        if receive.peer is None and gone and len(gone) >= self._others:
+            return next(reversed(gone))
+        return receive.peer if receive.peer in gone else None
 
-    def _give_up(self, receive: Receive) -> None:
-        if not (receive.over or receive.whole or self._mailbox.halted):
-            peer = max(self._mailbox.gone) if receive.peer is None else receive.peer
+    def _give_up_later(self, receive: Receive) -> None:
+        if (peer := self.missing_sender(receive)) is None:
+            return
+        if (delay := self._mailbox.gone[peer] + _LINGER - monotonic()) > 0:
+            self._mailbox.loop.call_later(delay, self._give_up, receive, peer)
+        elif receive.peer is None:
+            self._mailbox.loop.call_later(_OWN_MESSAGE, self._give_up, receive, peer)
+        else:
+            self._give_up(receive, peer)
+
+    def _give_up(self, receive: Receive, peer: int) -> None:
+        if not (receive.over or receive.offer or self._mailbox.halted or self.has_offers_for(receive)):
             self._events.lost(receive.ticket, peer)
 
     def forget(self) -> None:

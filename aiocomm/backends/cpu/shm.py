@@ -289,6 +289,10 @@ class ShmReceiver(_ShmLink, Receiver):
             view = self._new_view(place, form)
         return view if form else view[: where >> _PLACE_BITS]
 
+    def notice_end(self) -> None:
+        if self.sock is not None:
+            self._read_socket()
+
     def extra(self) -> memoryview:
         end = _STARTS[(self._count - 1) % SLOTS] + _HEADER
         return self._files[0].data[end - EXTRA : end]
