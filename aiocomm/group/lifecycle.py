@@ -227,18 +227,20 @@ class Lifecycle:
     def _only_handlers(self) -> str | None:
         return None if self.handlers.is_caller() else CLOSED
 
+    async def _wind_down(self, deadline: float) -> None:
+        await self._finish_work(deadline)
+        await self.handlers.wait(_left_of(deadline), closing_too=False)
+        if self._changing is not None and self._awaiting_change:
+            await asyncio.wait([self._changing], timeout=_left_of(deadline))
+        if self._changing is not None:
+            self._changing.cancel()
+        self.generation.gate = lambda: CLOSED
+        await self._finish_work(deadline)  # what the handlers left behind
+
     async def _close(self, deadline: float) -> None:
-        if self.left:
-            return
         try:
-            await self._finish_work(deadline)
-            await self.handlers.wait(_left_of(deadline), closing_too=False)
-            if self._changing is not None and self._awaiting_change:
-                await asyncio.wait([self._changing], timeout=_left_of(deadline))
-            if self._changing is not None:
-                self._changing.cancel()
-            self.generation.gate = lambda: CLOSED
-            await self._finish_work(deadline)  # what the handlers left behind
+            if not self.left:
+                await self._wind_down(deadline)
         except BaseException:
             self.leave_now()
             raise
