@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import fcntl
 import functools
 import importlib.util
 import os
 import pickle
 import select
-import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -17,15 +15,13 @@ from typing import Any
 import uvloop
 
 from aiocomm.group import init_process_group
+from aiocomm.runtime.lifeline import kill_on_hangup
 from aiocomm.testing import processes
 
 
 def _end_with_parent(lifeline: int) -> None:
-    """Have the kernel kill this process and its children when the pipe's other end closes."""
     os.setpgid(0, 0)
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    kill_on_hangup(lifeline, os.getpid())
     closed = select.poll()
     closed.register(lifeline)
     if closed.poll(0):

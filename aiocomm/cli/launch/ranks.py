@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import fcntl
 import os
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 
 from aiocomm.cli.launch.output import Output
+from aiocomm.runtime.lifeline import kill_on_hangup
 
 #: Time for a rank's children to tidy up after it, as multiprocessing's resource tracker does.
 ORPHAN_SECONDS = 1.0
@@ -40,10 +40,7 @@ class RankProcess:
                 process_group=0,
             )
             self.pid = self._process.pid
-            # The kernel kills the group when our end closes, even if no launcher is left to do it.
-            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -self.pid)
-            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+            kill_on_hangup(lifeline, self.pid)
 
     def signal_group(self, number: int) -> None:
         """Signal the rank and its children, as a terminal would."""
