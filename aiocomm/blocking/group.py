@@ -21,6 +21,7 @@ from aiocomm.blocking.loop import LoopThread, loop_thread, off_loop
 from aiocomm.blocking.store import Store
 from aiocomm.diagnostics import Report
 from aiocomm.diagnostics.recorder import Tag
+from aiocomm.diagnostics.stacks import thread_name
 from aiocomm.errors import CommError
 from aiocomm.group.generation import Generation
 from aiocomm.group.operations import Operations
@@ -47,6 +48,11 @@ def _call_site(frame: FrameType) -> _CallSite:
     while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(_GO_BETWEENS):
         frame = frame.f_back
     return _CallSite(frame.f_code, frame.f_lasti)
+
+
+def _issue_for(thread: str, generation: Generation, *call: Any) -> work.Work[Any]:
+    generation.races.switch_to_thread(thread)
+    return generation.issue(*call)
 
 
 if TYPE_CHECKING:
@@ -103,10 +109,12 @@ class ProcessGroup(_Operations):
             tag = checked_tag(tag)
         if request.operation is not None and generation.session.cause is None and not self._group._life.left:
             generation.host.prepare(request.operation)
-        generation.session.recorder.caller = threading.get_ident()
+        caller = generation.session.recorder.caller = threading.get_ident()
+        frame = _getframe(2)
+        name = thread_name(caller, frame) if tag is None and request.rootless else ""
         future: Work[Any] = Work(self._thread)
-        site = _call_site(_getframe(2))
-        self._thread.post(future._follow, generation.issue, request, timeout, tag, self._group, site)
+        call = request, timeout, tag, self._group, _call_site(frame)
+        self._thread.post(future._follow, _issue_for, name, generation, *call)
         return future
 
     @property

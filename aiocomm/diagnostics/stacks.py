@@ -30,6 +30,7 @@ _MOST_TASKS_INSPECTED = 256
 _LOOP_PACKAGES = {"asyncio", "uvloop", "selectors"}
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _OCCUPATIONS = ("sleep", "to_thread", "StreamReader.", "StreamWriter.", "Process.")
+_CALLBACK_RUNNERS = {"_invoke_callbacks", "set_result"}  # of concurrent.futures and of torch.futures
 
 
 def frame_at(code: CodeType, line: int | None) -> Frame:
@@ -90,8 +91,11 @@ def _libuv_time(loop: asyncio.AbstractEventLoop) -> float:
 
 
 def _frames_of(thread: int | None) -> list[FrameType]:
+    return _stack(sys._current_frames().get(thread or 0))
+
+
+def _stack(frame: FrameType | None) -> list[FrameType]:
     frames = []
-    frame = sys._current_frames().get(thread or 0)
     while frame is not None:
         frames.append(frame)
         frame = frame.f_back
@@ -110,6 +114,24 @@ def _is_library(frame: FrameType) -> bool:
 
 def is_users(frame: FrameType) -> bool:
     return _package(frame) != "aiocomm" and not _is_library(frame)
+
+
+def thread_name(thread: int, frame: FrameType) -> str:
+    """What a thread is called on every rank: by the outermost function of the user's that it runs.
+
+    A future's callback has no name, since timing alone decides which thread runs it.
+    """
+    if thread == threading.main_thread().ident:
+        return "MainThread"
+    frames = _stack(frame)
+    if any(frame.f_code.co_name in _CALLBACK_RUNNERS for frame in frames):
+        return ""
+    for frame in reversed(frames):
+        if _package(frame) == "aiocomm":
+            break
+        if not _is_library(frame):
+            return frame.f_code.co_qualname
+    return ""
 
 
 def _users_stack(frames: list[FrameType]) -> tuple[Frame, ...]:

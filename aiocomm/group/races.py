@@ -5,6 +5,8 @@ rootless collective therefore carries a hash of its task's coroutine. Where two 
 and each also runs the other's coroutine, the tasks have crossed. Otherwise the ranks just run
 different programs. If the other tasks did not exist yet, the first sum is already wrong, but the very
 next collective then shows the same two coroutines swapped, and fails.
+
+In a blocking group, threads take the place of tasks.
 """
 
 from __future__ import annotations
@@ -12,12 +14,14 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from aiocomm.backends.cpu.events import TASK_BITS
 from aiocomm.diagnostics import Entry
+from aiocomm.diagnostics.stacks import thread_name
 from aiocomm.group.settings import digest_of
 from aiocomm.membership import Session
 from aiocomm.runtime import monitor
@@ -48,6 +52,7 @@ class Races:
         self._session = session
         self._place = (session.roster.group_id, session.roster.rank)
         self._resume = resume
+        self._threaded = False
         # By peer and the two hashes: our coroutine, and the last call on which it met the other.
         self._harmless: dict[tuple[int, int, int], tuple[str, object]] = {}
         self._asked: dict[tuple[int, int, int], concurrent.futures.Future[bool]] = {}
@@ -59,6 +64,12 @@ class Races:
         self.hash = _hash(self.name)
         if task is not None:
             _ranks_served.setdefault(task, set()).add(self._place)
+
+    def switch_to_thread(self, name: str) -> None:
+        """The next call is made for a thread, whichever task carries it."""
+        task = asyncio.current_task(self._session.recorder.loop)
+        self.task = (lambda: None) if task is None else weakref.ref(task)
+        self.name, self.hash, self._threaded = name, _hash(name), True
 
     def compare(self, entry: Entry, peer: int, theirs: int) -> str | None:
         """How the tasks have crossed, or "" if they have not, or None until the peer has answered."""
@@ -73,9 +84,12 @@ class Races:
         if not other:
             self._harmless[key] = (own, call)
             return ""
+        kind, pair = (
+            ("thread", f"{own} and {other}") if self._threaded else ("task", f"{own}() and {other}()")
+        )
         return (
-            f"tasks {own}() and {other}() issued their collectives in one order on rank "
-            f"{self._place[1]} and in the other on rank {peer}: give each task's calls their own tag="
+            f"{kind}s {pair} issued their collectives in one order on rank "
+            f"{self._place[1]} and in the other on rank {peer}: give each {kind}'s calls their own tag="
         )
 
     def _compare_notes(self, key: tuple[int, int, int]) -> str | None:
@@ -101,4 +115,10 @@ class Races:
             served = [place for place in tuple(_ranks_served.get(task, ())) if place[0] == self._place[0]]
             if not served or self._place in served:
                 names.add(_name(task))
+        if self._threaded and self._has_own_process():  # otherwise a thread could be any rank's
+            names.update(thread_name(*thread) for thread in sys._current_frames().items())
         return next((name for name in names if _hash(name) == wanted), "")
+
+    def _has_own_process(self) -> bool:
+        cards = self._session.roster.cards
+        return sum(card.process == cards[self._place[1]].process for card in cards) == 1

@@ -283,3 +283,20 @@ def test_finished_work_holds_no_array_and_an_unclosed_group_warns():
     with pytest.warns(ResourceWarning, match="unclosed group"):
         del pg
         gc.collect()
+
+
+def test_a_callback_may_run_on_another_thread_on_each_rank(join):
+    groups = join(2)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        for step in range(4):
+            works = []
+            for pg in groups:
+                ready = concurrent.futures.Future()
+                ready.add_done_callback(
+                    lambda _, pg=pg, works=works: works.append(pg.allreduce(sample(pg.rank)))
+                )
+                if pg.rank == step % 2:
+                    ready.set_result(None)
+                else:
+                    pool.submit(ready.set_result, None).result()
+            np.testing.assert_equal(results(works), [sample(0) + sample(1)] * 2)

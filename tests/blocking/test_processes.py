@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -154,3 +155,38 @@ def test_a_killed_peer_is_named_and_the_survivor_goes_on(store, start):
         assert future.exception(30).ranks == (1,)
         assert pg.recover().result().lost == (1,)
         assert pg.allgather_object("alone").result() == ["alone"]
+
+
+def reduce_loss(pg):
+    return pg.allreduce(np.array([1.0])).result(30)
+
+
+def test_threads_that_cross_get_an_error_and_no_sum(store, start):
+    peer = start("""
+        begun, first_ended = threading.Event(), threading.Event()
+        def reduce_loss():
+            begun.set()
+            first_ended.wait()
+        with join() as pg:
+            threading.Thread(target=reduce_loss).start()
+            begun.wait()
+            print(type(pg.allreduce(np.array([100.0])).exception(30)).__name__)
+            first_ended.set()
+    """)
+    with (
+        join(store) as pg,
+        ThreadPoolExecutor() as pool,
+        pytest.raises(aiocomm.MismatchError, match=r"threads .*reduce_loss.*tag="),
+    ):
+        pool.submit(reduce_loss, pg).result()
+    assert peer.stdout.readline() == "MismatchError\n"
+
+
+def test_ranks_may_issue_from_different_threads(store, start):
+    peer = start("""
+        with join() as pg:
+            print(pg.allreduce(np.array([2.0])).result())
+    """)
+    with join(store) as pg, ThreadPoolExecutor() as pool:
+        assert pool.submit(reduce_loss, pg).result() == 3
+    assert peer.stdout.readline() == "[3.]\n"
