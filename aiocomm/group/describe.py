@@ -12,7 +12,7 @@ import numpy as np
 
 from aiocomm import arrays
 from aiocomm.arrays import DType, ReduceOp, View, finish, kernel_for, new_like, reduce_op, view_of
-from aiocomm.backends.cpu import butterfly, reductions
+from aiocomm.backends.cpu import butterfly, pairs, reductions
 from aiocomm.backends.cpu.engine import ALGORITHMS
 from aiocomm.backends.cpu.receiving import Receive
 from aiocomm.backends.cpu.sending import Send
@@ -273,9 +273,13 @@ def _plan(size: int, reduction: ReduceOp, dtype: DType, shape: tuple[int, ...], 
     signature = array_signature("allreduce", dtype, shape, on_gpu, reduction)
     if kernel.widen is not None:
         return signature, reductions.allreduce, ()
-    if reductions.doubles(size, kernel, math.prod(shape) * dtype.itemsize):
-        return signature, butterfly.double, reductions.doubling(kernel, shape)
-    return signature, reductions.allreduce_plain, (kernel,)
+    nbytes = math.prod(shape) * dtype.itemsize
+    plan: Plan = (signature, reductions.allreduce_plain, (kernel,))
+    if reductions.doubles(size, kernel, nbytes):
+        plan = (signature, butterfly.double, reductions.doubling(kernel, shape))
+    if size == 2 and nbytes >= pairs.WORTH_ENTRUSTING:
+        plan = (signature, reductions.allreduce_whole, (kernel, plan[1], *plan[2]))
+    return plan
 
 
 def _signature_of(op: str, view: View, *details: Any) -> Signature:

@@ -173,5 +173,5 @@ class Operations(ABC):
         return self._issue(self._generation.unsized.recv_object(src, allow_pickle), timeout, tag)
 
     def empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike = np.float64) -> npt.NDArray[Any]:
-        """An uninitialised NumPy array that peers on this host read in place, saving a copy."""
+        """An uninitialised NumPy array that peers on this host reach in place, saving copies."""
         return self._settings.arena.empty(shape, dtype)

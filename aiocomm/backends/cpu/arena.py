@@ -1,7 +1,8 @@
-"""Memory for `pg.empty`: arrays that same-host peers read in place."""
+"""Memory for `pg.empty`: arrays that same-host peers reach in place."""
 
 from __future__ import annotations
 
+import ctypes
 import math
 import mmap
 import os
@@ -23,6 +24,11 @@ WORTH_LENDING = 32 << 10
 # and one mapping in each peer, however many arrays there are.
 _BLOCK = 16 << 30
 
+_MAP_FIXED = 0x10
+_libc = ctypes.CDLL(None)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+
 
 class Block:
     """One shared file, handed out in whole pages."""
@@ -37,6 +43,7 @@ class Block:
         self._used = 0
         self._vacant: defaultdict[int, list[int]] = defaultdict(list)
         self._pid = forking.pid
+        self._detached: list[tuple[int, int]] = []
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array | None:
         if self._vacant.get(size):
@@ -50,10 +57,32 @@ class Block:
         weakref.finalize(array, self._free, offset, size).atexit = False
         return array
 
+    def detach(self, start: int, end: int) -> None:
+        """Give these bytes private pages with the same contents, out of every peer's reach for good."""
+        start, end = start - start % mmap.PAGESIZE, end + -end % mmap.PAGESIZE
+        contents = self.memory[start:end]
+        flags = _MAP_FIXED | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        self._detached.append((start, end))
+        if (
+            _libc.mmap(self.start + start, end - start, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
+            != self.start + start
+        ):
+            raise MemoryError("no memory to take an array back from a frozen peer")
+        self.memory[start:end] = contents
+
+    def is_shared(self, start: int, end: int) -> bool:
+        return not (self._detached and any(start < high and low < end for low, high in self._detached))
+
     def _free(self, offset: int, size: int) -> None:
-        if forking.pid == self._pid:  # a child would be wiping its parent's array
+        if forking.pid != self._pid:  # a child would be wiping its parent's array
+            return
+        if self.is_shared(offset, offset + size):
             self.memory.madvise(mmap.MADV_REMOVE, offset, size)
             self._vacant[size].append(offset)
+        else:
+            self.memory.madvise(mmap.MADV_DONTNEED, offset, size)
+            with mmap.mmap(self.descriptor, size, offset=offset) as pages:
+                pages.madvise(mmap.MADV_REMOVE)
 
 
 class Arena:
@@ -84,5 +113,6 @@ class Arena:
         address = host_address(data)
         for block in self.blocks:
             if block.start <= address < block.end:
-                return block, address - block.start
+                offset = address - block.start
+                return (block, offset) if block.is_shared(offset, offset + data.nbytes) else None
         return None

@@ -40,6 +40,7 @@ class Lane(Driver):
         self.size = placement.topology.size
         #: Whether the group is two ranks that share memory.
         self.is_pair = self.size == len(placement.sharing) == 2
+        self.arena = placement.arena
         self.channel = Channel(number, placement, self)
         #: The collective under way, if any.
         self.ticket: Any = None
@@ -77,6 +78,12 @@ class Lane(Driver):
             self._queue.append((program, stamp, ticket))
             return
         self.ticket, self.stamp, self._program = ticket, stamp, program
+        # A small collective usually needs just this one step, and would notice `run`'s bookkeeping.
+        try:
+            if self._step() is IDLE:
+                return
+        except BaseException as error:
+            self._crash(error)
         self.run(until)
 
     def continue_with(self, program: Program, stamp: int, ticket: Any) -> None:

@@ -8,6 +8,7 @@ has unread data, its exit cannot reset the connection and destroy what the peer 
 from __future__ import annotations
 
 import asyncio
+import functools
 import socket
 from abc import ABC, abstractmethod
 from typing import Any, Protocol, TypeAlias
@@ -38,6 +39,9 @@ class Form:
     def __init__(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
         self.dtype = dtype
         self.shape = shape
+
+
+form_of = functools.lru_cache(maxsize=1024)(Form)
 
 
 class LinkUser(Protocol):
@@ -103,7 +107,7 @@ class Receiver(Link):
     def take(self, form: Form | None = None) -> Array | None:
         """The next frame's payload, as bytes or in `form`, valid until `release` or the next `take`.
 
-        Call `release` after using it, unless it is in a `form` and cannot have been lent.
+        Call `release` after using bytes. A `form` is for frames that were not lent.
         """
 
     @abstractmethod

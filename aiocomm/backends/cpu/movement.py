@@ -14,8 +14,7 @@ import numpy as np
 from aiocomm.arrays import Stream, stream_of, view_of
 from aiocomm.backends.cpu import butterfly
 from aiocomm.backends.cpu.lane import Lane, Program
-from aiocomm.backends.cpu.link import NOTHING, PIECE, Array
-from aiocomm.backends.cpu.reductions import form_of
+from aiocomm.backends.cpu.link import NOTHING, PIECE, Array, form_of
 from aiocomm.backends.protocol import Operation
 
 #: A stream, and the start and end of a range of its bytes.

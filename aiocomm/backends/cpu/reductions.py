@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from aiocomm.arrays import DType, Kernel, Stream, View, kernel_for, stream_of
-from aiocomm.backends.cpu import butterfly
+from aiocomm.backends.cpu import butterfly, pairs
 from aiocomm.backends.cpu.lane import Lane, Program
-from aiocomm.backends.cpu.link import NOTHING, PIECE, Array, Form
+from aiocomm.backends.cpu.link import NOTHING, PIECE, Array, Form, form_of
 from aiocomm.backends.cpu.routes import Topology
 from aiocomm.backends.protocol import Operation
-
-form_of = functools.lru_cache(maxsize=1024)(Form)
 
 
 def doubles(size: int, kernel: Kernel, nbytes: int) -> bool:
@@ -56,6 +53,18 @@ def segment_size(lane: Lane) -> int:
     return 2 * PIECE if lane.is_pair else 2 << 20
 
 
+def allreduce_whole(
+    lane: Lane, data: Array, kernel: Kernel, otherwise: Callable[..., Program], *arguments: Any
+) -> Program:
+    """`otherwise(lane, data, *arguments)`, unless both of a pair made this array with `pg.empty`."""
+    program = otherwise(lane, data, *arguments)
+    return (
+        pairs.in_each_others_memory(lane, data, kernel, program)
+        if lane.arena.blocks and lane.is_pair
+        else program
+    )
+
+
 def allreduce_plain(lane: Lane, data: Array, kernel: Kernel) -> Program:
     """Reduce a contiguous array that needs no packing or widening, in place."""
     data = data.reshape(-1)
@@ -65,35 +74,11 @@ def allreduce_plain(lane: Lane, data: Array, kernel: Kernel) -> Program:
         if doubles(lane.size, kernel, segment.nbytes):
             yield from butterfly.double(lane, segment, *doubling(kernel, segment.shape))
         elif lane.is_pair:
-            yield from _pair(lane, segment, kernel)
+            yield from pairs.halve(lane, segment, kernel)
         elif rings(lane.topology, segment.nbytes):
             yield from _ring(lane, segment, kernel)
         else:
             yield from butterfly.halve(lane, segment, kernel.combine, kernel.finalize)
-
-
-def _pair(lane: Lane, data: Array, kernel: Kernel) -> Program:
-    """Halving between two ranks, where each step is one frame and needs none of `trade`'s bookkeeping."""
-    ((_, sender, receiver, first),) = lane.hops
-    middle = len(data) // 2
-    kept, given = (data[:middle], data[middle:]) if first else (data[middle:], data[:middle])
-    while not sender.lend(given, lane.stamp):
-        yield (sender,)
-    form = form_of(data.dtype, kept.shape)
-    while (theirs := receiver.take(form)) is None:
-        yield (receiver,)
-    kernel.combine(kept, theirs, kept)
-    receiver.release()
-    if kernel.finalize is not None:
-        kernel.finalize(kept)
-    while not sender.lend(kept, lane.stamp):
-        yield (sender,)
-    form = form_of(data.dtype, given.shape)
-    while (theirs := receiver.take(form)) is None:
-        yield (receiver,)
-    given[...] = theirs
-    receiver.release()
-    yield None
 
 
 def _ring(lane: Lane, data: Array, kernel: Kernel) -> Program:
@@ -130,7 +115,7 @@ def allreduce(lane: Lane, operation: Operation) -> Program:
             hi = source.cut(lo, source.nbytes)
             # Both ways cut an array into the same segments, so the ranks' layouts may differ.
             if target is source and kernel.widen is None and (whole := source.window(lo, hi)) is not None:
-                yield from allreduce_plain(lane, whole.view(kernel.dtype), kernel)
+                yield from allreduce_whole(lane, whole.view(kernel.dtype), kernel, allreduce_plain, kernel)
             else:
                 hi = source.cut(lo, limit)
                 yield from _reduce_segment(lane, source, target, lo, hi, dtype.storage, kernel)
