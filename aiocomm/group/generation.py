@@ -147,7 +147,8 @@ class Generation:
             lane = self.engine.ordered
             stamp = signature.digest << TASK_BITS
             program = request.algorithm(lane, *request.arguments)  # type: ignore[misc]
-            lane.start(program, stamp | races.hash if request.rootless else stamp, work, self.slice_ends)
+            until = self.slice_ends if operation is None else 0.0  # spinning would not hurry a backend
+            lane.start(program, stamp | races.hash if request.rootless else stamp, work, until)
         return work if entry.ended else self._keep(work)
 
     def _turned(self) -> None:
