@@ -19,11 +19,10 @@ from typing import NamedTuple
 
 from aiocomm import net
 from aiocomm.errors import RendezvousError
-from aiocomm.membership import environment
 from aiocomm.membership.link import Conversation
 from aiocomm.membership.roster import Card
 from aiocomm.membership.tasks import log
-from aiocomm.runtime import forking
+from aiocomm.runtime import forking, variables
 
 #: At most this many connections may be proving themselves. The oldest makes way for a new one.
 MOST_UNPROVEN = 256
@@ -57,11 +56,7 @@ class GoneError(ConnectionRefusedError):
 
 
 def this_host() -> str:
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    except OSError as error:
-        net.make_room(error)
-        return this_host()
+    boot = net.with_room(Path("/proc/sys/kernel/random/boot_id").read_text)
     return f"{boot[:18]}/{os.stat('/proc/thread-self/ns/net').st_ino}"
 
 
@@ -70,7 +65,7 @@ def this_process() -> str:
 
 
 def this_worker() -> str:
-    return environment.text("AIOCOMM_PROCESS_ID") or ""
+    return variables.text("AIOCOMM_PROCESS_ID") or ""
 
 
 def _unix_address(card: Card) -> str:

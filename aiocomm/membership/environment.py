@@ -14,13 +14,15 @@ from typing import Literal
 
 from aiocomm.errors import RendezvousError
 from aiocomm.net import bare_host
+from aiocomm.runtime.variables import flag, integer, text
+
+__all__ = ["Environment", "Position", "detect", "flag", "integer", "position", "text"]
 
 Launcher = Literal["aiocomm", "torchrun", "openmpi", "hydra", "slurm", "manual"]
 
 _LOOPBACK = "127.0.0.1"
 # Below the kernel's ephemeral range, so that no outgoing connection holds one by chance.
 _DERIVED_PORTS = range(20000, 32768)
-_FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _JOB_VARIABLES: dict[Launcher, tuple[str, ...]] = {
     "openmpi": ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
     "slurm": ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
@@ -52,29 +54,6 @@ class Environment(Position):
 
     def __repr__(self) -> str:
         return f"<{self.launcher} rank {self.rank} of {self.world_size} at {self.host} port {self.port}>"
-
-
-def text(name: str) -> str | None:
-    """A variable without the spaces around it, or None if it is unset or empty."""
-    return os.environ.get(name, "").strip() or None
-
-
-def flag(name: str) -> bool:
-    """Whether a yes-or-no variable is on."""
-    value = text(name) or "0"
-    if value.lower() not in _FLAGS:
-        raise RendezvousError(f"{name} is {value!r}; set it to 1 or 0")
-    return _FLAGS[value.lower()]
-
-
-def integer(name: str, lowest: int, highest: int = 2**31 - 1) -> int | None:
-    """A whole-number variable, or None if it is unset or empty."""
-    value = text(name)
-    if value is None:
-        return None
-    if not re.fullmatch(r"[+-]?[0-9]{1,10}", value) or not lowest <= int(value) <= highest:
-        raise RendezvousError(f"{name} is {value!r}; set it to a whole number from {lowest} to {highest}")
-    return int(value)
 
 
 def position() -> Position | None:

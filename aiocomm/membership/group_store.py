@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import Any, Self
 
+from aiocomm import net
 from aiocomm.membership.venue import Venue
 from aiocomm.runtime import monitor
 from aiocomm.store import Store
@@ -15,15 +17,41 @@ class GroupStore(Store):
 
     def __init__(self, venue: Venue) -> None:
         super().__init__(venue.timeout, venue.key_prefix)
-        self._venue = venue
+        self._venue, self._token = venue, venue.token
+        self._calls: set[asyncio.Task[Any]] = set()
 
     @property
     def url(self) -> str | None:  # type: ignore[override]
         return self._venue.url
 
+    @property
+    def host(self) -> str:
+        """Of a TCP store."""
+        return self._address().host
+
+    @property
+    def port(self) -> int:
+        """Of a TCP store."""
+        return self._address().port
+
     async def clone(self) -> Self:
         """A handle that can be closed on its own, and lasts as long as the group."""
-        return self._twin()
+        twin = self._twin()
+        twin._calls = set()
+        return twin
+
+    def close_now(self) -> None:
+        super().close_now()
+        monitor.call(self._end_calls)
+
+    def _address(self) -> net.Address:
+        if self.url is None or not self._venue.is_tcp:
+            raise AttributeError(f"{self!r} is not a TCP store: see its url")
+        return net.parse_address(self.url)
+
+    def _end_calls(self) -> None:
+        for call in self._calls:
+            call.cancel()
 
     async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
         return await self._forward("_execute", op, fields, number, timeout)
@@ -36,8 +64,18 @@ class GroupStore(Store):
 
     async def _forward(self, method: str, *args: object) -> Any:
         async def call() -> Any:
-            return await getattr(await self._venue.connected(), method)(*args)
+            if self._closed:
+                raise self._closed_error()
+            task = asyncio.current_task()
+            assert task is not None
+            self._calls.add(task)
+            try:
+                return await getattr(await self._venue.connected(), method)(*args)
+            except asyncio.CancelledError:
+                if self._closed:
+                    raise self._closed_error() from None
+                raise
+            finally:
+                self._calls.discard(task)
 
-        if self._closed:
-            raise self._closed_error()
         return await monitor.run(call())

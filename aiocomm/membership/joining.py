@@ -18,9 +18,10 @@ from aiocomm.membership.member import Member, settle_in
 from aiocomm.membership.newcomer import Admission
 from aiocomm.membership.rendezvous import Rendezvous, Request
 from aiocomm.membership.seat import Seat
-from aiocomm.membership.tasks import within
 from aiocomm.membership.venue import Venue, normal_url
+from aiocomm.runtime import variables
 from aiocomm.store import Store
+from aiocomm.store.base import within
 
 LONGEST_NAME = 256
 #: A round's entries must fit in one value of the store.
@@ -60,8 +61,8 @@ async def join(
     folder = directory.folder(found.job if found else "", name)
     findable = url is not None or store is not None
     # The variable stays set, but it speaks only of the group that was running when this process began.
-    told = join is None and environment.flag("AIOCOMM_JOIN") and findable and (url, folder) not in _entered
-    replacement, join = told and environment.text("AIOCOMM_RUN_ID") is not None, told or bool(join)
+    told = join is None and variables.flag("AIOCOMM_JOIN") and findable and (url, folder) not in _entered
+    replacement, join = told and variables.text("AIOCOMM_RUN_ID") is not None, told or bool(join)
     if rank is None or world_size is None:
         rank, world_size = _fill_in(rank, world_size, found or environment.position())
     if (rank, world_size, join) == (None, None, False) and (found is not None or not findable):
@@ -73,13 +74,14 @@ async def join(
     if not join:
         _check_position(rank, world_size)
     hosts = False if served or join or rank else (rank == 0 or None)
-    request = Request(name, folder, rank, world_size, deadline, Recorder(), hosts, supervised)
-    secret = net.find_token(found.token if token is None and found else token)
+    rank_0_hosts = bool(rank) and not served and store is None and (url or "").startswith("tcp://")
+    request = Request(name, folder, rank, world_size, deadline, Recorder(), hosts, supervised, rank_0_hosts)
+    secret = _find_token(token, store, found)
 
     async def find_seat() -> Seat:
         venue = Venue(url, secret, timeout, given=store, tokenless=served and launcher != "aiocomm")
         try:
-            await _open(venue, request, served)
+            await _open(venue, request)
             if replacement:
                 return await _replace(request, venue)
             if join:
@@ -94,6 +96,13 @@ async def join(
     if told:
         _entered.add((url, folder))
     return member
+
+
+def _find_token(token: str | None, store: Store | None, found: environment.Environment | None) -> str:
+    """A given store's token counts, or the store that replaces it would be open to all."""
+    if token is None:
+        token = (store._token if store is not None else found and found.token) or None
+    return net.find_token(token)
 
 
 def _make_room() -> None:
@@ -155,11 +164,11 @@ def _fill_in(
     return position.rank if rank is None else rank, position.world_size
 
 
-async def _open(venue: Venue, request: Request, served: bool) -> None:
+async def _open(venue: Venue, request: Request) -> None:
     try:
         await venue.open(request.remaining, host=request.hosts)
     except CommTimeoutError as error:
-        if served or not request.rank or not venue.is_tcp:
+        if not request.rank_0_hosts:
             raise
         message = f"joining group {request.name!r} waited for rank 0, which hosts its store: {error}"
         raise CommTimeoutError(message, ranks=[0]) from None

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from aiocomm import net
 from aiocomm.membership.endpoint import visit
 from aiocomm.membership.roster import Card
-from aiocomm.membership.tasks import detached, finished, within
+from aiocomm.membership.tasks import detached, finished
 from aiocomm.store import Store, TCPStore
+from aiocomm.store.base import within
 
 _TOGETHER_SECONDS = 0.02
 

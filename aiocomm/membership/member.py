@@ -19,12 +19,15 @@ from aiocomm.membership.recovery import Call, RecoveryTimeoutError
 from aiocomm.membership.roster import Card, Lineup, Membership
 from aiocomm.membership.seat import Seat
 from aiocomm.membership.session import Session
-from aiocomm.membership.tasks import detached, finished, within
+from aiocomm.membership.tasks import detached, finished
 from aiocomm.runtime import forking, monitor
 from aiocomm.store import Store
+from aiocomm.store.base import within
 
 _LEAVING_SECONDS = 1.5
 _ROLL_CALL_SECONDS = 0.25
+#: How long a broken group's store is kept up. Its ranks may be stuck, or go on without its host.
+_AFTERMATH_SECONDS = 2.0
 
 
 class Member:
@@ -118,11 +121,15 @@ class Member:
     async def _vacate(self, collectives_done: int, timeout: float) -> None:
         seat = self._seat
         assert seat.session is not None
-        await seat.close(collectives_done)
+        # A recovery that nobody waited for may have begun a generation in which nothing has been done.
+        await seat.close(collectives_done if seat.session is self.session else 0)
         session = seat.session
-        if session.cause is None:
+        gone = {*session.fates, *(session.report.culprits if session.report else ())}
+        if session.cause is not None:
+            timeout = min(timeout, _AFTERMATH_SECONDS)
+        if session.roster.rank not in gone and seat.exclusion is None:
             here, cards = endpoint.this_process(), enumerate(session.lineup.cards)
-            staying = [card for rank, card in cards if rank not in session.fates and card.process != here]
+            staying = [card for rank, card in cards if rank not in gone and card.process != here]
             await seat.venue.serve_on(staying, seat.endpoint.secret, timeout)
         seat.venue.close()
         # A hosted store frees its port in the next turn of the loop.

@@ -17,9 +17,10 @@ from aiocomm.membership.rendezvous import Request
 from aiocomm.membership.roster import Card, Lineup, Newcomer
 from aiocomm.membership.rounds import loopback_only, wrong_token
 from aiocomm.membership.seat import Seat
-from aiocomm.membership.tasks import Tasks, finished, within
+from aiocomm.membership.tasks import Tasks, finished
 from aiocomm.membership.venue import Venue
 from aiocomm.store import StoreConnectionError
+from aiocomm.store.base import within
 
 #: Knocking at this many outlasts a member or two dying.
 _SPONSORS = 3

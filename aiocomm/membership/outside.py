@@ -16,10 +16,10 @@ from aiocomm.membership.endpoint import GoneError, visit
 from aiocomm.membership.messages import Inspect, Inspection, Obituary
 from aiocomm.membership.roster import Card
 from aiocomm.membership.rounds import wrong_token
-from aiocomm.membership.tasks import within
 from aiocomm.membership.venue import Venue, normal_url
 from aiocomm.runtime import monitor
 from aiocomm.store import Store
+from aiocomm.store.base import within
 
 __all__ = ["News", "Observation", "announce_death", "announce_exit", "news", "news_so_far", "observe"]
 

@@ -160,7 +160,7 @@ class Recovery:
 
     def _wait_on(self, now: float) -> None:
         agreement, timeout = self._agreement, self._seat.venue.timeout
-        short_at, gone = agreement.short_at, agreement.gone
+        short_at = agreement.short_at
         if agreement.survivors not in (None, self._calling_for):
             # Newcomers need a store to find the group by, and a launcher starts them only for ranks left out.
             self._calling_for = agreement.survivors
@@ -171,7 +171,7 @@ class Recovery:
         waited = f"the recovery of group {self._seat.name!r} waited {now - self._called:.1f} s"
         if short_at is not None:
             message = f"{waited} for newcomers: it has {short_at} of the ranks that min_size asks for"
-            self._answer(RecoveryTimeoutError(message, ranks=gone))
+            self._answer(RecoveryTimeoutError(message, ranks=agreement.gone | self._session.fates.keys()))
         elif now - self._called > timeout + (self._call.grace or timeout) + 10 * SILENCE:
             self._answer(RecoveryTimeoutError(f"{waited}, and its ranks cannot all reach each other"))
 

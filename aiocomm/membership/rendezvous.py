@@ -26,13 +26,17 @@ from aiocomm.membership.endpoint import visit
 from aiocomm.membership.roster import Card, Lineup, deal
 from aiocomm.membership.rounds import Entry, Outcome, duplicate, find_conflict, loopback_only, wrong_token
 from aiocomm.membership.seat import Seat
-from aiocomm.membership.tasks import log, within
+from aiocomm.membership.session import Session
+from aiocomm.membership.tasks import log
 from aiocomm.membership.venue import Venue
 from aiocomm.store import Store, StoreConnectionError
+from aiocomm.store.base import within
 
 #: How long the holder of a disputed rank gets to answer, or to finish closing.
 _PROBE_SECONDS = 2.0
 _PARTING_SECONDS = 0.5
+#: A roll call takes a socket for each rank, so in a larger group each knows only of its neighbours.
+_LARGEST_ROLL_CALL = 256
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class Request:
     hosts: bool | None = False
     #: A launcher that knows of every rank's death started exactly these ranks.
     supervised: bool = False
+    #: If the store is silent, rank 0 is the one to name.
+    rank_0_hosts: bool = False
 
     @property
     def remaining(self) -> float:
@@ -94,7 +100,7 @@ class Rendezvous:
     def _store(self) -> Store:
         return self._venue.store
 
-    def _key(self, leaf: str, number: int | None = None) -> str:
+    def _key(self, leaf: str, number: int | str | None = None) -> str:
         return f"{self._request.folder}/{self._round if number is None else number}/{leaf}"
 
     async def _take_part(self) -> bool:
@@ -149,6 +155,7 @@ class Rendezvous:
             return True
         if session.opening.obstacle is not None:
             raise session.opening.obstacle
+        self._absent = await self._silent_in(lineup)
         cause = session.cause
         if cause is not None and cause.kind == "unreachable":
             self._rounds_out_of_reach += 1
@@ -203,10 +210,10 @@ class Rendezvous:
             await self._advance()
         return outcome
 
-    async def _is_alive(self, card: Card) -> bool:
+    async def _is_alive(self, card: Card, seconds: float = _PROBE_SECONDS) -> bool:
         assert self.seat is not None
         with contextlib.suppress(OSError):
-            async with within(_PROBE_SECONDS), visit(card, self.seat.endpoint.secret):
+            async with within(seconds), visit(card, self.seat.endpoint.secret):
                 return True
         return False
 
@@ -244,19 +251,44 @@ class Rendezvous:
                     await self._settle(Outcome(absent=absent))
         await self._vacate()
 
-    async def _time_out(self) -> CommTimeoutError:
-        request, absent, size = self._request, self._absent, self._size
+    async def _silent_in(self, lineup: Lineup) -> set[int] | None:
+        """What a rank that gave `lineup` up found in its roll call."""
+        key = self._key("silent", lineup.id)
+        if not await self._store.check([key]):
+            return None
+        return directory.parse(await self._store.get(key), set[int])
+
+    async def _call_roll(self, session: Session) -> set[int]:
+        """Who holds up a full round. It is noted for the others, lest they blame this rank for going."""
+        lineup, silent = session.lineup, set(session.opening.awaited())
+        if len(lineup.cards) <= _LARGEST_ROLL_CALL:
+            alive = await asyncio.gather(*(self._is_alive(card, _PARTING_SECONDS) for card in lineup.cards))
+            silent = {rank for rank, answered in enumerate(alive) if not answered}
+        with contextlib.suppress(Error, OSError):
+            async with within(_PARTING_SECONDS):
+                key, ours = self._key("silent", lineup.id), msgspec.msgpack.encode(silent)
+                return directory.parse(await self._store.compare_set(key, b"", ours), set[int])
+        return silent
+
+    async def _find_absent(self) -> set[int]:
         if self.seat is not None and self.seat.session is not None:
-            absent = set(self.seat.session.opening.awaited())
-        elif self._round is not None:
-            with contextlib.suppress(Error, OSError):
-                async with within(_PARTING_SECONDS):
-                    entries = self._ours(await self._read_entries(self._round))
-                    free = sorted(set(range(size)) - {entry.rank for entry in entries})
-                    missing = set(free[sum(entry.rank is None for entry in entries) :])
-                    # Ranks that have timed out before this one did come.
-                    absent = missing & (absent or set()) or missing
-        ranks = tuple(sorted(absent or ()))
+            return await self._call_roll(self.seat.session)
+        known = self._absent or set()
+        try:
+            async with within(_PARTING_SECONDS):
+                if self._round is None:
+                    await self._store.check([])
+                    return known
+                entries = self._ours(await self._read_entries(self._round))
+        except (Error, OSError):
+            return known or ({0} if self._request.rank_0_hosts else set())
+        free = sorted(set(range(self._size)) - {entry.rank for entry in entries})
+        missing = set(free[sum(entry.rank is None for entry in entries) :])
+        # Ranks that have timed out before this one did come.
+        return missing & known or missing
+
+    async def _time_out(self) -> CommTimeoutError:
+        request, size, ranks = self._request, self._size, tuple(sorted(await self._find_absent()))
         await self._give_up(ranks)
         await self._venue.let_clients_go(_PARTING_SECONDS / 2)
         return CommTimeoutError(

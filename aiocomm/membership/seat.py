@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import socket
-from collections.abc import Coroutine, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 from aiocomm.diagnostics import Cause, Recorder, Report
-from aiocomm.errors import Error, RendezvousError
+from aiocomm.errors import RendezvousError
 from aiocomm.membership import directory, messages
 from aiocomm.membership.agreement import Commit
 from aiocomm.membership.directory import Listing, News
 from aiocomm.membership.endpoint import Endpoint, Hello, Purpose
+from aiocomm.membership.keeper import Keeper
 from aiocomm.membership.link import Link
 from aiocomm.membership.messages import Fate, Goodbye, Message, Presence, StoreAddress, Welcome
 from aiocomm.membership.recovery import Call, Recovery
 from aiocomm.membership.roster import Card, Lineup, Newcomer
 from aiocomm.membership.session import Session
-from aiocomm.membership.tasks import Tasks, detached, finished, log
+from aiocomm.membership.tasks import Tasks, detached, finished
 from aiocomm.membership.venue import Venue
-from aiocomm.store import StoreConnectionError
 
 #: How long the store, or a member that has just stopped, may hold up a new generation.
 _STORE_SECONDS, _OPENING_SECONDS = 1.0, 3.0
@@ -45,7 +44,8 @@ class Seat:
         self._early: list[tuple[Hello, socket.socket]] = []
         self._guests: set[Link] = set()
         self._tasks = Tasks()
-        self._errands: set[asyncio.Task[None]] = set()
+        self._keeper = Keeper(venue, folder, self.card, self._listing)
+        self._parting: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
 
     def install(
@@ -69,7 +69,7 @@ class Seat:
         if opening.released is not None:
             self.venue.meet(opening.store, self.card)
             if self.session.roster.rank == 0:
-                await finished(self._run_errand(self._publish()), _STORE_SECONDS)
+                await finished(self._keeper.publish(), _STORE_SECONDS)
 
     async def reopen(self) -> None:
         """The same for a later generation, whose lowest survivor sees to the store."""
@@ -87,7 +87,7 @@ class Seat:
 
     def keep_store(self, living: Sequence[Card], left_out: Sequence[str]) -> asyncio.Task[None]:
         """List the group in its store, hosting a new one if that has gone, and tell the launcher."""
-        keeping = self._run_errand(self._keep_store(living))
+        keeping = self._keeper.keep(living)
         keeping.add_done_callback(lambda _: self._post("left_out", left_out if self._top_level else ()))
         return keeping
 
@@ -104,7 +104,7 @@ class Seat:
     def move_to(self, lineup: Lineup, recorder: Recorder) -> None:
         assert self.session is not None
         self._previous_lineup, self._recovery = self.session.lineup.id, None
-        self._run_errand(self.session.close(None, Commit(lineup), lineup.membership.lost))
+        self._parting = detached.start(self.session.close(None, Commit(lineup), lineup.membership.lost))
         self.install(self.group_id, lineup, recorder)
         for link, newcomer in list(self.newcomers.items()):
             self._knocked(link, newcomer)
@@ -144,7 +144,8 @@ class Seat:
         self.newcomers.clear()
         if self.session is not None:
             await self.session.close(collectives_done)
-        if unfinished := [*self._errands, *(guest.closed for guest in self._guests)]:
+        endings = [self._parting, *self._keeper.close(), *(guest.closed for guest in self._guests)]
+        if unfinished := [ending for ending in endings if ending is not None]:
             await asyncio.wait(unfinished, timeout=0.5)
 
     def _recovering(self) -> Recovery:
@@ -214,43 +215,11 @@ class Seat:
         snapshot = await session.snapshot(history)
         link.send(messages.Inspection(session.lineup.generation, session.cause, snapshot))
 
-    def _run_errand(self, errand: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        async def run() -> None:
-            try:
-                await errand
-            except (Error, OSError) as error:
-                log.info("group %r goes on without its store: %s", self.name, error)
-
-        task = detached.start(run())
-        self._errands.add(task)
-        task.add_done_callback(self._errands.discard)
-        return task
-
     def _post(self, kind: Literal["left_out", "blamed"], workers: Sequence[str]) -> None:
-        async def post() -> None:
-            await directory.post(
-                await self.venue.connected(), News(kind, self.name, tuple(filter(None, workers)))
-            )
-
         if any(workers):
-            self._run_errand(post())
+            self._keeper.post(News(kind, self.name, tuple(filter(None, workers))))
 
-    async def _publish(self) -> None:
+    def _listing(self) -> Listing:
         assert self.session is not None
         seal = directory.seal_of(self.endpoint.secret)
-        listing = Listing(self.name, self.group_id, self.salt, seal, self.session.lineup)
-        await directory.publish(await self.venue.connected(), self.folder, listing)
-
-    async def _keep_store(self, living: Sequence[Card]) -> None:
-        venue = self.venue
-        if venue.hosting:
-            venue.host = self.card.id
-        if not venue.is_tcp:
-            return await self._publish()
-        if venue.host is None or any(card.id == venue.host for card in living):
-            for _ in ("on the old connection", "on a new one"):
-                with contextlib.suppress(StoreConnectionError):
-                    return await self._publish()
-                venue.disconnect()
-        await venue.take_over(self.card)
-        await self._publish()
+        return Listing(self.name, self.group_id, self.salt, seal, self.session.lineup)

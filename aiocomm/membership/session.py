@@ -73,7 +73,7 @@ class Session:
         self._exchange = Exchange(self.mesh, lambda question: self.answer(question))
         self._mailbox = Mailbox(recorder.loop)
         self._tasks = Tasks()
-        self._first_cause = threading.Lock()
+        self._first_cause = threading.RLock()  # A signal handler may abort the group.
         self._told: Cause | None = None
         self._when_broken: list[Callable[[], None]] = []
         self._watched = neighbours(rank, self.mesh.size)

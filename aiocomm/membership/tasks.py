@@ -39,11 +39,6 @@ class Tasks:
 detached = Tasks()
 
 
-def within(seconds: float) -> asyncio.Timeout:
-    """`asyncio.timeout`, for seconds that may be infinite."""
-    return asyncio.timeout(None if math.isinf(seconds) else seconds)
-
-
 async def finished(future: asyncio.Future[Any], seconds: float) -> bool:
     """Whether `future` is done within `seconds`. Cancelling leaves it alone."""
     if not future.done():

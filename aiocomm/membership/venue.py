@@ -62,6 +62,8 @@ class Venue:
         self.given = given
         #: The card of the member that hosts the store, if one does.
         self.host: str | None = None
+        #: The address that this member came by, once the store has moved.
+        self.first_url: str | None = None
         self.key_prefix = b""
         self._tokenless = tokenless
         self._lease: Lease | None = None
@@ -86,7 +88,7 @@ class Venue:
         """Another venue on the same connection, which can move and close on its own."""
         twin = copy.copy(self)
         twin._lease, twin._connecting = self._lease and self._lease.renew(), asyncio.Lock()
-        twin.host = None
+        twin.host = twin.first_url = None
         return twin
 
     async def open(self, seconds: float, *, host: bool | None = False, wait: bool = True) -> None:
@@ -114,6 +116,9 @@ class Venue:
 
     async def connected(self) -> Store:
         """The store, reached again if it has moved. Cancelling leaves nothing open."""
+        # Another group of the job may have hosted it anew, with no recovery of this one.
+        if self._lease is not None and isinstance(self.store, TCPStore) and not self.store.connected:
+            self.disconnect()
         if self._lease is None and not self._closed:
             async with self._connecting:
                 if self._lease is None:
@@ -132,12 +137,13 @@ class Venue:
         if address is not None and address.host not in (None, self.host):
             if not (self.hosting and address.url == self.url):
                 self.disconnect()
+            self.first_url = self.first_url or self.url
             self.url, self.host, self.given = address.url, address.host, None
 
     async def take_over(self, card: Card) -> None:
         """Host a new store, at the old address if that can be had. Cancelling leaves nothing open."""
         assert self.url is not None
-        old = net.parse_address(self.url)
+        old, self.first_url = net.parse_address(self.url), self.first_url or self.url
         self.disconnect()
         # A process that has just died may still hold its port for a moment.
         for pause, address in [(0, old), (0.002, old), (0.02, old), (0, old._replace(host=card.ip))]:

@@ -6,9 +6,7 @@ import os
 
 from aiocomm.errors import RendezvousError
 from aiocomm.net.addresses import is_loopback
-
-_YES = ("1", "true", "yes", "on")
-_NO = ("", "0", "false", "no", "off")
+from aiocomm.runtime import variables
 
 
 def find_token(token: str | None) -> str:
@@ -22,10 +20,7 @@ def find_token(token: str | None) -> str:
 
 
 def trusted_network() -> bool:
-    value = os.environ.get("AIOCOMM_TRUSTED_NETWORK", "").strip().lower()
-    if value not in _YES + _NO:
-        raise RendezvousError(f"AIOCOMM_TRUSTED_NETWORK is {value!r}: set it to 1 or 0")
-    return value in _YES
+    return variables.flag("AIOCOMM_TRUSTED_NETWORK")
 
 
 def check_exposure(ip: str, token: str | None) -> None:

@@ -1,1 +1,1 @@
-"""What every part needs from the process: the monitor thread, and safety across fork."""
+"""What every part needs from the process: the monitor thread, its variables, and safety across fork."""

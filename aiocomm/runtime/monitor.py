@@ -24,6 +24,9 @@ _inherited: list[asyncio.AbstractEventLoop | None] = []
 def loop() -> asyncio.AbstractEventLoop:
     """The monitor thread's event loop."""
     global _loop
+    # Finalizers and signal handlers come here too, maybe on a thread that holds the lock.
+    if _loop is not None:
+        return _loop
     with _starting:
         if _loop is None:
             import uvloop

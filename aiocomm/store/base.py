@@ -56,6 +56,8 @@ class Store(abc.ABC):
 
     #: The `init_method` that reaches this store, if there is one.
     url: str | None = None
+    #: The token that it proved, which also guards a group that meets through it.
+    _token = ""
 
     def __init__(self, timeout: Timeout = DEFAULT_TIMEOUT, prefix: bytes = b"") -> None:
         self._timeout = seconds(timeout)

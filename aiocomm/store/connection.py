@@ -55,6 +55,10 @@ class Connection:
             sock.close()
             raise
 
+    @property
+    def failed(self) -> bool:
+        return self._failure is not None
+
     def check_usable(self) -> None:
         if self._pid != forking.pid or asyncio.get_running_loop() is not self._loop:
             raise RuntimeError(

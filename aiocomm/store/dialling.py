@@ -74,7 +74,7 @@ class Route:
             if left <= 0:
                 hint = "" if net.is_ip(self.address.host) else ", and does not resolve that name to loopback"
                 raise CommTimeoutError(
-                    f"no store answered at {self.address} in {timeout:g} s ({problem}): "
+                    f"no store answered at {self.address} in {round(timeout, 2):g} s ({problem}): "
                     f"check that its host has started{hint}"
                 )
             await asyncio.sleep(min(next(backoff) * _jitter.uniform(0.5, 1), left))

@@ -162,7 +162,7 @@ class FileStore(Store):
     def __init__(self, path: str | os.PathLike[str], *, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
         super().__init__(timeout)
         self.path = os.path.abspath(os.path.expanduser(os.fsdecode(path)))
-        self.url = f"file://{self.path}"
+        self.url = "file://" + self.path.replace("%", "%25")
         self._start_afresh()
 
     def _start_afresh(self) -> None:

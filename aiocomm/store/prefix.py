@@ -18,7 +18,7 @@ class PrefixStore(Store):
         super().__init__(store.timeout, encode_key(store._prefix, prefix) + b"/")
         self.prefix = prefix
         self.store = store
-        self._owns_store = False
+        self._token, self._owns_store = store._token, False
 
     async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
         if self._closed:

@@ -51,6 +51,7 @@ class TCPStore(Store):
         self.authenticated = route.authenticated
         #: Whether closing this object stops the server.
         self.hosting = False
+        self._token = route.token if route.authenticated else ""
         self._route = route
         self._connection = connection
         self._server = server
@@ -116,6 +117,11 @@ class TCPStore(Store):
         else:
             connection = Connection(net.with_room(self._own_server().attach), self._route.address, True)
         return type(self)(self._route, connection, self._timeout, self._server)
+
+    @property
+    def connected(self) -> bool:
+        """False once the connection is known to be closed or lost."""
+        return not self._connection.failed
 
     @property
     def num_clients(self) -> int:

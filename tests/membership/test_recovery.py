@@ -7,7 +7,7 @@ from aiocomm.diagnostics import Cause
 from aiocomm.errors import CommTimeoutError, RendezvousError
 from aiocomm.membership import Membership, join
 from aiocomm.store import MemoryStore, TCPStore
-from tests.membership.support import crash, group, leave
+from tests.membership.support import Events, crash, group, leave
 from tests.store.helpers import running_etcd
 
 
@@ -174,3 +174,14 @@ async def test_a_store_from_outside_is_replaced_once_it_is_gone():
         await recover(members[:2])
         await members[1].store.set("key", "value")
         assert (await members[0].store.get("key"), members[1].address) == (b"value", outside.url)
+
+
+async def test_a_generation_that_a_rank_never_took_up_has_none_of_its_collectives():
+    async with group(1, timeout=0.5) as (member,):
+        with pytest.raises(CommTimeoutError):
+            await member.recover(0, min_size=2)
+        newcomer = await join(member.address, join=True, timeout=20)
+        events = Events(newcomer.session)
+        await member.leave(7, 0)
+        assert await events.departures.get() == (0, 0)
+        await leave([newcomer])

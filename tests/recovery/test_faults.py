@@ -202,3 +202,18 @@ async def test_an_abort_is_heard_although_its_process_ends_on_the_next_line():
     async with start_ranks(abort_and_vanish, 2) as ranks:
         with pytest.raises(aiocomm.AbortedError, match="out of data"):
             await ranks[0].result()
+
+
+async def use_the_store_after_a_failure(pg):
+    await pg.barrier()
+    if pg.rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    await pg.barrier().outcome()
+    if pg.rank == 1:
+        await asyncio.sleep(0.5)
+        await pg.store.set("key", "value")
+
+
+async def test_the_host_of_a_broken_group_leaves_the_others_a_moment_with_the_store():
+    async with start_ranks(use_the_store_after_a_failure, 3, init_method=free_address()) as ranks:
+        assert [await rank.result() for rank in ranks[:2]] == [None, None]

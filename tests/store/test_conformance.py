@@ -10,6 +10,7 @@ from datetime import timedelta
 import pytest
 import uvloop
 
+from aiocomm import init_process_group
 from aiocomm.errors import CommTimeoutError
 from aiocomm.store import (
     EtcdStore,
@@ -23,7 +24,7 @@ from aiocomm.store import (
 from tests.store.helpers import open_sockets, started
 
 
-@pytest.fixture(params=["memory", "file", "tcp host", "tcp client", "tcp token", "prefix", "etcd"])
+@pytest.fixture(params=["memory", "file", "tcp host", "tcp client", "tcp token", "prefix", "etcd", "group"])
 async def store(request, tmp_path):
     async with contextlib.AsyncExitStack() as stack:
         match request.param:
@@ -44,6 +45,10 @@ async def store(request, tmp_path):
             case "etcd":
                 port = request.getfixturevalue("etcd_port")
                 store = await EtcdStore.connect("127.0.0.1", port, namespace=uuid.uuid4().hex, timeout=30)
+            case "group":
+                store = (await stack.enter_async_context(init_process_group())).store
+                for key in await store.list_keys():
+                    await store.delete_key(key)
         store.timeout = 30
         yield await stack.enter_async_context(store)
 
