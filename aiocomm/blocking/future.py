@@ -6,7 +6,7 @@ import _thread
 import asyncio
 import concurrent.futures
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Generator
 from functools import partial
 from typing import Any, Self, TypeVar, cast
 
@@ -53,6 +53,10 @@ class Future(concurrent.futures.Future[T]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self._wait(timeout)
         return _Base.exception(self, 0)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        """For handlers that are coroutines. Cancelling the wait cancels this."""
+        return asyncio.wrap_future(self).__await__()
 
     def cancel(self) -> bool:
         """Cancel what this stands for, with the same effects as on a loop, and say whether it was."""

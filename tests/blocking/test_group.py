@@ -300,3 +300,16 @@ def test_a_callback_may_run_on_another_thread_on_each_rank(join):
                 else:
                     pool.submit(ready.set_result, None).result()
             np.testing.assert_equal(results(works), [sample(0) + sample(1)] * 2)
+
+
+def test_a_handler_written_for_a_loop_works_unchanged(join):
+    def retrying(pg):
+        async def retry(error):
+            await pg.recover()
+            return await pg.allreduce(sample(pg.rank))
+
+        return pg.barrier().on_error(retry).then(pg.allreduce)
+
+    groups = join(2)
+    groups[0].abort("a drill")
+    np.testing.assert_equal(results(map(retrying, groups)), [2 * (sample(0) + sample(1))] * 2)
