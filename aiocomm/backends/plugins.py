@@ -22,6 +22,13 @@ def find_plugin(name: str, options: object) -> Callable[[BackendContext], Backen
         if options is not None:
             raise ValueError(f"backend_options are for plug-ins, and {name!r} is built in: leave them out")
         return None
+    plugin = plugin_class(name)
+    checked = _typed(name, options, getattr(plugin, "Options", None))
+    return lambda context: plugin(context, checked)
+
+
+def plugin_class(name: str) -> Any:
+    """The installed plug-in of this name, or a ValueError that says why it cannot be used."""
     plugin = _load(name)
     version = getattr(plugin, "protocol_version", None)
     if version != PROTOCOL_VERSION:
@@ -30,8 +37,7 @@ def find_plugin(name: str, options: object) -> Callable[[BackendContext], Backen
             f"backend {name!r} {claim}, and this aiocomm speaks version {PROTOCOL_VERSION} of the backend "
             "protocol: install releases of the two that match"
         )
-    checked = _typed(name, options, getattr(plugin, "Options", None))
-    return lambda context: plugin(context, checked)
+    return plugin
 
 
 def _load(name: str) -> Any:

@@ -20,6 +20,7 @@ from tabulate import tabulate
 import _cuda
 import aiocomm
 from aiocomm import net
+from aiocomm.backends.plugins import BUILT_IN, plugin_class
 from aiocomm.cli import selftest
 from aiocomm.errors import RendezvousError
 from aiocomm.membership import environment
@@ -137,6 +138,11 @@ def _variables() -> Iterator[Finding]:
             check()
         except RendezvousError as error:
             yield Finding("environment", str(error), "FAIL")
+    if (backend := (environment.text("AIOCOMM_BACKEND") or "auto").lower()) not in BUILT_IN:
+        try:
+            plugin_class(backend)
+        except ValueError as error:
+            yield Finding("environment", f"AIOCOMM_BACKEND: {error}", "FAIL")
     for name in sorted(name for name in os.environ if name.startswith("AIOCOMM_")):
         yield Finding("environment", f"{name} is {'set' if 'TOKEN' in name else repr(os.environ[name])}")
 

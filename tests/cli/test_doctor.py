@@ -28,12 +28,18 @@ def test_each_fault_comes_with_its_fix(tmp_path):
         job = doctor(
             host,
             tmp_path,
-            variables={"AIOCOMM_SOCKET_IFNAME": "ib7", "RANK": "3"},
+            variables={"AIOCOMM_SOCKET_IFNAME": "ib7", "RANK": "3", "AIOCOMM_BACKEND": "gloo"},
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200)),
         )
     assert job.returncode == 1
-    assert "4 of" in job.out.splitlines()[-1]
-    for fix in ("this host has lo, eth0", "set both", "raise the hard limit", "ip link set lo up"):
+    assert "5 of" in job.out.splitlines()[-1]
+    for fix in (
+        "this host has lo, eth0",
+        "set both",
+        "raise the hard limit",
+        "ip link set lo up",
+        "choose from 'auto'",
+    ):
         assert fix in job.out
 
 
