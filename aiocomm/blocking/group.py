@@ -193,7 +193,7 @@ class ProcessGroup(_Operations):
 
     def close(self, timeout: Timeout = None) -> Future[None]:
         """Finish the work under way and leave. The future raises a failure that nobody has seen."""
-        closing = self._leave(self._group.close, None if timeout is None else seconds(timeout))
+        closing = self._leave(self._group.close, None if timeout is None else seconds(timeout, zero=True))
         # A program that ends without waiting would otherwise cut its last operations short.
         wait = partial(_wait_at_exit, closing)
         atexit.register(wait)

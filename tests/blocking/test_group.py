@@ -313,3 +313,11 @@ def test_a_handler_written_for_a_loop_works_unchanged(join):
     groups = join(2)
     groups[0].abort("a drill")
     np.testing.assert_equal(results(map(retrying, groups)), [2 * (sample(0) + sample(1))] * 2)
+
+
+def test_closing_with_no_time_does_not_wait(join):
+    first, second = join(2)
+    unanswered = first.barrier()
+    first.close(timeout=0).exception(30)
+    assert isinstance(unanswered.exception(30), aiocomm.CommError)
+    assert isinstance(second.barrier().exception(30), aiocomm.CommError)
