@@ -83,6 +83,7 @@ def test_any_text_will_do_and_a_rank_may_have_no_share(tmp_path, data):
     job = train(tmp_path, 2, "--text", tmp_path / "text", "--steps", 20, "--batch-size", 1)
     assert np.isfinite(losses(job)).all()
     assert "sample: " in job.out and "\x1b" not in job.out
+    assert ("not all UTF-8" in job.out) == (data.decode(errors="ignore").encode() != data)
 
 
 @pytest.mark.parametrize(("name", "message"), [("absent", "cannot read"), ("empty", "needs at least 9")])

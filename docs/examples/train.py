@@ -127,6 +127,8 @@ def read_text(path):
         sys.exit(f"cannot read {path}: {error.strerror}")
     if len(text) <= CONTEXT:
         sys.exit(f"{path} has {len(text)} characters; training needs at least {CONTEXT + 1}")
+    if lost := text.count("\N{REPLACEMENT CHARACTER}"):
+        print(f"{path} is not all UTF-8: {lost:,} characters are lost; iconv converts it")
     return text
 
 
