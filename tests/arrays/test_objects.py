@@ -41,7 +41,7 @@ def assert_same(got, sent):
     elif isinstance(sent, (list, tuple)):
         for pair in zip(got, sent, strict=True):
             assert_same(*pair)
-    elif hasattr(sent, "__dlpack__"):
+    elif hasattr(sent, "__dlpack__") and not isinstance(sent, np.generic):
         assert (got.dtype, got.shape, bytes_of(got)) == (sent.dtype, sent.shape, bytes_of(sent))
         assert getattr(got, "requires_grad", None) == getattr(sent, "requires_grad", None)
     else:
