@@ -13,6 +13,7 @@ from typing import Any, TypeVar, TypeVarTuple
 
 from aiocomm.blocking import threads
 from aiocomm.runtime import forking
+from aiocomm.runtime.daemon import start_loop
 from aiocomm.work import name_of
 
 T = TypeVar("T")
@@ -40,11 +41,8 @@ class LoopThread:
     """It sleeps when idle, and lasts as long as the process."""
 
     def __init__(self) -> None:
-        import uvloop
-
-        self.loop = uvloop.new_event_loop()
+        self.loop = start_loop("aiocomm-blocking")
         self._pid = forking.pid
-        threading.Thread(target=self.loop.run_forever, name="aiocomm-blocking", daemon=True).start()
         atexit.register(self._let_groups_leave)
 
     @property

@@ -13,6 +13,8 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, TypeVarTuple
 
+from aiocomm.runtime.daemon import start_loop
+
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
@@ -29,10 +31,7 @@ def loop() -> asyncio.AbstractEventLoop:
         return _loop
     with _starting:
         if _loop is None:
-            import uvloop
-
-            _loop = uvloop.new_event_loop()
-            threading.Thread(target=_loop.run_forever, name="aiocomm-monitor", daemon=True).start()
+            _loop = start_loop("aiocomm-monitor")
         return _loop
 
 
