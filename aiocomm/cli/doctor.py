@@ -24,6 +24,7 @@ from aiocomm.backends.plugins import BUILT_IN, plugin_class
 from aiocomm.cli import selftest
 from aiocomm.errors import RendezvousError
 from aiocomm.membership import environment
+from aiocomm.runtime import variables
 
 _FEWEST_DESCRIPTORS = 1024
 _SELF_TEST_SECONDS = 90
@@ -128,8 +129,8 @@ def _limits() -> Iterator[Finding]:
 def _variables() -> Iterator[Finding]:
     checks = (
         environment.position,
-        lambda: environment.integer("MASTER_PORT", 1, 65535),
-        lambda: environment.flag("AIOCOMM_JOIN"),
+        lambda: variables.integer("MASTER_PORT", 1, 65535),
+        lambda: variables.flag("AIOCOMM_JOIN"),
         net.trusted_network,
         net.chosen_interface_address,
     )
@@ -138,7 +139,7 @@ def _variables() -> Iterator[Finding]:
             check()
         except RendezvousError as error:
             yield Finding("environment", str(error), "FAIL")
-    if (backend := (environment.text("AIOCOMM_BACKEND") or "auto").lower()) not in BUILT_IN:
+    if (backend := (variables.text("AIOCOMM_BACKEND") or "auto").lower()) not in BUILT_IN:
         try:
             plugin_class(backend)
         except ValueError as error:

@@ -282,6 +282,7 @@ class Lifecycle:
             return
         self._mark_left()
         generation = self.generation
+        generation.gate = lambda: CLOSED
         self._log_if_unseen(generation)
         self.member.leave_now(generation.collectives_done())
         if self.loop.is_closed():

@@ -16,8 +16,6 @@ from aiocomm.errors import RendezvousError
 from aiocomm.net import bare_host
 from aiocomm.runtime.variables import flag, integer, text
 
-__all__ = ["Environment", "Position", "detect", "flag", "integer", "position", "text"]
-
 Launcher = Literal["aiocomm", "torchrun", "openmpi", "hydra", "slurm", "manual"]
 
 _LOOPBACK = "127.0.0.1"

@@ -17,6 +17,7 @@ from aiocomm import blocking
 from aiocomm.errors import Error
 from aiocomm.membership import environment
 from aiocomm.net import bare_host
+from aiocomm.runtime import variables
 from aiocomm.store import NoStoreError, PrefixStore
 
 Meeting = Iterator[tuple[dist.Store, int, int]]
@@ -88,7 +89,7 @@ def _connect(host: str, port: int) -> LauncherStore:
 
 def _meet(torchs_own: Callable[..., Meeting], url: str, **options: Any) -> Meeting:
     place, parts = environment.position(), urlparse(url)
-    host, port = environment.text("MASTER_ADDR"), environment.text("MASTER_PORT")
+    host, port = variables.text("MASTER_ADDR"), variables.text("MASTER_PORT")
     if place and place.launcher == "aiocomm" and host and port and parts.port in (None, int(port)):
         # A script may have set MASTER_PORT itself, and then expects rank 0 to host a store there.
         with contextlib.suppress(NoStoreError):

@@ -190,3 +190,13 @@ def test_ranks_may_issue_from_different_threads(store, start):
     with join(store) as pg, ThreadPoolExecutor() as pool:
         assert pool.submit(reduce_loss, pg).result() == 3
     assert peer.stdout.readline() == "[3.]\n"
+
+
+def test_a_call_after_exit_has_left_the_group_fails_at_once(store, start):
+    peer = start("""
+        import atexit
+        atexit.register(lambda: print(type(pg.barrier().exception(10)).__name__))
+        pg = join()
+    """)
+    with join(store):
+        assert peer.stdout.read() == "AbortedError\n"

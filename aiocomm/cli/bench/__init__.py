@@ -29,6 +29,7 @@ from aiocomm.cli.bench import sweep
 from aiocomm.errors import Error
 from aiocomm.group import ProcessGroup, init_process_group
 from aiocomm.membership import environment
+from aiocomm.runtime import variables
 from aiocomm.testing import run_ranks
 
 _COLUMNS = {
@@ -117,7 +118,7 @@ async def _memory(pg: ProcessGroup, device: str) -> tuple[Callable[[Array], Any]
         import _cuda
 
         gpus = len((await asyncio.to_thread(_cuda.describe)).devices) or 1
-        index = (environment.integer("LOCAL_RANK", 0) or pg.rank) % gpus
+        index = (variables.integer("LOCAL_RANK", 0) or pg.rank) % gpus
         return functools.partial(_cuda.to_device, device=index), lambda array: array.get()
     return functools.partial(shared_copy, pg) if device == "shared" else np.asarray, np.asarray
 
