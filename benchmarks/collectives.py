@@ -30,6 +30,7 @@ MOVES = ["broadcast", "allgather", "reduce_scatter", "alltoall", "sendrecv"]
 
 GLOO = (("gloo", ""),)
 MPI = (("mpich", ""), ("openmpi", ""))
+REWRITING = (("mpich", "rewritten"), ("openmpi", "rewritten"))
 POLLED = (("mpich", "polled"), ("openmpi", "polled"))
 
 
@@ -62,9 +63,8 @@ SUITES = {
         Row("allreduce over TCP, Gloo", "allreduce", EVERY, GLOO, "tcp"),
     ],
     "moves": [
-        Row(f"{op} from 64 KiB{note}, blocking MPI", op, LARGE, MPI, variant)
-        for variant, note in (("", ""), ("shared", " on pg.empty arrays"))
-        for op in MOVES
+        *(Row(f"{op} from 64 KiB, blocking MPI", op, LARGE, MPI) for op in MOVES),
+        *(Row(f"{op}, input rewritten each time", op, LARGE, REWRITING, "rewritten") for op in MOVES),
     ],
     "operations": [
         Row(f"{op}, {kind}, Gloo", op, FEW[: 1 if op == "barrier" else None], GLOO, variant)

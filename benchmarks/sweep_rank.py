@@ -26,12 +26,23 @@ def to_numpy(array):
     return array if isinstance(array, np.ndarray) else array.float().numpy()
 
 
+def rewriting(x, call):
+    """Write the input before each call, as programs do. An unchanged one stays in the reader's cache."""
+
+    def rewrite_and_call():
+        x.fill(1)
+        return call()
+
+    return rewrite_and_call
+
+
 class Blocking:
     """A library whose calls return when they are done."""
 
     async def check(self, case, variant):
         call, result = self.bind(case, variant)
         given = call()
+        call = rewriting(case.x, call) if variant == "rewritten" else call
 
         async def repeat(calls):
             for _ in range(calls):
@@ -160,7 +171,7 @@ class Aiocomm:
         pg = self.over_tcp if variant == "tcp" else self.pg
         place = {"torch": to_tensor, "shared": functools.partial(shared_copy, pg)}.get(variant, np.asarray)
         call = sweep.bind(pg, case.op, place(case.x), place(case.out))
-        return sweep.repeating(call), await call()
+        return sweep.repeating(rewriting(case.x, call) if variant == "rewritten" else call), await call()
 
 
 async def main(name, cases, seconds):

@@ -168,11 +168,12 @@ class Describer:
         rootless: bool = False,
     ) -> Request:
         """Give the arrays on the host to the CPU engine, and the rest to the backend."""
+        algorithm = ALGORITHMS[operation.kind]
+        # Targets are where their sources are, so either tells.
+        if not self._divide(operation.sources or operation.targets)[1]:
+            return Request(signature, algorithm, (operation,), None, rootless, result)
         sources, other_sources = self._divide(operation.sources)
         targets, other_targets = self._divide(operation.targets)
-        algorithm = ALGORITHMS[operation.kind]
-        if not (other_sources or other_targets):
-            return Request(signature, algorithm, (operation,), None, rootless, result)
         operation.sources, operation.targets = other_sources, other_targets
         if not (sources or targets):
             return Request(signature, butterfly.barrier, (), None, rootless, result, operation)
@@ -217,7 +218,7 @@ class Describer:
         if not written:
             return signature, sources, (), lambda: x
         target = _output(source) if out is None else _target(source, source.shape, out, 0)
-        in_place = arrays.same_elements(source, target)
+        in_place = target is source or (out is not None and arrays.same_elements(source, target))
         return signature, sources, sources if in_place else (target,), partial(finish, target)
 
     def _tree_operands(

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from enum import IntEnum
 from time import monotonic
 from typing import Protocol, TypeAlias
 
@@ -21,8 +20,11 @@ LAST_CONNECTION = 0.025
 _KIND_BITS = 3
 
 
-class Kind(IntEnum):
-    """The low bits of a frame's stamp. The rest is a number that says what it is about."""
+class Kind:
+    """The low bits of a frame's stamp. The rest is a number that says what it is about.
+
+    These are plain integers, which are several times faster to look up than an enum's members.
+    """
 
     OFFER = 0  # a message is ready
     EAGER = 1  # the same, with its data
@@ -96,10 +98,6 @@ class Mailbox(Driver):
         self._arrived = 0
 
     @property
-    def flushed(self) -> bool:
-        return not (self._outboxes or self.owing)
-
-    @property
     def owes_receipts(self) -> bool:
         """Whether a sender has yet to be told that its message arrived."""
         return any(then for outbox in self._outboxes.values() for *_, then in outbox.frames)
@@ -107,7 +105,7 @@ class Mailbox(Driver):
     def post(
         self,
         peer: int,
-        kind: Kind,
+        kind: int,
         number: int,
         extra: bytes = b"",
         data: Array = NOTHING,
@@ -177,7 +175,7 @@ class Mailbox(Driver):
         for correspondent in self.correspondents:
             if correspondent.pending:
                 return True
-        return not self.flushed
+        return bool(self._outboxes or self.owing)
 
     def _send(self, waiting: list[Link]) -> bool:
         moved = False

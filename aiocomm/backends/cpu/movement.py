@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from aiocomm.arrays import Stream, stream_of, view_of
+from aiocomm.arrays import Stream, View, stream_of, view_of
 from aiocomm.backends.cpu import butterfly
 from aiocomm.backends.cpu.lane import Lane, Program
 from aiocomm.backends.cpu.link import NOTHING, PIECE, Array, form_of
@@ -106,26 +106,33 @@ def alltoall(lane: Lane, operation: Operation) -> Program:
 
 def gather(lane: Lane, operation: Operation) -> Program:
     """Straight to the root: p-1 steps there, and each byte moves once."""
-    source, root = stream_of(operation.sources), operation.peer
-    given = (source, 0, source.nbytes)
-    yield from butterfly.barrier(lane)
-    if lane.rank != root:
-        yield from _transfer(lane, root, given, None, given)
-        return
-    for peer, block in enumerate(_blocks(stream_of(operation.targets), operation.recv_bytes)):
-        yield from _copy(given, block) if peer == root else _transfer(lane, None, block, peer, block)
+    return _star(lane, operation.peer, operation.sources, operation.targets, operation.recv_bytes, True)
 
 
 def scatter(lane: Lane, operation: Operation) -> Program:
     """Straight from the root: p-1 steps there, and each byte moves once."""
-    target, root = stream_of(operation.targets), operation.peer
-    wanted = (target, 0, target.nbytes)
+    return _star(lane, operation.peer, operation.targets, operation.sources, operation.send_bytes, False)
+
+
+def _star(
+    lane: Lane, root: int, own: Sequence[View], whole: Sequence[View], sizes: Sequence[int], inwards: bool
+) -> Program:
+    """Move each rank's `own` to its block of the root's `whole`, or back."""
+
+    def move(span: Span, peer: int, sending: bool) -> Program:
+        return _transfer(lane, peer, span, None, span) if sending else _transfer(lane, None, span, peer, span)
+
+    stream = stream_of(own)
+    mine = (stream, 0, stream.nbytes)
     yield from butterfly.barrier(lane)
     if lane.rank != root:
-        yield from _transfer(lane, None, wanted, root, wanted)
+        yield from move(mine, root, inwards)
         return
-    for peer, block in enumerate(_blocks(stream_of(operation.sources), operation.send_bytes)):
-        yield from _copy(block, wanted) if peer == root else _transfer(lane, peer, block, None, block)
+    for peer, block in enumerate(_blocks(stream_of(whole), sizes)):
+        if peer != root:
+            yield from move(block, peer, not inwards)
+        else:
+            yield from _copy(mine, block) if inwards else _copy(block, mine)
 
 
 def _blocks(stream: Stream, sizes: Sequence[int]) -> list[Span]:
@@ -162,7 +169,7 @@ def _transfer(
     sender = None if to is None else lane.channel.sender(to)
     receiver = None if origin is None else lane.channel.receiver(origin)
     # A rank that also receives is busy anyway, and is better off with fewer frames.
-    limit = PIECE if got < receive_end else piece_size(send_end - sent)
+    limit = PIECE if receiver and got < receive_end else piece_size(send_end - sent)
     piece: Array | None = None
     while sender or receiver:
         moved = False

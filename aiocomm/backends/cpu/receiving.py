@@ -154,26 +154,38 @@ class Receiving:
 
     def _on_offer(self, eager: bool, peer: int, number: int, link: Receiver, payload: Array) -> None:
         tag, digest, host_bytes, backend_bytes = OFFER.unpack_from(link.extra())
-        arrival = next(self._numbers)
-        offer = Offer(
-            peer, number, arrival, tag, digest, host_bytes, backend_bytes, payload if eager else None
-        )
-        self._offers.setdefault(tag, {}).setdefault(peer, deque()).append(offer)
-        self._match(peer, tag)
-        if eager and not offer.taken:
-            offer.payload = payload.copy()
+        arrival, ahead = next(self._numbers), payload if eager else None
+        offer = Offer(peer, number, arrival, tag, digest, host_bytes, backend_bytes, ahead)
+        receive = None if peer in self._offers.get(tag, ()) else self._take_receive(peer, tag)
+        if receive is None or not eager:
+            offer.payload = payload.copy() if eager else None
+            self._offers.setdefault(tag, {}).setdefault(peer, deque()).append(offer)
+        if receive is not None:
+            self._fetch(offer, receive)
         link.release()
+
+    def _take_receive(self, peer: int, tag: int) -> Receive | None:
+        """The earliest receive that waits for this peer or for anyone. It waits no longer."""
+        first = None
+        for queue in (self._waiting.get((peer, tag)), self._waiting.get((None, tag))):
+            if (
+                queue
+                and (receive := next(iter(queue.values())))
+                and (not first or receive.number < first.number)
+            ):
+                first = receive
+        if first is not None:
+            self._stop_waiting(first)
+        return first
 
     def _match(self, peer: int, tag: int) -> None:
         for _ in range(_BURST):
             offers = self._offers[tag].get(peer) if tag in self._offers else None
-            if not offers or offers[0].taken:
+            if not offers or (offer := offers[0]).taken or (receive := self._take_receive(peer, tag)) is None:
                 return
-            queues = (self._waiting.get((peer, tag)), self._waiting.get((None, tag)))
-            firsts = [next(iter(queue.items())) for queue in queues if queue]
-            if not firsts:
-                return
-            self._fetch(offers[0], min(firsts)[1])
+            if offer.payload is not None:
+                self._dequeue(offer)
+            self._fetch(offer, receive)
         self._mailbox.loop.call_soon(self._match_more, peer, tag)
 
     def _match_more(self, peer: int, tag: int) -> None:
@@ -181,9 +193,7 @@ class Receiving:
         self._mailbox.wake_soon()
 
     def _fetch(self, offer: Offer, receive: Receive) -> None:
-        self._stop_waiting(receive)
         offer.taken, receive.offer = True, offer
-        self._fetching[receive.number] = receive
         self._events.matched(receive.ticket, offer.peer)
         if offer.digest != receive.digest:
             return self._events.mismatched(receive.ticket, offer.peer)
@@ -194,6 +204,7 @@ class Receiving:
         if offer.payload is not None:
             target.write(0, offer.host_bytes, offer.payload)
             return self._acknowledge(receive, offer)
+        self._fetching[receive.number] = receive
         self._mailbox.post(offer.peer, Kind.GO, offer.number, GO.pack(receive.number))
         if offer.backend_bytes >= 0:
             receive.awaits_backend = True
@@ -212,17 +223,20 @@ class Receiving:
     def _check_fetched(self, receive: Receive) -> None:
         offer = receive.offer
         if offer is not None and receive.got == offer.host_bytes and not receive.awaits_backend:
+            del self._fetching[receive.number]
+            self._dequeue(offer)
             self._acknowledge(receive, offer)
             self._match(offer.peer, offer.tag)
 
-    def _acknowledge(self, receive: Receive, offer: Offer) -> None:
-        del self._fetching[receive.number]
+    def _dequeue(self, offer: Offer) -> None:
         by_peer = self._offers[offer.tag]
         by_peer[offer.peer].popleft()
         if not by_peer[offer.peer]:
             del by_peer[offer.peer]
             if not by_peer:
                 del self._offers[offer.tag]
+
+    def _acknowledge(self, receive: Receive, offer: Offer) -> None:
         receive.whole = True
         self._mailbox.post(offer.peer, Kind.DONE, offer.number, then=partial(self._finish, receive))
 

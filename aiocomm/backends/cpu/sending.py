@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,7 +42,7 @@ class Sending:
         self._events = events
         self._numbers = itertools.count()
         self._sends: dict[int, Send] = {}
-        self._ahead: Counter[int] = Counter()
+        self._ahead: defaultdict[int, int] = defaultdict(int)
         mailbox.readers |= {Kind.GO: self._on_go, Kind.STOP: self._on_stop, Kind.DONE: self._on_done}
         mailbox.correspondents.append(self)
 
