@@ -189,23 +189,32 @@ class _Float16(Format):
     name, infinity, nan = "float16", 0x7C00, 0x7E00
 
     def _expand(self, bits: Array, wide: Array) -> None:
-        # The trick below covers finite values, and needs a CPU that is not set to flush subnormals.
-        if len(bits) < _SHORT or _exceeds(bits, self.infinity - 1) or not _SUBNORMAL * 2:
+        # The trick below needs a CPU that is not set to flush subnormals.
+        if len(bits) < _SHORT or not _SUBNORMAL * 2:
             wide[...] = bits.view(_F16)
             return
         wide.view(_I32)[...] = bits.view(_I16)
         word = wide.view(_U32)
         word <<= 13
         word &= 0x8FFFE000  # the sign, and the other 15 bits at the low end of float32's range
+        if _exceeds(bits, self.infinity - 1):
+            # Only an exponent of all ones carries out, and it must become all ones here too.
+            carry = np.bitwise_and(word, 0x0F800000, _scratch.x[: len(bits)])
+            carry += 0x00800000
+            carry &= 0x10000000
+            carry *= 7
+            word |= carry
         wide *= 2.0**112
 
     def _round(self, wide: Array, bits: Array) -> None:
         count = len(wide)
         word, magnitude, unit = wide.view(_U32), _scratch.x[:count], _scratch.y[:count]
-        # The trick below covers magnitudes up to 65536, which it rounds to infinity.
-        if count < _SHORT or _largest(np.bitwise_and(word, 0x7FFFFFFF, magnitude)) > 0x47800000:
+        if count < _SHORT:
             bits.view(_F16)[...] = wide
             return
+        # The trick below covers magnitudes up to 65536, which it rounds to infinity.
+        if (largest := _largest(np.bitwise_and(word, 0x7FFFFFFF, magnitude))) > _OVERFLOW[0]:
+            np.minimum(magnitude, _OVERFLOW[:count], out=magnitude)
         # Adding 2**13 times the value's power of two makes the CPU round it to 11 bits, which then
         # stand at the low end of the sum. Subnormals round as the smallest normal power does.
         np.bitwise_and(magnitude, 0x7F800000, unit)
@@ -221,9 +230,12 @@ class _Float16(Format):
         sign = unit.astype(_U16)
         sign &= 0x8000
         bits |= sign
+        if largest > 0x7F800000:
+            bits[np.isnan(wide)] = self.nan
 
 
-# An array, because NumPy's maximum has no vector loop for a scalar operand.
+# Arrays, because NumPy's maximum and minimum have no vector loop for a scalar operand.
+_OVERFLOW = np.full(BLOCK, 0x47800000, _U32)
 _SMALLEST_NORMAL = np.full(BLOCK, 0x38800000, _U32)
 
 FORMATS = {form.name: form for form in (_Float16(), _BFloat16())}
