@@ -131,7 +131,8 @@ def plot(times, path):
     left.set(title="allreduce of float32, 2 ranks", xlabel="bytes", ylabel="microseconds")
     right.set(title="Speed-up over the faster blocking MPI", xlabel="bytes")
     left.legend()
-    right.legend()
+    right.set_ylim(bottom=0.14)
+    right.legend(loc="lower right", ncols=3)
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
