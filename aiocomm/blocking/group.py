@@ -155,7 +155,7 @@ class ProcessGroup(_Operations):
         return self._group.error
 
     def empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike = np.float64) -> npt.NDArray[Any]:
-        """An uninitialised NumPy array that peers on this host read in place, saving a copy."""
+        """An uninitialised NumPy array that peers on this host reach in place, saving copies."""
         self._thread.check_process()
         return self._group.empty(shape, dtype)
 
@@ -193,15 +193,14 @@ class ProcessGroup(_Operations):
 
     def close(self, timeout: Timeout = None) -> Future[None]:
         """Finish the work under way and leave. The future raises a failure that nobody has seen."""
-        closing = self._leave(self._group.close, None if timeout is None else seconds(timeout, zero=True))
+        closing = Task(
+            self._thread, self._group.close, None if timeout is None else seconds(timeout, zero=True)
+        )
         # A program that ends without waiting would otherwise cut its last operations short.
         wait = partial(_wait_at_exit, closing)
         atexit.register(wait)
         self._thread.post(lambda: closing._started().add_done_callback(lambda _: atexit.unregister(wait)))
         return closing
-
-    def _leave(self, function: Callable[..., Awaitable[None]], *args: object) -> Future[None]:
-        return Task(self._thread, function, *args)
 
     def __enter__(self) -> Self:
         return self
@@ -210,7 +209,7 @@ class ProcessGroup(_Operations):
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if not self._thread.inherited:
-            self._leave(self._group.__aexit__, kind, error, traceback).result()
+            Task(self._thread, self._group.__aexit__, kind, error, traceback).result()
 
     def __repr__(self) -> str:
         return f"<blocking {repr(self._group)[1:]}"

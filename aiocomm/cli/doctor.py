@@ -152,11 +152,11 @@ def _self_tests(*, with_gpu: bool) -> Iterator[Finding]:
     command = [sys.executable, "-m", "aiocomm", "run", "-n", "2", "-m", selftest.__name__]
     paths = [path for path in selftest.PATHS if with_gpu or path != "GPU"]
     # This tests the installation, whatever is wrong with the variables that are reported above.
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("AIOCOMM_")}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("AIOCOMM_")}
     try:
         done = subprocess.run(
             [*command, *paths],
-            env=variables,
+            env=inherited,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
