@@ -211,9 +211,7 @@ class Describer:
         source = view_of(x)
         if reduction is not None:
             kernel_for(source.dtype, reduction, self.size)
-        signature = array_signature(
-            op, source.dtype, source.shape, source.device is not None, reduction, root
-        )
+        signature = _signature_of(op, source, reduction, root)
         sources = (source,)
         if not written:
             return signature, sources, (), lambda: x

@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import NoReturn
 
 from aiocomm.runtime import monitor
@@ -34,7 +35,7 @@ def end_process(what: object, *, used_gpu: bool) -> NoReturn:
     os._exit(1)
 
 
-def later(delay: float, function: object) -> None:
+def later(delay: float, function: Callable[[], object]) -> None:
     """Call `function` on the monitor thread after `delay` seconds."""
     loop = monitor.loop()
-    monitor.call(loop.call_later, min(delay, 86400.0), function)  # type: ignore[arg-type]
+    monitor.call(loop.call_later, min(delay, 86400.0), function)

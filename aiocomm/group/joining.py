@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Coroutine, Generator
 from datetime import timedelta
 from types import TracebackType
 from typing import Any
@@ -77,8 +77,8 @@ def init_process_group(
         backend, find_plugin(backend, backend_options), device_index(device), seconds(timeout), mode
     )
 
-    def meet() -> Awaitable[membership.Member]:
-        return membership.join(
+    async def meet() -> ProcessGroup:
+        member = await membership.join(
             init_method,
             rank=rank,
             world_size=world_size,
@@ -88,14 +88,10 @@ def init_process_group(
             token=token,
             join=join,
         )
+        try:
+            return ProcessGroup(member, settings)
+        except BaseException:  # a plug-in failed to start
+            await member.leave(0, settings.timeout)
+            raise
 
-    return Joining(_join(meet, settings))
-
-
-async def _join(meet: Callable[[], Awaitable[membership.Member]], settings: Settings) -> ProcessGroup:
-    member = await meet()
-    try:
-        return ProcessGroup(member, settings)
-    except BaseException:  # a plug-in failed to start
-        await member.leave(0, settings.timeout)
-        raise
+    return Joining(meet())

@@ -76,9 +76,8 @@ def ops_for(dtype: Any) -> list[str]:
     return ["sum", "avg", "prod"] if kind == "c" else ["sum", "avg", "prod", "min", "max"]
 
 
-_UFUNCS: dict[str, np.ufunc] = {
+UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
-    "avg": np.add,
     "prod": np.multiply,
     "min": np.minimum,
     "max": np.maximum,
@@ -91,6 +90,7 @@ _UFUNCS: dict[str, np.ufunc] = {
 def reduced(arrays: Sequence[Array], op: str) -> Array:
     dtype = arrays[0].dtype
     wide = dtype if dtype.kind in "biu" else np.complex128 if dtype.kind == "c" else np.float64
+    ufunc = UFUNCS["sum" if op == "avg" else op]
     with np.errstate(all="ignore"):
-        total = functools.reduce(_UFUNCS[op], [np.atleast_1d(array).astype(wide) for array in arrays])
+        total = functools.reduce(ufunc, [np.atleast_1d(array).astype(wide) for array in arrays])
     return np.asarray(total / len(arrays) if op == "avg" else total).astype(dtype).reshape(arrays[0].shape)

@@ -10,18 +10,10 @@ import pytest
 import torch
 
 from aiocomm.arrays import ReduceOp, half, kernel_for, reduce_op, view_of
+from aiocomm.testing.samples import UFUNCS
 from tests.arrays.samples import varied
 
 HALVES = [np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)]
-REFERENCE = {
-    "sum": np.add,
-    "prod": np.multiply,
-    "min": np.minimum,
-    "max": np.maximum,
-    "band": np.bitwise_and,
-    "bor": np.bitwise_or,
-    "bxor": np.bitwise_xor,
-}
 
 
 @pytest.fixture(autouse=True)
@@ -89,7 +81,7 @@ def test_impossible_reductions(dtype, op):
 @pytest.mark.parametrize("dtype", ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"])
 def test_integers_and_bools(dtype):
     arrays = [varied((50,), dtype, rank) for rank in range(3)]
-    for op, ufunc in REFERENCE.items():
+    for op, ufunc in UFUNCS.items():
         np.testing.assert_array_equal(reduce(arrays, op), ufunc.reduce(arrays, dtype=dtype), strict=True)
 
 
@@ -154,7 +146,7 @@ def operands(dtype):
 def test_half_pairs_round_once(engine, dtype, op):
     for a, b in operands(dtype):
         x, y = a.astype("f8"), b.astype("f8")
-        exact = (x + y) / 2 if op == "avg" else REFERENCE[op](x, y)
+        exact = (x + y) / 2 if op == "avg" else UFUNCS[op](x, y)
         np.testing.assert_array_equal(reduce([a, b], op).view("u2"), bits(exact.astype("f4"), dtype))
 
 
@@ -162,7 +154,7 @@ def test_half_pairs_round_once(engine, dtype, op):
 @pytest.mark.parametrize("op", ["min", "max"])
 def test_half_ordering(dtype, op):
     for a, b in operands(dtype):
-        expected = REFERENCE[op](a.astype("f4"), b.astype("f4"))
+        expected = UFUNCS[op](a.astype("f4"), b.astype("f4"))
         np.testing.assert_array_equal(reduce([a, b], op).astype("f4"), expected)
 
 

@@ -11,6 +11,7 @@ import pytest
 
 import _cuda
 from _cuda.compiler import SOURCE, compile_apart
+from aiocomm.testing.samples import UFUNCS
 from tests.cuda import simulation
 from tests.cuda.simulation.kernels import numpy_dtype
 
@@ -100,7 +101,7 @@ def test_strided_windows(both, itemsize):
 EXACT = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 REALS = ["float16", "bfloat16", "float32", "float64"]
 CASES = [
-    *((name, op, 1) for name in EXACT for op in simulation.kernels.UFUNCS),
+    *((name, op, 1) for name in EXACT for op in UFUNCS),
     *((name, op, 1) for name in REALS for op in ("sum", "prod", "min", "max")),
     *((name, "sum", 3) for name in REALS),
     *((name, "prod", 1) for name in ("complex64", "complex128")),

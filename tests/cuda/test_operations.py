@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from aiocomm.backends.cuda import transfers
+from aiocomm.testing.samples import UFUNCS
 from tests.cuda.ranks import world_of
-from tests.cuda.simulation.kernels import UFUNCS
 
 PLACEMENTS = [("nccl", 1), ("nccl", 2), ("nccl", 3), ("nccl", 4), ("ipc", 2), ("ipc", 3)]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)

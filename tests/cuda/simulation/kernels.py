@@ -6,16 +6,7 @@ import ml_dtypes
 import numpy as np
 
 import _cuda
-
-UFUNCS = {
-    "sum": np.add,
-    "prod": np.multiply,
-    "min": np.minimum,
-    "max": np.maximum,
-    "band": np.bitwise_and,
-    "bor": np.bitwise_or,
-    "bxor": np.bitwise_xor,
-}
+from aiocomm.testing.samples import UFUNCS
 
 
 def numpy_dtype(name):

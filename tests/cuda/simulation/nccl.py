@@ -11,7 +11,8 @@ import functools
 import numpy as np
 
 import _cuda
-from tests.cuda.simulation.kernels import UFUNCS, numpy_dtype
+from aiocomm.testing.samples import UFUNCS
+from tests.cuda.simulation.kernels import numpy_dtype
 
 QUEUE_LENGTH = 60
 GARBAGE = 0xEE
