@@ -247,6 +247,13 @@ class Work(Chainable[T]):
         )
 
 
+class PromptWork(Work[T]):
+    """Work that succeeded inside its call, with time left in the slice. Awaiting it runs no Python."""
+
+    __slots__ = ()
+    __await__ = __iter__ = _finished
+
+
 class StreamWork(Work[T]):
     """An untagged collective on the GPU, which is launched at the call."""
 

@@ -25,7 +25,7 @@ class CountingLane(Lane):
         self.rank, self.topology, self.size, self.stamp = rank, topology, topology.size, 0
         self.is_pair, self.channel, self.wires = False, self, wires
         self.depth = self.sent = self.sent_far = 0
-        self.peers = set()
+        self.peers, self.hops, self.hops_back = set(), [], []
 
     def sender(self, peer):
         self.peers.add(peer)

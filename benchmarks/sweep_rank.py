@@ -170,8 +170,8 @@ class Aiocomm:
     async def check(self, case, variant):
         pg = self.over_tcp if variant == "tcp" else self.pg
         place = {"torch": to_tensor, "shared": functools.partial(shared_copy, pg)}.get(variant, np.asarray)
-        call = sweep.bind(pg, case.op, place(case.x), place(case.out))
-        return sweep.repeating(rewriting(case.x, call) if variant == "rewritten" else call), await call()
+        call, result = await sweep.rehearse(pg, case, place)
+        return sweep.repeating(rewriting(case.x, call) if variant == "rewritten" else call), result
 
 
 async def main(name, cases, seconds):

@@ -7,11 +7,12 @@ from aiocomm.arrays.encode import Encoded, encode_object
 from aiocomm.arrays.kernels import Kernel, ReduceOp, kernel_for, reduce_op
 from aiocomm.arrays.overlap import check_output, check_outputs, overlaps, same_elements
 from aiocomm.arrays.results import finish, new_bytes, new_like, split_rows
-from aiocomm.arrays.stream import Stream, stream_of
+from aiocomm.arrays.stream import Bytes, Stream, bytes_of, stream_of
 from aiocomm.arrays.tree import Tree, flatten, is_tree
 from aiocomm.arrays.view import View, address
 
 __all__ = [
+    "Bytes",
     "DType",
     "Encoded",
     "Kernel",
@@ -20,6 +21,7 @@ __all__ = [
     "Tree",
     "View",
     "address",
+    "bytes_of",
     "check_output",
     "check_outputs",
     "decode_object",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
@@ -22,6 +22,7 @@ LARGE = 64 * 1024
 MAX_ARRAYS = 1024
 
 _BYTE = UINT8.storage
+_NO_BYTES = np.empty(0, _BYTE)
 
 
 class Stream(msgspec.Struct, eq=False):
@@ -52,6 +53,19 @@ class Stream(msgspec.Struct, eq=False):
             return self.nbytes
         boundary = hi - hi % self._itemsize
         return boundary if boundary > lo else hi
+
+    def __getitem__(self, span: slice) -> Array:
+        """The first piece of these bytes, which may be fewer than all."""
+        lo, hi = span.start, span.stop
+        return self.read(lo, self.cut(lo, hi - lo)) if lo < hi else _NO_BYTES
+
+    def __setitem__(self, span: slice, data: Array) -> None:
+        if len(data):
+            self.write(span.start, span.stop, data)
+
+
+#: Bytes to slice with both bounds, and to count with `nbytes`.
+Bytes: TypeAlias = Array | Stream
 
 
 class _Strided(Stream):
@@ -144,6 +158,13 @@ class _Joined(Stream):
         return boundary if boundary > lo else hi
 
 
+def bytes_of(views: Sequence[View]) -> Bytes:
+    """Like `stream_of`, but one plain array gives its bare bytes, which slice without running Python."""
+    if len(views) == 1 and (view := views[0]).plain:
+        return frombuffer(view.host, _BYTE)  # type: ignore[arg-type]
+    return stream_of(views)
+
+
 def stream_of(views: Sequence[View]) -> Stream:
     """The stream of CPU views."""
     if len(views) == 1:
@@ -153,7 +174,7 @@ def stream_of(views: Sequence[View]) -> Stream:
         return _Strided(view.nbytes, view.dtype.itemsize, None, view)
     filled = [view for view in views if view.nbytes]
     if not filled:
-        return Stream(0, 1, np.empty(0, _BYTE))
+        return Stream(0, 1, _NO_BYTES)
     sizes = [view.nbytes for view in filled]
     starts = list(itertools.accumulate(sizes, initial=0))
     large = [index for index, size in enumerate(sizes) if size >= LARGE] if max(sizes) >= LARGE else []

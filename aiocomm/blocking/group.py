@@ -23,11 +23,14 @@ from aiocomm.diagnostics import Report
 from aiocomm.diagnostics.recorder import Tag
 from aiocomm.diagnostics.stacks import thread_name
 from aiocomm.errors import CommError
+from aiocomm.group.describe import Describer
 from aiocomm.group.generation import Generation
 from aiocomm.group.operations import Operations
+from aiocomm.group.plans import Plans
 from aiocomm.group.process_group import Handler
 from aiocomm.group.requests import Request
 from aiocomm.group.settings import Timeout, checked_tag, seconds
+from aiocomm.group.unsized import Unsized
 from aiocomm.membership import Membership
 
 T = TypeVar("T")
@@ -53,6 +56,31 @@ def _call_site(frame: FrameType) -> _CallSite:
 def _issue_for(thread: str, generation: Generation, *call: Any) -> work.Work[Any]:
     generation.races.switch_to_thread(thread)
     return generation.issue(*call)
+
+
+class _Relay(msgspec.Struct):
+    """Holds one generation for the length of a call, since a recovery may replace it at any moment."""
+
+    generation: Generation
+    describer: Describer
+    unsized: Unsized
+    plans: Plans
+
+    def issue(self, request: Request, timeout: Timeout, tag: Tag | None, pg: ProcessGroup) -> Work[Any]:
+        generation = self.generation
+        if timeout is not None:
+            timeout = seconds(timeout)
+        if tag is not None:
+            tag = checked_tag(tag)
+        if request.operation is not None and generation.session.cause is None and not pg._group._life.left:
+            generation.host.prepare(request.operation)
+        caller = generation.session.recorder.caller = threading.get_ident()
+        frame = _getframe(2)
+        name = thread_name(caller, frame) if tag is None and request.rootless else ""
+        future: Work[Any] = Work(pg._thread)
+        call = request, timeout, tag, pg._group, _call_site(frame)
+        pg._thread.post(future._follow, _issue_for, name, generation, *call)
+        return future
 
 
 if TYPE_CHECKING:
@@ -92,30 +120,12 @@ class ProcessGroup(_Operations):
     def __init__(self, wrapped: group.ProcessGroup, thread: LoopThread) -> None:
         self._group = wrapped
         self._thread = thread
-        self._call = threading.local()
 
     @property
-    def _generation(self) -> Generation:
-        # A recovery may replace it at any moment, and a request is only right for the one it came from.
+    def _generation(self) -> _Relay:
         self._thread.check_process()
-        generation = self._call.generation = self._group._generation
-        return generation
-
-    def _issue(self, request: Request, timeout: Timeout, tag: Tag | None) -> Work[Any]:
-        generation: Generation = vars(self._call).pop("generation")
-        if timeout is not None:
-            timeout = seconds(timeout)
-        if tag is not None:
-            tag = checked_tag(tag)
-        if request.operation is not None and generation.session.cause is None and not self._group._life.left:
-            generation.host.prepare(request.operation)
-        caller = generation.session.recorder.caller = threading.get_ident()
-        frame = _getframe(2)
-        name = thread_name(caller, frame) if tag is None and request.rootless else ""
-        future: Work[Any] = Work(self._thread)
-        call = request, timeout, tag, self._group, _call_site(frame)
-        self._thread.post(future._follow, _issue_for, name, generation, *call)
-        return future
+        generation = self._group._generation
+        return _Relay(generation, generation.describer, generation.unsized, generation.plans)
 
     @property
     def rank(self) -> int:

@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-import numpy as np
-
 from aiocomm import arrays
-from aiocomm.arrays import DType, ReduceOp, View, finish, kernel_for, new_like, reduce_op, view_of
-from aiocomm.backends.cpu import butterfly, pairs, reductions
-from aiocomm.backends.cpu.engine import ALGORITHMS
+from aiocomm.arrays import DType, ReduceOp, Tree, View, finish, kernel_for, new_like, reduce_op, view_of
+from aiocomm.backends.cpu import butterfly, reductions
+from aiocomm.backends.cpu.algorithms import algorithm_for
+from aiocomm.backends.cpu.lane import Algorithm
 from aiocomm.backends.cpu.receiving import Receive
 from aiocomm.backends.cpu.sending import Send
 from aiocomm.backends.protocol import Operation, Primitive
 from aiocomm.diagnostics import Signature
+from aiocomm.group.plans import CAPACITY, Plans
 from aiocomm.group.requests import Request, array_signature, bare_signature, tree_signature
 from aiocomm.group.settings import rank_in
-
-_PLANS = 1024
-
-#: How to allreduce a plain array: the signature, the algorithm, and its arguments after the array.
-Plan = tuple[Signature, Callable[..., Any], tuple[Any, ...]]
 
 
 class Describer:
@@ -34,45 +28,51 @@ class Describer:
         self.rank = rank
         self.size = size
         self.plugin = plugin
-        #: By reduction, dtype and shape, for NumPy arrays that need no more checks than their flags.
-        self.plans: dict[tuple[object, np.dtype[Any], tuple[int, ...]], Plan] = {}
+        self.plans = Plans()
 
     def allreduce(self, x: Any, op: Any, out: Any) -> Request:
-        if out is None and not arrays.is_tree(x):
-            view = view_of(x)
-            if view.plain and not (view.readonly or view.immutable):
-                return self._allreduce_plain(view, reduce_op(op), op)
+        given = _operand(x)
         reduction = reduce_op(op)
-        signature, sources, targets, result = self._operands("allreduce", x, True, reduction, None, out)
+        if (
+            out is None
+            and isinstance(given, View)
+            and given.plain
+            and not (given.readonly or given.immutable)
+        ):
+            return self._allreduce_plain(given, reduction, op)
+        signature, sources, targets, result = self._operands(
+            "allreduce", x, given, True, reduction, None, out
+        )
         return self.collective(signature, Operation("allreduce", sources, targets, reduction), result, True)
 
     def _allreduce_plain(self, view: View, reduction: ReduceOp, op: object) -> Request:
         """The commonest call, in place on one contiguous array, with all that can be cached cached."""
         on_gpu = view.device is not None
-        signature, algorithm, arguments = plan = _plan(self.size, reduction, view.dtype, view.shape, on_gpu)
+        signature, algorithm = _allreduce_of(self.size, reduction, view.dtype, view.shape, on_gpu)
         result = partial(finish, view)
-        if on_gpu or self.plugin or algorithm is reductions.allreduce:
+        if on_gpu or self.plugin or algorithm is None:
             views = (view,)
             operation = Operation("allreduce", views, views, reduction)
             if on_gpu or self.plugin:
-                return Request(signature, butterfly.barrier, (), None, True, result, operation)
-            return Request(signature, algorithm, (operation,), None, True, result)
-        if view.owner is view.host:
-            if len(self.plans) == _PLANS:
-                self.plans.clear()
-            self.plans[op, view.dtype.storage, view.shape] = plan
-        return Request(signature, algorithm, (view.host, *arguments), None, True, result)
+                return Request(signature, butterfly.barrier, None, None, True, result, operation)
+            return Request(signature, reductions.allreduce, operation, None, True, result)
+        return self.plans.keep(op, view, Request(signature, algorithm, view.host, None, True, result))
 
     def reduce(self, x: Any, root: Any, op: Any) -> Request:
         reduction, root = reduce_op(op), rank_in(self.size, root, "root")
-        signature, sources, targets, result = self._operands("reduce", x, root == self.rank, reduction, root)
+        signature, sources, targets, result = self._operands(
+            "reduce", x, _operand(x), root == self.rank, reduction, root
+        )
         return self.collective(signature, Operation("reduce", sources, targets, reduction, root), result)
 
     def broadcast(self, x: Any, root: Any) -> Request:
         root = rank_in(self.size, root, "root")
-        signature, sources, targets, result = self._operands("broadcast", x, root != self.rank, None, root)
+        given = _operand(x)
+        signature, sources, targets, result = self._operands(
+            "broadcast", x, given, root != self.rank, None, root
+        )
         operation = Operation("broadcast", sources if root == self.rank else (), targets, None, root)
-        return self.collective(signature, operation, result)
+        return self.plans.keep(root, given, self.collective(signature, operation, result))
 
     def gather(self, x: Any, root: Any, out: Any) -> Request:
         """With no `root`, an allgather."""
@@ -85,7 +85,8 @@ class Describer:
             return self.collective(signature, operation, None)
         target = _target(source, (self.size, *source.shape), out, -self.rank * source.nbytes)
         operation.targets = (target,)
-        return self.collective(signature, operation, partial(finish, target), root is None)
+        request = self.collective(signature, operation, partial(finish, target), root is None)
+        return self.plans.keep(None, source, request, target.shape) if root is None else request
 
     def scatter(self, out: Any, src: Any, root: Any) -> Request:
         root = rank_in(self.size, root, "root")
@@ -122,7 +123,8 @@ class Describer:
             "reduce_scatter", source, reduction, None, (source.size, target.size), uneven
         )
         operation = Operation("reduce_scatter", (source,), (target,), reduction, 0, sizes)
-        return self.collective(signature, operation, partial(finish, target), True)
+        request = self.collective(signature, operation, partial(finish, target), True)
+        return self.plans.keep(op, source, request, target.shape) if splits is None else request
 
     def alltoall(self, x: Any, out: Any) -> Request:
         source = view_of(x)
@@ -130,32 +132,34 @@ class Describer:
         target = _target(source, source.shape, out, None)
         sizes = [source.nbytes // self.size] * self.size
         operation = Operation("alltoall", (source,), (target,), None, 0, sizes, sizes)
-        return self.collective(_signature_of("alltoall", source), operation, partial(finish, target), True)
+        request = self.collective(_signature_of("alltoall", source), operation, partial(finish, target), True)
+        return self.plans.keep(None, source, request, target.shape)
 
     def barrier(self) -> Request:
-        return Request(bare_signature("barrier"), butterfly.barrier, (), None, True)
+        return Request(bare_signature("barrier"), butterfly.barrier, None, None, True)
 
     def send(self, x: Any, dst: Any) -> Request:
-        dst = rank_in(self.size, dst, "dst")
-        signature, sources, _, _ = self._operands("send", x, False)
-        return self.message_to(signature, dst, *self._divide(sources))
+        dst, given = rank_in(self.size, dst, "dst"), _operand(x)
+        signature, sources, _, _ = self._operands("send", x, given, False)
+        return self.plans.keep(dst, given, self.message_to(signature, dst, *self._divide(sources)))
 
     def message_to(
         self, signature: Signature, dst: int, host: Sequence[View], rest: Sequence[View]
     ) -> Request:
         backend_bytes = sum(view.nbytes for view in rest) if rest else -1
-        send = Send(dst, signature.digest, arrays.stream_of(host), backend_bytes)
+        send = Send(dst, signature.digest, arrays.bytes_of(host), backend_bytes)
         operation = Operation("send", rest, (), None, dst) if rest else None
-        return Request(signature, None, (), None, False, None, operation, send)
+        return Request(signature, None, None, None, False, None, operation, send)
 
     def recv(self, x: Any, src: Any) -> Request:
-        src = None if src is None else rank_in(self.size, src, "src")
-        signature, _, targets, result = self._operands("recv", x, True)
+        src, given = None if src is None else rank_in(self.size, src, "src"), _operand(x)
+        signature, _, targets, result = self._operands("recv", x, given, True)
         host, rest = self._divide(targets)
-        stream = arrays.stream_of(host)
-        receive = Receive(src, signature.digest, lambda *_: stream)
+        receive = Receive(src, signature.digest, arrays.bytes_of(host))
         operation = Operation("recv", (), rest) if rest else None
-        return Request(signature, None, (), None, False, result, operation, receive)
+        return self.plans.keep(
+            src, given, Request(signature, None, None, None, False, result, operation, receive)
+        )
 
     def for_backend(self, view: View) -> bool:
         return self.plugin or view.device is not None
@@ -168,17 +172,28 @@ class Describer:
         rootless: bool = False,
     ) -> Request:
         """Give the arrays on the host to the CPU engine, and the rest to the backend."""
-        algorithm = ALGORITHMS[operation.kind]
-        # Targets are where their sources are, so either tells.
-        if not self._divide(operation.sources or operation.targets)[1]:
-            return Request(signature, algorithm, (operation,), None, rootless, result)
         sources, other_sources = self._divide(operation.sources)
-        targets, other_targets = self._divide(operation.targets)
+        in_place = operation.targets is operation.sources
+        targets, other_targets = (sources, other_sources) if in_place else self._divide(operation.targets)
+        if not (other_sources or other_targets):
+            return self.on_host(signature, operation, result, rootless)
         operation.sources, operation.targets = other_sources, other_targets
         if not (sources or targets):
-            return Request(signature, butterfly.barrier, (), None, rootless, result, operation)
-        on_host = Operation(operation.kind, sources, targets, operation.reduction, operation.peer)
-        return Request(signature, algorithm, (on_host,), None, rootless, result, operation)
+            return Request(signature, butterfly.barrier, None, None, rootless, result, operation)
+        part = Operation(operation.kind, sources, targets, operation.reduction, operation.peer)
+        request = self.on_host(signature, part, result, rootless)
+        request.operation = operation
+        return request
+
+    def on_host(
+        self,
+        signature: Signature,
+        operation: Operation,
+        result: Callable[[], Any] | None = None,
+        rootless: bool = False,
+    ) -> Request:
+        algorithm, data = algorithm_for(operation, self.rank, self.size)
+        return Request(signature, algorithm, data, None, rootless, result)
 
     def one_for_each_rank(self, xs: Any, name: str) -> list[View]:
         if not isinstance(xs, (list, tuple)):
@@ -200,15 +215,15 @@ class Describer:
         self,
         op: str,
         x: Any,
+        source: View | Tree,
         written: bool,
         reduction: ReduceOp | None = None,
         root: int | None = None,
         out: Any = None,
     ) -> tuple[Signature, Sequence[View], Sequence[View], Callable[[], Any]]:
-        """The signature, sources, targets and result of a call on an array or a tree."""
-        if arrays.is_tree(x):
-            return self._tree_operands(op, x, written, reduction, root, out)
-        source = view_of(x)
+        """The signature, sources, targets and result of a call on `x`, which `source` describes."""
+        if isinstance(source, Tree):
+            return self._tree_operands(op, x, source, written, reduction, root, out)
         if reduction is not None:
             kernel_for(source.dtype, reduction, self.size)
         signature = _signature_of(op, source, reduction, root)
@@ -220,9 +235,15 @@ class Describer:
         return signature, sources, sources if in_place else (target,), partial(finish, target)
 
     def _tree_operands(
-        self, op: str, x: Any, written: bool, reduction: ReduceOp | None, root: int | None, out: Any
+        self,
+        op: str,
+        x: Any,
+        tree: Tree,
+        written: bool,
+        reduction: ReduceOp | None,
+        root: int | None,
+        out: Any,
     ) -> tuple[Signature, Sequence[View], Sequence[View], Callable[[], Any]]:
-        tree = arrays.flatten(x)
         sources = tree.views
         if reduction is not None:
             for dtype in {view.dtype for view in sources}:
@@ -266,19 +287,18 @@ class Describer:
         return rows
 
 
-@lru_cache(maxsize=_PLANS)
-def _plan(size: int, reduction: ReduceOp, dtype: DType, shape: tuple[int, ...], on_gpu: bool) -> Plan:
+@lru_cache(maxsize=CAPACITY)
+def _allreduce_of(
+    size: int, reduction: ReduceOp, dtype: DType, shape: tuple[int, ...], on_gpu: bool
+) -> tuple[Signature, Algorithm | None]:
+    """The signature for a plain array, and the algorithm unless its elements must be widened."""
     kernel = kernel_for(dtype, reduction, size)
     signature = array_signature("allreduce", dtype, shape, on_gpu, reduction)
-    if kernel.widen is not None:
-        return signature, reductions.allreduce, ()
-    nbytes = math.prod(shape) * dtype.itemsize
-    plan: Plan = (signature, reductions.allreduce_plain, (kernel,))
-    if reductions.doubles(size, kernel, nbytes):
-        plan = (signature, butterfly.double, reductions.doubling(kernel, shape))
-    if size == 2 and nbytes >= pairs.WORTH_ENTRUSTING:
-        plan = (signature, reductions.allreduce_whole, (kernel, plan[1], *plan[2]))
-    return plan
+    return signature, None if kernel.widen else reductions.allreduce_of(size, kernel, shape)
+
+
+def _operand(x: Any) -> View | Tree:
+    return arrays.flatten(x) if arrays.is_tree(x) else view_of(x)
 
 
 def _signature_of(op: str, view: View, *details: Any) -> Signature:

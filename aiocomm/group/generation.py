@@ -8,6 +8,7 @@ from asyncio import current_task
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine
 from functools import partial
+from sys import _getframe
 from threading import get_ident
 from time import monotonic
 from types import FrameType
@@ -35,7 +36,7 @@ from aiocomm.group.settings import Settings, Timeout, checked_tag, seconds, tag_
 from aiocomm.group.unsized import Unsized
 from aiocomm.membership import Session
 from aiocomm.runtime import forking
-from aiocomm.work import SLICE, StreamWork, Work
+from aiocomm.work import SLICE, PromptWork, StreamWork, Work
 
 _Future = asyncio.Future
 
@@ -69,6 +70,7 @@ class Generation:
         self.engine = Engine(placement, events)
         self.host = BackendHost(session, settings, events.backend_succeeded, events.backend_failed)
         self.describer = Describer(roster.rank, len(roster.cards), plugin=settings.plugin is not None)
+        self.plans = self.describer.plans
         self.unsized = Unsized(self.describer, self.host.gpu)
         self._recorder = session.recorder
         self._home = Home()
@@ -84,9 +86,14 @@ class Generation:
     # Issuing
 
     def issue(
-        self, request: Request, timeout: Timeout, tag: Any, group: object, caller: FrameType
+        self, request: Request, timeout: Timeout, tag: Any, group: object, caller: FrameType | None = None
     ) -> Work[Any]:
-        """Start `request`, and finish it here if the peers are ready."""
+        """Start `request`, and finish it here if the peers are ready.
+
+        The call site is `caller`, by default the frame that called the group's method.
+        """
+        if caller is None:
+            caller = _getframe(2)
         home, races, recorder = self._home, self.races, self._recorder
         task = current_task(self.loop)
         if task is None or get_ident() != home.thread or forking.pid != home.pid:
@@ -139,16 +146,19 @@ class Generation:
             self._start_unordered(work, request)
         else:
             if operation is not None and request.sequel is None:
-                if self.describer.size == 1 and not request.arguments:
+                if self.describer.size == 1 and request.data is None:
                     request.parts = 0  # the host has no data to move, and nobody to compare signatures with
                     self.start_backend(work, "ordered")
                     return work if entry.ended else self._keep(work)
                 self.start_backend(work, "ordered")
             lane = self.engine.ordered
             stamp = signature.digest << TASK_BITS
-            program = request.algorithm(lane, *request.arguments)  # type: ignore[misc]
+            program = request.algorithm(lane, request.data)  # type: ignore[misc]
             until = self.slice_ends if operation is None else 0.0  # spinning would not hurry a backend
             lane.start(program, stamp | races.hash if request.rootless else stamp, work, until)
+            if entry.ended < until and entry.state == "succeeded":
+                work.__class__ = PromptWork
+                return work
         return work if entry.ended else self._keep(work)
 
     def _turned(self) -> None:
@@ -202,7 +212,7 @@ class Generation:
         if request.operation is not None and request.sequel is None:
             self.start_backend(work, "tagged")
         stamp = (request.signature.digest ^ key >> TASK_BITS) << TASK_BITS
-        lane.start(request.algorithm(lane, *request.arguments), stamp, work, monotonic() + SLICE)
+        lane.start(request.algorithm(lane, request.data), stamp, work, monotonic() + SLICE)
 
     def start_backend(self, work: Work[Any], channel: Channel) -> None:
         request, entry = work._request, work._entry
@@ -220,7 +230,7 @@ class Generation:
         work._request = request
         if request.operation is None:
             lane = self.engine.ordered if work.tag is None else self.engine.tagged
-            lane.continue_with(request.algorithm(lane, *request.arguments), lane.stamp, work)  # type: ignore[misc]
+            lane.continue_with(request.algorithm(lane, request.data), lane.stamp, work)  # type: ignore[misc]
             return
         self.host.prepare(request.operation)
         key = tag_key(("sequel", None, work.tag))

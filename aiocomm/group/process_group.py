@@ -9,29 +9,28 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
-from sys import _getframe
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from aiocomm.diagnostics import Report, quote
-from aiocomm.diagnostics.recorder import Tag
 from aiocomm.errors import AbortedError, CommError
 from aiocomm.group.generation import Generation
 from aiocomm.group.lifecycle import CLOSED, Lifecycle
 from aiocomm.group.operations import Operations
-from aiocomm.group.requests import Request, bare_signature
+from aiocomm.group.requests import bare_signature
 from aiocomm.group.settings import Settings, Timeout, digest_of, rank_in, seconds
 from aiocomm.membership import Member, Membership
 from aiocomm.store import Store
-from aiocomm.work import Work
 
 Handler = TypeVar("Handler", bound=Callable[[CommError], Any])
 
 
 class ProcessGroup(Operations):
     """This rank's place in a group. `init_process_group`, `split` and `new_group` make one."""
+
+    _generation: Generation
 
     def __init__(self, member: Member, settings: Settings) -> None:
         self._settings = settings
@@ -42,9 +41,6 @@ class ProcessGroup(Operations):
     def _adopt(self, generation: Generation) -> None:
         self._generation = generation
         self._subgroups.clear()
-
-    def _issue(self, request: Request, timeout: Timeout, tag: Tag | None) -> Work[Any]:
-        return self._generation.issue(request, timeout, tag, self, _getframe(2))
 
     @property
     def rank(self) -> int:
@@ -129,7 +125,7 @@ class ProcessGroup(Operations):
             np.array([member.newcomers_waiting, progress]), None, None
         )
         request.signature, request.rootless = bare_signature("admit"), False
-        waiting, progresses = (await self._issue(request, None, None)).T
+        waiting, progresses = (await self._generation.issue(request, None, None, self)).T
         if waiting.any():
             return await self._life.admit(progress)
         return member.unchanged(int(progresses.argmax()))
@@ -141,7 +137,7 @@ class ProcessGroup(Operations):
         """
         request = self._generation.unsized.allgather_object((color, operator.index(key)), False, "split")
         request.rootless = False
-        work = self._issue(request, None, None)
+        work = self._generation.issue(request, None, None, self)
         choices = await work
         if color is None:
             return None

@@ -11,7 +11,7 @@ import msgspec
 
 from aiocomm.arrays import DType, ReduceOp, Tree, View
 from aiocomm.backends.cpu.events import TASK_BITS
-from aiocomm.backends.cpu.lane import Program
+from aiocomm.backends.cpu.lane import Algorithm
 from aiocomm.backends.cpu.receiving import Receive
 from aiocomm.backends.cpu.sending import Send
 from aiocomm.backends.protocol import Operation
@@ -24,11 +24,11 @@ MESSAGES = {"send": "message", "recv": "message", "send_object": "object", "recv
 
 
 class Request(msgspec.Struct, eq=False):
-    """The host's part is `algorithm(lane, *arguments)`, or else `message`."""
+    """The host's part is `algorithm(lane, data)`, or else `message`."""
 
     signature: Signature
-    algorithm: Callable[..., Program] | None
-    arguments: tuple[Any, ...]
+    algorithm: Algorithm | None
+    data: Any = None
     result: Any = None
     #: Whether every rank plays the same part, and so probably issues it from the same coroutine.
     rootless: bool = False

@@ -14,10 +14,8 @@ from typing import Any
 import numpy as np
 
 from aiocomm import arrays
-from aiocomm.arrays import Stream, View, decode_object, encode_object, new_bytes, view_of
-from aiocomm.backends.cpu import butterfly
-from aiocomm.backends.cpu.engine import ALGORITHMS
-from aiocomm.backends.cpu.link import Array
+from aiocomm.arrays import Bytes, View, decode_object, encode_object, new_bytes, view_of
+from aiocomm.backends.cpu.link import NOTHING, Array
 from aiocomm.backends.cpu.receiving import Receive
 from aiocomm.backends.protocol import Operation, Primitive
 from aiocomm.diagnostics import Signature
@@ -61,10 +59,7 @@ class Unsized:
             target = arrays.new_like(first, (sum(rows), *row))
             operation.targets = [target]
             operation.recv_bytes = [count * math.prod(row) * first.dtype.itemsize for count in rows]
-            result = partial(arrays.split_rows, target, rows)
-            if on_backend:
-                return Request(signature, butterfly.barrier, (), finish=result, operation=operation)
-            return Request(signature, ALGORITHMS[kind], (operation,), finish=result)
+            return self._describer.collective(signature, operation, partial(arrays.split_rows, target, rows))
 
         own_rows = [source.shape[0] for source in sources]
         return self._sizes_first(signature, kind, own_rows, sequel, operation if on_backend else None)
@@ -78,11 +73,12 @@ class Unsized:
 
         def sequel(sizes: Array) -> Request:
             host_bytes, gpu_bytes = sizes.tolist()
-            request = Request(signature, ALGORITHMS["broadcast"], (on_host,), obj)
-            request.operation = on_gpu if gpu_bytes else None
+            decode = None
             if encoded is None:
                 host, gpu = self._allocate(on_host, host_bytes, on_gpu, gpu_bytes)
-                request.finish = partial(decode_object, host, gpu, 0, allow_pickle)
+                decode = partial(decode_object, host, gpu, 0, allow_pickle)
+            request = self._describer.on_host(signature, on_host, decode)
+            request.result, request.operation = obj, on_gpu if gpu_bytes else None
             return request
 
         sizes = [encoded.host_bytes, encoded.device_bytes] if encoded else [0, 0]
@@ -104,8 +100,9 @@ class Unsized:
                 parts = zip(ends, ends[1:], gpu_ends, strict=False)
                 return [decode_object(host[lo:hi], gpu, offset, allow_pickle) for lo, hi, offset in parts]
 
-            operation = None if gpu is None else on_gpu
-            return Request(signature, ALGORITHMS["allgather"], (on_host,), finish=decode, operation=operation)
+            request = self._describer.on_host(signature, on_host, decode)
+            request.operation = None if gpu is None else on_gpu
+            return request
 
         sizes = [encoded.host_bytes, encoded.device_bytes]
         return self._sizes_first(signature, "allgather", sizes, sequel, on_gpu if on_gpu.sources else None)
@@ -119,16 +116,16 @@ class Unsized:
     def recv_object(self, src: Any, allow_pickle: bool) -> Request:
         src = None if src is None else rank_in(self._size, src, "src")
         signature = bare_signature("recv_object")
-        request = Request(signature, None, ())
+        request = Request(signature, None)
 
-        def accept(peer: int, host_bytes: int, gpu_bytes: int) -> Stream:
+        def allocate(host_bytes: int, gpu_bytes: int) -> Bytes:
             on_host, on_gpu = Operation("recv", (), ()), Operation("recv", (), ())
             host, gpu = self._allocate(on_host, host_bytes, on_gpu, gpu_bytes)
             request.operation = None if gpu is None else on_gpu
             request.finish = partial(decode_object, host, gpu, 0, allow_pickle)
-            return arrays.stream_of(on_host.targets)
+            return arrays.bytes_of(on_host.targets)
 
-        request.message = Receive(src, signature.digest, accept)
+        request.message = Receive(src, signature.digest, NOTHING, allocate)
         return request
 
     def _allocate(
@@ -154,6 +151,6 @@ class Unsized:
         sizes = np.empty((self._size, len(own)), np.int64) if kind == "allgather" else given.copy()
         block = [sizes.nbytes // self._size] * self._size
         exchange = Operation(kind, [view_of(given)], [view_of(sizes)], None, root, block, block)
-        request = Request(signature, ALGORITHMS[kind], (exchange,), rootless=kind != "broadcast")
+        request = self._describer.on_host(signature, exchange, rootless=kind != "broadcast")
         request.operation, request.sequel = operation, partial(sequel, sizes)
         return request

@@ -10,49 +10,52 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
-from aiocomm.backends.cpu.lane import Lane, Program
+from aiocomm.backends.cpu.lane import Algorithm, Lane, Program
 from aiocomm.backends.cpu.link import NOTHING, PIECE, Array, Form, Receiver, Sender
 
 Combine: TypeAlias = Callable[[Array, Array, Array], object]
 Finalize: TypeAlias = Callable[[Array], object]
 
-_NO_FORM = Form(NOTHING.dtype, NOTHING.shape)
 
+def doubling(form: Form, combine: Combine | None, finalize: Finalize | None) -> Algorithm:
+    """Recursive doubling, in place, for one piece of this form: log p steps of n bytes each."""
 
-def barrier(lane: Lane) -> Program:
-    return double(lane, NOTHING, _NO_FORM, None, None)
-
-
-def double(
-    lane: Lane, data: Array, form: Form, combine: Combine | None, finalize: Finalize | None
-) -> Program:
-    """Recursive doubling, in place, for one piece: log p steps of n bytes each."""
-    stamp = lane.stamp
-    for action, sender, receiver, first in lane.hops:
-        if action != "absorb":
-            while not sender.put(data, stamp):
-                yield (sender,)
-            if action == "leave":
-                break
-        while (theirs := receiver.take(form)) is None:
-            yield (receiver,)
-        if combine is None:
-            continue
-        if first:
-            combine(data, theirs, data)
-        else:
-            combine(theirs, data, data)
-    else:
-        if finalize is not None:
-            finalize(data)
-    for action, sender, receiver, _ in lane.hops_back:
-        if action == "leave":
+    def double(lane: Lane, data: Array) -> Program:
+        stamp = lane.stamp
+        for action, sender, receiver, first in lane.hops or lane.connect():
+            if action != "absorb":
+                while not sender.put(data, stamp):
+                    yield (sender,)
+                if action == "leave":
+                    break
             while (theirs := receiver.take(form)) is None:
                 yield (receiver,)
-            data[...] = theirs
+            if combine is None:
+                continue
+            if first:
+                combine(data, theirs, data)
+            else:
+                combine(theirs, data, data)
         else:
-            while not sender.put(data, stamp):
-                yield (sender,)
+            if finalize is not None:
+                finalize(data)
+        for action, sender, receiver, _ in lane.hops_back:
+            if action == "leave":
+                while (theirs := receiver.take(form)) is None:
+                    yield (receiver,)
+                data[...] = theirs
+            else:
+                while not sender.put(data, stamp):
+                    yield (sender,)
+
+    return double
+
+
+_meet = doubling(Form(NOTHING.dtype, NOTHING.shape), None, None)
+
+
+def barrier(lane: Lane, _: None = None) -> Program:
+    return _meet(lane, NOTHING)
 
 
 def halve(lane: Lane, data: Array, combine: Combine, finalize: Finalize | None) -> Program:
@@ -61,7 +64,7 @@ def halve(lane: Lane, data: Array, combine: Combine, finalize: Finalize | None) 
     One rank computes each element. What we lend is next written with the borrower's own answer.
     """
     way_back: list[tuple[Sender | None, Array, Receiver | None, Array]] = []
-    for action, sender, receiver, first in lane.hops:
+    for action, sender, receiver, first in lane.hops or lane.connect():
         if action == "swap":
             middle = len(data) // 2
             data, given = (data[:middle], data[middle:]) if first else (data[middle:], data[:middle])

@@ -3,28 +3,14 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Callable
 
-from aiocomm.backends.cpu import movement, reductions
 from aiocomm.backends.cpu.events import EngineEvents
-from aiocomm.backends.cpu.lane import Lane, Program
+from aiocomm.backends.cpu.lane import Lane
 from aiocomm.backends.cpu.mailbox import LAST_CONNECTION, Mailbox
 from aiocomm.backends.cpu.network import Placement
 from aiocomm.backends.cpu.receiving import Receiving
 from aiocomm.backends.cpu.sending import Sending
 from aiocomm.backends.cpu.sequencer import Sequencer
-from aiocomm.backends.protocol import Operation
-
-ALGORITHMS: dict[str, Callable[[Lane, Operation], Program]] = {
-    "allreduce": reductions.allreduce,
-    "reduce": reductions.allreduce,
-    "reduce_scatter": reductions.reduce_scatter,
-    "broadcast": movement.broadcast,
-    "allgather": movement.allgather,
-    "alltoall": movement.alltoall,
-    "gather": movement.gather,
-    "scatter": movement.scatter,
-}
 
 
 class Engine:

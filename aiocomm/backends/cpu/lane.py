@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextvars
 from collections import deque
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from aiocomm.arrays import Bytes
 from aiocomm.backends.cpu.driver import IDLE, Blocked, Driver
 from aiocomm.backends.cpu.events import TASK_BITS, EngineEvents
 from aiocomm.backends.cpu.link import Array, LinkEnded, Receiver, Sender
@@ -17,6 +17,12 @@ from aiocomm.backends.cpu.network import Channel, Placement
 
 #: An algorithm under way. It yields None between pieces, or the links that it waits for.
 Program: TypeAlias = Iterator[Blocked]
+
+#: Starts a program on whatever it works on. One that is made for a shape holds all that follows from it.
+Algorithm: TypeAlias = Callable[["Lane", Any], Program]
+
+#: What most algorithms work on: the bytes of the sources, and those of the targets.
+Ends: TypeAlias = tuple[Bytes, Bytes]
 
 #: A step of the butterfly: the action, the links to and from its peer, and whether we are first.
 Hop: TypeAlias = tuple[str, Sender, Receiver, bool]
@@ -41,7 +47,10 @@ class Lane(Driver):
         #: Whether the group is two ranks that share memory.
         self.is_pair = self.size == len(placement.sharing) == 2
         self.arena = placement.arena
-        self.channel = Channel(number, placement, self)
+        self.channel = Channel(number, placement, self, expectant=True)
+        self.hops: list[Hop] = []
+        #: The hops over which a whole result returns to the ranks that left the butterfly.
+        self.hops_back: list[Hop] = []
         #: The collective under way, if any.
         self.ticket: Any = None
         self._events = events
@@ -49,21 +58,18 @@ class Lane(Driver):
         self._queue: deque[tuple[Program, int, Any]] = deque()
         self._scratch: dict[int, Array] = {}
         # Overflow and NaN are results here, whatever the caller's own NumPy settings say.
-        context = contextvars.Context()
-        context.run(np.seterr, all="ignore")
-        self._quietly = context.run
+        self._quiet = contextvars.Context()
+        self._quiet.run(np.seterr, all="ignore")
 
-    @cached_property
-    def hops(self) -> list[Hop]:
-        return [
-            (action, self.channel.sender(peer), self.channel.receiver(peer), first)
-            for action, peer, first in self.topology.butterfly(self.rank)
-        ]
-
-    @cached_property
-    def hops_back(self) -> list[Hop]:
-        """The hops over which a whole result returns to the ranks that left the butterfly."""
-        return [hop for hop in reversed(self.hops) if hop[0] != "swap"]
+    def connect(self) -> list[Hop]:
+        """Make `hops` and `hops_back`, whose links are dialled on first use."""
+        if self.size > 1:
+            self.hops = [
+                (action, self.channel.sender(peer), self.channel.receiver(peer), first)
+                for action, peer, first in self.topology.butterfly(self.rank)
+            ]
+            self.hops_back = [hop for hop in reversed(self.hops) if hop[0] != "swap"]
+        return self.hops
 
     def scratch(self, which: int, size: int, dtype: np.dtype[Any]) -> Array:
         """`size` elements of one of the lane's reusable buffers."""
@@ -112,7 +118,7 @@ class Lane(Driver):
             if not self._queue:
                 return IDLE
             self._program, self.stamp, self.ticket = self._queue.popleft()
-        blocked = self._quietly(next, self._program, IDLE)
+        blocked = self._quiet.run(next, self._program, IDLE)
         if self.owing and blocked is not None:
             self._flush()
             if self.owing:

@@ -18,6 +18,7 @@ from aiocomm.backends.cpu.network import Channel, Placement
 #: A peer's last connection may reach the loop this long after the news that it has gone.
 LAST_CONNECTION = 0.025
 _KIND_BITS = 3
+_KIND_MASK = (1 << _KIND_BITS) - 1
 
 
 class Kind:
@@ -42,9 +43,6 @@ Reader: TypeAlias = Callable[[int, int, Receiver, Array], None]
 
 class Correspondent(Protocol):
     """A protocol that runs over the mailbox."""
-
-    #: Its operations under way.
-    pending: int
 
     def peer_gone(self, peer: int) -> None:
         """Nothing more will come from `peer`."""
@@ -88,9 +86,11 @@ class Mailbox(Driver):
     def __init__(self, number: int, placement: Placement, events: EngineEvents) -> None:
         loop = placement.session.recorder.loop
         super().__init__(loop, may_spin=placement.may_spin)
-        self.channel = Channel(number, placement, self)
+        self.channel = Channel(number, placement, self, expectant=False)
         self.readers: dict[int, Reader] = {}
         self.correspondents: list[Correspondent] = []
+        #: The correspondents' operations under way.
+        self.pending = 0
         #: Peers from which nothing more will come, and since when.
         self.gone: dict[int, float] = {}
         self._events = events
@@ -147,11 +147,12 @@ class Mailbox(Driver):
             correspondent.forget()
 
     def _step(self) -> Blocked:
-        if not self._busy():
+        if not (self.pending or self._outboxes or self.owing):
             return IDLE
         moved = False
         waiting: list[Link] = []
-        for peer, receiver in list(self.channel.receivers.items()):
+        for receiver in [*self.channel.receivers.values()]:
+            peer = receiver.peer
             if peer in self.gone:
                 continue
             try:
@@ -159,7 +160,7 @@ class Mailbox(Driver):
                     waiting.append(receiver)
                     continue
                 stamp = self._arrived
-                self.readers[stamp & (1 << _KIND_BITS) - 1](peer, stamp >> _KIND_BITS, receiver, payload)
+                self.readers[stamp & _KIND_MASK](peer, stamp >> _KIND_BITS, receiver, payload)
             except LinkEnded:
                 self._declare_gone(peer)
             if self.halted:
@@ -167,15 +168,9 @@ class Mailbox(Driver):
             moved = True
         if self._outboxes or self.owing:
             moved |= self._send(waiting)
-        if not moved:
-            return waiting
-        return None if self._busy() else IDLE
-
-    def _busy(self) -> bool:
-        for correspondent in self.correspondents:
-            if correspondent.pending:
-                return True
-        return bool(self._outboxes or self.owing)
+        if not (self.pending or self._outboxes or self.owing):
+            return IDLE
+        return None if moved else waiting
 
     def _send(self, waiting: list[Link]) -> bool:
         moved = False
@@ -189,12 +184,13 @@ class Mailbox(Driver):
                 moved = True
                 if not (outbox.frames or outbox.streams):
                     self._outboxes.pop(peer, None)
-            self._flush()
+            if self.owing:
+                self._flush()
         except LinkEnded as ended:
             self._cannot_send(ended.peer)
             return True
         waiting += self.owing
-        return moved or not self._busy()
+        return moved
 
     def _outbox(self, peer: int) -> _Outbox:
         if peer not in self._outboxes:

@@ -1,4 +1,4 @@
-"""The collectives that only move bytes.
+"""The collectives that only move bytes. Each function makes one rank's algorithm for given sizes.
 
 Two ranks need no barrier to compare signatures, because each sends the other at least one frame.
 """
@@ -6,189 +6,193 @@ Two ranks need no barrier to compare signatures, because each sends the other at
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import TypeAlias
 
 import numpy as np
 
-from aiocomm.arrays import Stream, View, stream_of, view_of
 from aiocomm.backends.cpu import butterfly
-from aiocomm.backends.cpu.lane import Lane, Program
-from aiocomm.backends.cpu.link import NOTHING, PIECE, Array, form_of
-from aiocomm.backends.protocol import Operation
+from aiocomm.backends.cpu.lane import Algorithm, Ends, Lane, Program
+from aiocomm.backends.cpu.link import PIECE, Array, form_of
 
-#: A stream, and the start and end of a range of its bytes.
-Span: TypeAlias = tuple[Stream, int, int]
+#: The start and end of a range of bytes.
+Span: TypeAlias = tuple[int, int]
 
 #: Up to this many bytes in all ride on the butterfly that compares signatures.
 RIDES_BUTTERFLY = 16 << 10
 
+_EMPTY: Span = (0, 0)
+_SHORTEST_PIECE = 128 << 10
+
 
 def piece_size(nbytes: int) -> int:
     """Several pieces even for a medium array, so that the receiver copies while the sender does."""
-    return min(max(nbytes // 4 >> 16 << 16, 64 << 10), PIECE)
+    return min(max(nbytes // 4 >> 16 << 16, _SHORTEST_PIECE), PIECE)
 
 
-def broadcast(lane: Lane, operation: Operation) -> Program:
+def broadcast(rank: int, size: int, root: int, nbytes: int) -> Algorithm:
     """Pipelined down a binomial tree (log p steps), or along a chain (n bytes) once that pays."""
-    root = operation.peer
-    data = stream_of(operation.sources if lane.rank == root else operation.targets)
-    whole, nothing = (data, 0, data.nbytes), (data, 0, 0)
-    if lane.size == 2:
-        peer = 1 - lane.rank
-        given, wanted = (whole, nothing) if lane.rank == root else (nothing, whole)
-        return _transfer(lane, peer, given, peer, wanted)
-    if data.nbytes <= RIDES_BUTTERFLY:
-        return _merge(
-            lane, whole if lane.rank == root else nothing, 0, data if operation.targets else None, data.nbytes
-        )
-    return _relay(lane, data, root)
+    given, wanted = ((0, nbytes), _EMPTY) if rank == root else (_EMPTY, (0, nbytes))
+    if size == 2:
+        return _transfer(1 - rank, given, 1 - rank, wanted)
+    if nbytes <= RIDES_BUTTERFLY:
+        return _merge(given, 0, nbytes, fills=rank != root)
+    return partial(_relay, root, nbytes)
 
 
-def _relay(lane: Lane, data: Stream, root: int) -> Program:
+def _relay(root: int, nbytes: int, lane: Lane, ends: Ends) -> Program:
     yield from butterfly.barrier(lane)
-    shape = lane.topology.chain if data.nbytes >= lane.size * PIECE else lane.topology.tree
+    shape = lane.topology.chain if nbytes >= lane.size * PIECE else lane.topology.tree
     parent, children = shape(lane.rank, root)
     senders = [lane.channel.sender(child) for child in children]
     receiver = None if parent is None else lane.channel.receiver(parent)
-    lo = 0
-    while lo < data.nbytes and lane.size > 1:
+    data = ends[0] if receiver is None else ends[1]
+    passed = got = 0
+    while got < nbytes:
         if receiver is None:
-            piece = data.read(lo, data.cut(lo, PIECE))
+            got = nbytes
         else:
             while (taken := receiver.take()) is None:
                 yield (receiver,)
-            data.write(lo, lo + len(taken), taken)
+            data[got : got + len(taken)] = taken
             receiver.release()
-            # Passing on our own copy, after the release, never spreads a revoked loan.
-            piece = data.read(lo, lo + len(taken)) if senders else taken
-        for sender in senders:
-            while not sender.lend(piece, lane.stamp):
-                yield (sender,)
-        lo += len(piece)
-        yield None
+            got += len(taken)
+            yield None
+        # Passing on our own copy, after the release, never spreads a revoked loan.
+        while senders and passed < got:
+            piece = data[passed : min(passed + PIECE, got)]
+            for sender in senders:
+                while not sender.lend(piece, lane.stamp):
+                    yield (sender,)
+            passed += len(piece)
+            yield None
 
 
-def allgather(lane: Lane, operation: Operation) -> Program:
+def allgather(rank: int, sizes: Sequence[int]) -> Algorithm:
     """A ring: p-1 steps and n(p-1)/p bytes, where n is the size of the result."""
-    source, target = stream_of(operation.sources), stream_of(operation.targets)
-    blocks = _blocks(target, operation.recv_bytes)
-    given, own = (source, 0, source.nbytes), blocks[lane.rank]
-    if lane.size == 2:
-        peer = 1 - lane.rank
-        return _transfer(lane, peer, given, peer, blocks[peer], own)
-    if target.nbytes <= RIDES_BUTTERFLY:
-        return _merge(lane, given, own[1], target, target.nbytes)
-    return _circulate(lane, given, blocks)
+    blocks, given = _blocks(sizes), (0, sizes[rank])
+    home, nbytes = blocks[rank][0], blocks[-1][1]
+    if len(sizes) == 2:
+        return _transfer(1 - rank, given, 1 - rank, blocks[1 - rank], given, home)
+    if nbytes <= RIDES_BUTTERFLY:
+        return _merge(given, home, nbytes, fills=True)
 
-
-def _circulate(lane: Lane, given: Span, blocks: list[Span]) -> Program:
-    yield from butterfly.barrier(lane)
-    yield from _copy(given, blocks[lane.rank])
-    along, rank = lane.topology.along_ring, lane.rank
-    for step in range(lane.size - 1):
-        passed, wanted = blocks[along(rank, -step)], blocks[along(rank, -step - 1)]
-        yield from _transfer(lane, along(rank, 1), passed, along(rank, -1), wanted)
-
-
-def alltoall(lane: Lane, operation: Operation) -> Program:
-    """Pairwise: p-1 steps and n(p-1)/p bytes."""
-    given = _blocks(stream_of(operation.sources), operation.send_bytes)
-    wanted = _blocks(stream_of(operation.targets), operation.recv_bytes)
-    rank, size = lane.rank, lane.size
-    if size > 2:
+    def circulate(lane: Lane, ends: Ends) -> Program:
         yield from butterfly.barrier(lane)
-    for distance in range(1, size):
-        to, origin = (rank + distance) % size, (rank - distance) % size
-        yield from _transfer(lane, to, given[to], origin, wanted[origin])
-    yield from _copy(given[rank], wanted[rank])
+        yield from _copy(given, home)(lane, ends)
+        along, target = lane.topology.along_ring, ends[1]
+        for step in range(lane.size - 1):
+            yield None
+            passed, wanted = blocks[along(rank, -step)], blocks[along(rank, -step - 1)]
+            yield from _transfer(along(rank, 1), passed, along(rank, -1), wanted)(lane, (target, target))
+
+    return circulate
 
 
-def gather(lane: Lane, operation: Operation) -> Program:
+def alltoall(rank: int, send_bytes: Sequence[int], recv_bytes: Sequence[int]) -> Algorithm:
+    """Pairwise: p-1 steps and n(p-1)/p bytes."""
+    given, wanted, size = _blocks(send_bytes), _blocks(recv_bytes), len(send_bytes)
+    kept, home = given[rank], wanted[rank][0]
+    if size == 2:
+        return _transfer(1 - rank, given[1 - rank], 1 - rank, wanted[1 - rank], kept, home)
+    pairs = [((rank + distance) % size, (rank - distance) % size) for distance in range(1, size)]
+    steps = [_transfer(to, given[to], origin, wanted[origin]) for to, origin in pairs]
+    return partial(_in_turn, [*steps, _copy(kept, home)])
+
+
+def gather(rank: int, root: int, sizes: Sequence[int]) -> Algorithm:
     """Straight to the root: p-1 steps there, and each byte moves once."""
-    return _star(lane, operation.peer, operation.sources, operation.targets, operation.recv_bytes, True)
+    own = (0, sizes[rank])
+    if rank != root:
+        return partial(_in_turn, [_transfer(root, own, None, _EMPTY)])
+    steps = [
+        _copy(own, block[0]) if peer == root else _transfer(None, _EMPTY, peer, block)
+        for peer, block in enumerate(_blocks(sizes))
+    ]
+    return partial(_in_turn, steps)
 
 
-def scatter(lane: Lane, operation: Operation) -> Program:
+def scatter(rank: int, root: int, sizes: Sequence[int]) -> Algorithm:
     """Straight from the root: p-1 steps there, and each byte moves once."""
-    return _star(lane, operation.peer, operation.targets, operation.sources, operation.send_bytes, False)
+    if rank != root:
+        return partial(_in_turn, [_transfer(None, _EMPTY, root, (0, sizes[rank]))])
+    blocks = _blocks(sizes)
+    steps = [_transfer(peer, block, None, _EMPTY) for peer, block in enumerate(blocks) if peer != root]
+    return partial(_in_turn, [*steps, _copy(blocks[root], 0)])
 
 
-def _star(
-    lane: Lane, root: int, own: Sequence[View], whole: Sequence[View], sizes: Sequence[int], inwards: bool
-) -> Program:
-    """Move each rank's `own` to its block of the root's `whole`, or back."""
-
-    def move(span: Span, peer: int, sending: bool) -> Program:
-        return _transfer(lane, peer, span, None, span) if sending else _transfer(lane, None, span, peer, span)
-
-    stream = stream_of(own)
-    mine = (stream, 0, stream.nbytes)
+def _in_turn(steps: Sequence[Algorithm], lane: Lane, ends: Ends) -> Program:
     yield from butterfly.barrier(lane)
-    if lane.rank != root:
-        yield from move(mine, root, inwards)
-        return
-    for peer, block in enumerate(_blocks(stream_of(whole), sizes)):
-        if peer != root:
-            yield from move(block, peer, not inwards)
-        else:
-            yield from _copy(mine, block) if inwards else _copy(block, mine)
-
-
-def _blocks(stream: Stream, sizes: Sequence[int]) -> list[Span]:
-    return [(stream, end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
-
-
-def _merge(lane: Lane, given: Span, offset: int, target: Stream | None, nbytes: int) -> Program:
-    """Every rank writes its bytes into zeros, and the butterfly ORs them together."""
-    merged = np.zeros(nbytes, np.uint8)
-    yield from _copy(given, (stream_of([view_of(merged)]), offset, nbytes))
-    yield from butterfly.double(lane, merged, form_of(merged.dtype, merged.shape), np.bitwise_or, None)
-    if target is not None and nbytes:
-        target.write(0, nbytes, merged)
-
-
-def _copy(given: Span, wanted: Span) -> Program:
-    (source, lo, end), (target, at, _) = given, wanted
-    while lo < end:
-        hi = min(source.cut(lo, PIECE), end)
-        target.write(at, at + hi - lo, source.read(lo, hi))
-        at += hi - lo
-        lo = hi
+    for step in steps:
         yield None
+        yield from step(lane, ends)
+
+
+def _blocks(sizes: Sequence[int]) -> list[Span]:
+    return list(pairwise(accumulate(sizes, initial=0)))
+
+
+def _merge(given: Span, home: int, nbytes: int, *, fills: bool) -> Algorithm:
+    """Every rank writes its bytes into zeros, and the butterfly ORs them together."""
+    copy = _copy(given, home)
+    double = butterfly.doubling(form_of(np.dtype(np.uint8), (nbytes,)), np.bitwise_or, None)
+
+    def merge(lane: Lane, ends: Ends) -> Program:
+        merged = np.zeros(nbytes, np.uint8)
+        yield from copy(lane, (ends[0], merged))
+        yield from double(lane, merged)
+        if fills:
+            ends[1][0:nbytes] = merged
+
+    return merge
+
+
+def _copy(kept: Span, home: int) -> Algorithm:
+    return _transfer(None, _EMPTY, None, _EMPTY, kept, home)
 
 
 def _transfer(
-    lane: Lane, to: int | None, given: Span, origin: int | None, wanted: Span, mirror: Span | None = None
-) -> Program:
+    to: int | None, given: Span, origin: int | None, wanted: Span, kept: Span = _EMPTY, home: int = 0
+) -> Algorithm:
     """Send `given` while receiving `wanted`: at least one frame to `to`, and one from `origin`.
 
-    What is sent is also copied to `mirror`, while it is still in cache.
+    Meanwhile `kept` is copied to the target from `home` on, a piece after each that is sent. That fills
+    the wait for the peer, and finds the piece in cache where it is the same one.
     """
-    (source, sent, send_end), (target, got, receive_end) = given, wanted
-    sender = None if to is None else lane.channel.sender(to)
-    receiver = None if origin is None else lane.channel.receiver(origin)
+    (first_sent, send_end), (first_got, receive_end), (first_copied, copy_end) = given, wanted, kept
     # A rank that also receives is busy anyway, and is better off with fewer frames.
-    limit = PIECE if receiver and got < receive_end else piece_size(send_end - sent)
-    piece: Array | None = None
-    while sender or receiver:
-        moved = False
-        if sender:
-            if piece is None:
-                piece = (
-                    source.read(sent, min(source.cut(sent, limit), send_end)) if sent < send_end else NOTHING
-                )
-            if sender.lend(piece, lane.stamp):
-                if mirror and len(piece):
-                    mirror[0].write(mirror[1] + sent, mirror[1] + sent + len(piece), piece)
-                moved, sent, piece = True, sent + len(piece), None
-                if sent == send_end:
-                    sender = None
-        if receiver and (payload := receiver.take()) is not None:
-            if len(payload):
-                target.write(got, got + len(payload), payload)
-            receiver.release()
-            moved, got = True, got + len(payload)
-            if got == receive_end:
-                receiver = None
-        yield None if moved else [link for link in (sender, receiver) if link]
+    limit = PIECE if first_got < receive_end else piece_size(send_end - first_sent)
+    shift = home - first_copied
+
+    def transfer(lane: Lane, ends: Ends) -> Program:
+        source, target = ends
+        sender = None if to is None else lane.channel.sender(to)
+        receiver = None if origin is None else lane.channel.receiver(origin)
+        sent, got, copied = first_sent, first_got, first_copied
+        piece: Array | None = None
+        while True:
+            moved = False
+            if sender is not None:
+                if piece is None:
+                    piece = source[sent : sent + limit if sent + limit < send_end else send_end]
+                if sender.lend(piece, lane.stamp):
+                    moved, sent, piece = True, sent + len(piece), None
+                    if sent == send_end:
+                        sender = None
+            if copied < copy_end and piece is None:
+                part = source[copied : copied + PIECE if copied + PIECE < copy_end else copy_end]
+                moved, at, copied = True, copied + shift, copied + len(part)
+                target[at : copied + shift] = part
+            if receiver is not None and (payload := receiver.take()) is not None:
+                moved, at, got = True, got, got + len(payload)
+                if at < got:
+                    target[at:got] = payload
+                receiver.release()
+                if got == receive_end:
+                    receiver = None
+            if sender is None and receiver is None and copied == copy_end:
+                return
+            yield None if moved else [link for link in (sender, receiver) if link]
+
+    return transfer

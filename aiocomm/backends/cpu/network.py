@@ -40,7 +40,8 @@ class Placement:
 class Channel:
     """The links of one lane or mailbox."""
 
-    def __init__(self, number: int, placement: Placement, user: LinkUser) -> None:
+    def __init__(self, number: int, placement: Placement, user: LinkUser, *, expectant: bool) -> None:
+        """An `expectant` user reads a link only when a frame is due on it."""
         self.senders: dict[int, Sender] = {}
         self.receivers: dict[int, Receiver] = {}
         #: Why a link could not be made, where the fault is ours and not the peer's.
@@ -48,6 +49,7 @@ class Channel:
         self._number = number
         self._placement = placement
         self._user = user
+        self._spins = _SPINS if expectant and placement.may_spin and not placement.crowded else 0
         self._closed = False
         self._spares: defaultdict[int, shm.Spares] = defaultdict(shm.Spares)
 
@@ -74,10 +76,8 @@ class Channel:
 
     def receiver(self, peer: int) -> Receiver:
         if (link := self.receivers.get(peer)) is None:
-            place = self._placement
-            if peer in place.sharing:
-                spins = _SPINS if place.may_spin and not place.crowded else 0
-                link = shm.ShmReceiver(peer, self._user, self._spares[peer], spins)
+            if peer in self._placement.sharing:
+                link = shm.ShmReceiver(peer, self._user, self._spares[peer], self._spins)
             else:
                 link = TcpReceiver(peer, self._user)
             self.receivers[peer] = link

@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from aiocomm.arrays import Stream
+from aiocomm.arrays import Bytes
 from aiocomm.backends.cpu.events import EngineEvents
 from aiocomm.backends.cpu.link import Array, Receiver
 from aiocomm.backends.cpu.mailbox import Kind, Mailbox
@@ -33,13 +33,13 @@ _BURST = 64
 class Receive(msgspec.Struct, eq=False):
     peer: int | None
     digest: int
-    #: Where the data goes, given the sender and the sizes on the host and for a backend.
-    accept: Callable[[int, int, int], Stream]
+    target: Bytes
+    #: Makes the target where the message decides its size, from the bytes on the host and for a backend.
+    allocate: Callable[[int, int], Bytes] | None = None
     ticket: Any = None
     tag: int = 0
     number: int = 0
     offer: Offer | None = None
-    target: Stream | None = None
     #: Bytes written so far.
     got: int = 0
     awaits_backend: bool = False
@@ -64,7 +64,6 @@ class Offer(msgspec.Struct, eq=False):
 
 class Receiving:
     def __init__(self, mailbox: Mailbox, events: EngineEvents, world_size: int) -> None:
-        self.pending = 0
         self._mailbox = mailbox
         self._events = events
         self._others = world_size - 1
@@ -81,7 +80,7 @@ class Receiving:
 
     def start(self, receive: Receive, tag: int) -> None:
         receive.tag, receive.number = tag, next(self._numbers)
-        self.pending += 1
+        self._mailbox.pending += 1
         self._waiting.setdefault((receive.peer, tag), OrderedDict())[receive.number] = receive
         if offers := self._offers.get(tag):
             for peer in sorted(offers, key=lambda peer: offers[peer][0].arrival):
@@ -96,7 +95,7 @@ class Receiving:
             self._finish(receive)
             return False
         receive.over = True
-        self.pending -= 1
+        self._mailbox.pending -= 1
         if (offer := receive.offer) is None:
             self._stop_waiting(receive)
         else:
@@ -197,12 +196,13 @@ class Receiving:
         self._events.matched(receive.ticket, offer.peer)
         if offer.digest != receive.digest:
             return self._events.mismatched(receive.ticket, offer.peer)
-        try:
-            target = receive.target = receive.accept(offer.peer, offer.host_bytes, offer.backend_bytes)
-        except Exception as error:
-            return self._events.crashed(receive.ticket, error)
+        if receive.allocate is not None:
+            try:
+                receive.target = receive.allocate(offer.host_bytes, offer.backend_bytes)
+            except Exception as error:
+                return self._events.crashed(receive.ticket, error)
         if offer.payload is not None:
-            target.write(0, offer.host_bytes, offer.payload)
+            receive.target[0 : offer.host_bytes] = offer.payload
             return self._acknowledge(receive, offer)
         self._fetching[receive.number] = receive
         self._mailbox.post(offer.peer, Kind.GO, offer.number, GO.pack(receive.number))
@@ -213,9 +213,9 @@ class Receiving:
 
     def _on_data(self, peer: int, number: int, link: Receiver, payload: Array) -> None:
         receive = self._fetching.get(number)
-        if receive is None or receive.target is None:  # withdrawn
+        if receive is None:  # withdrawn
             return link.release()
-        receive.target.write(receive.got, receive.got + len(payload), payload)
+        receive.target[receive.got : receive.got + len(payload)] = payload
         link.release()
         receive.got += len(payload)
         return self._check_fetched(receive)
@@ -243,7 +243,7 @@ class Receiving:
     def _finish(self, receive: Receive) -> None:
         if not receive.over:
             receive.over = True
-            self.pending -= 1
+            self._mailbox.pending -= 1
             self._mailbox.give_way()
             self._events.finished(receive.ticket)
 

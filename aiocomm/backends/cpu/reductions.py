@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from aiocomm.arrays import DType, Kernel, Stream, View, kernel_for, stream_of
+from aiocomm.arrays import Bytes, DType, Kernel, Stream, View, kernel_for, stream_of
 from aiocomm.backends.cpu import butterfly, pairs
-from aiocomm.backends.cpu.lane import Lane, Program
-from aiocomm.backends.cpu.link import NOTHING, PIECE, Array, Form, form_of
+from aiocomm.backends.cpu.lane import Algorithm, Ends, Lane, Program
+from aiocomm.backends.cpu.link import PIECE, Array, form_of
 from aiocomm.backends.cpu.routes import Topology
 from aiocomm.backends.protocol import Operation
 
@@ -33,11 +34,7 @@ def rings(topology: Topology, nbytes: int) -> bool:
     return bool(size & size - 1) and nbytes >= size * (64 << 10) and len(topology.hosts) in (1, size)
 
 
-def doubling(
-    kernel: Kernel, shape: tuple[int, ...]
-) -> tuple[Form, butterfly.Combine, butterfly.Finalize | None]:
-    """The arguments of `butterfly.double`, after the array."""
-
+def doubling(kernel: Kernel, shape: tuple[int, ...]) -> Algorithm:
     def combine_apart(a: Array, b: Array, out: Array) -> None:
         # For a single element, which of two NaNs NumPy keeps depends on which operand it overwrites.
         result = np.empty_like(out)
@@ -45,7 +42,8 @@ def doubling(
         out[...] = result
 
     single = math.prod(shape) == 1 and kernel.dtype.kind in "fc"
-    return form_of(kernel.dtype, shape), combine_apart if single else kernel.combine, kernel.finalize
+    combine = combine_apart if single else kernel.combine
+    return butterfly.doubling(form_of(kernel.dtype, shape), combine, kernel.finalize)
 
 
 def segment_size(lane: Lane) -> int:
@@ -53,16 +51,21 @@ def segment_size(lane: Lane) -> int:
     return 2 * PIECE if lane.is_pair else 2 << 20
 
 
-def allreduce_whole(
-    lane: Lane, data: Array, kernel: Kernel, otherwise: Callable[..., Program], *arguments: Any
-) -> Program:
-    """`otherwise(lane, data, *arguments)`, unless both of a pair made this array with `pg.empty`."""
-    program = otherwise(lane, data, *arguments)
-    return (
-        pairs.in_each_others_memory(lane, data, kernel, program)
-        if lane.arena.blocks and lane.is_pair
-        else program
-    )
+def allreduce_of(size: int, kernel: Kernel, shape: tuple[int, ...]) -> Algorithm:
+    """How `size` ranks reduce a whole contiguous array of this shape in place, with no widening."""
+    nbytes = math.prod(shape) * kernel.dtype.itemsize
+
+    def in_segments(lane: Lane, data: Array) -> Program:
+        return allreduce_plain(lane, data, kernel)
+
+    copying = doubling(kernel, shape) if doubles(size, kernel, nbytes) else in_segments
+
+    def copying_unless_shared(lane: Lane, data: Array) -> Program:
+        if lane.arena.blocks and lane.is_pair:
+            return pairs.in_each_others_memory(lane, data, kernel, copying)
+        return copying(lane, data)
+
+    return copying_unless_shared if size == 2 and nbytes >= pairs.WORTH_ENTRUSTING else copying
 
 
 def allreduce_plain(lane: Lane, data: Array, kernel: Kernel) -> Program:
@@ -72,7 +75,7 @@ def allreduce_plain(lane: Lane, data: Array, kernel: Kernel) -> Program:
     for start in range(0, len(data) or 1, step):
         segment = data[start : start + step]
         if doubles(lane.size, kernel, segment.nbytes):
-            yield from butterfly.double(lane, segment, *doubling(kernel, segment.shape))
+            yield from doubling(kernel, segment.shape)(lane, segment)
         elif lane.is_pair:
             yield from pairs.halve(lane, segment, kernel)
         elif rings(lane.topology, segment.nbytes):
@@ -115,7 +118,8 @@ def allreduce(lane: Lane, operation: Operation) -> Program:
             hi = source.cut(lo, source.nbytes)
             # Both ways cut an array into the same segments, so the ranks' layouts may differ.
             if target is source and kernel.widen is None and (whole := source.window(lo, hi)) is not None:
-                yield from allreduce_whole(lane, whole.view(kernel.dtype), kernel, allreduce_plain, kernel)
+                data = whole.view(kernel.dtype)
+                yield from allreduce_of(lane.size, kernel, data.shape)(lane, data)
             else:
                 hi = source.cut(lo, limit)
                 yield from _reduce_segment(lane, source, target, lo, hi, dtype.storage, kernel)
@@ -149,20 +153,26 @@ def _reduce_segment(
             yield None
 
 
-def reduce_scatter(lane: Lane, operation: Operation) -> Program:
-    """A ring, piece by piece: p-1 steps and n(p-1)/p bytes. Each rank adds its part and passes it on."""
-    assert operation.reduction is not None
-    dtype = operation.sources[0].dtype
-    kernel = kernel_for(dtype, operation.reduction, lane.size)
-    source, target = stream_of(operation.sources), stream_of(operation.targets)
-    starts = [0, *accumulate(operation.send_bytes)]
+def reduce_scatter(rank: int, sizes: Sequence[int], dtype: DType, kernel: Kernel) -> Algorithm:
+    ring = partial(_scatter_round_ring, sizes, dtype, kernel)
+    if len(sizes) == 2 and sizes[0] == sizes[1]:
+        return pairs.reduce_scatter(rank, sizes[0], kernel, ring)
+    return ring
+
+
+def _scatter_round_ring(
+    sizes: Sequence[int], dtype: DType, kernel: Kernel, lane: Lane, ends: Ends
+) -> Program:
+    """Piece by piece, in p-1 steps and n(p-1)/p bytes. Each rank adds its part and passes it on."""
+    source, target = ends
+    starts = [0, *accumulate(sizes)]
     step = PIECE * dtype.itemsize // kernel.dtype.itemsize
 
     def own_part(distance: int, offset: int) -> Array:
         block = lane.topology.along_ring(lane.rank, -distance)
         lo = starts[block] + offset
         hi = min(lo + step, starts[block + 1])
-        part = (source.read(lo, hi) if lo < hi else NOTHING).view(dtype.storage)
+        part = source[lo:hi].view(dtype.storage)
         if kernel.widen is None:
             return part
         wide = lane.scratch(1, len(part), kernel.dtype)
@@ -174,7 +184,7 @@ def reduce_scatter(lane: Lane, operation: Operation) -> Program:
     if lane.size > 1:
         sender = lane.channel.sender(lane.topology.along_ring(lane.rank, 1))
         receiver = lane.channel.receiver(lane.topology.along_ring(lane.rank, -1))
-    for offset in range(0, max(operation.send_bytes) or 1, step):
+    for offset in range(0, max(sizes) or 1, step):
         total, window = own_part(1, offset), None
         for distance in range(2, lane.size + 1):
             while not sender.lend(total, lane.stamp):
@@ -182,8 +192,8 @@ def reduce_scatter(lane: Lane, operation: Operation) -> Program:
             while (payload := receiver.take()) is None:
                 yield (receiver,)
             mine = own_part(distance, offset)
-            if distance == lane.size and len(mine) and kernel.widen is None:
-                window = target.window(offset, offset + mine.nbytes)
+            if distance == lane.size and kernel.widen is None and isinstance(target, np.ndarray):
+                window = target[offset : offset + mine.nbytes]
             total = lane.scratch(0, len(mine), mine.dtype) if window is None else window.view(mine.dtype)
             kernel.combine(payload.view(mine.dtype), mine, total)
             receiver.release()
@@ -195,14 +205,12 @@ def reduce_scatter(lane: Lane, operation: Operation) -> Program:
             yield None
 
 
-def _store(
-    lane: Lane, result: Array, target: Stream, lo: int, storage: np.dtype[Any], kernel: Kernel
-) -> None:
+def _store(lane: Lane, result: Array, target: Bytes, lo: int, storage: np.dtype[Any], kernel: Kernel) -> None:
     if kernel.narrow is not None:
         narrow = lane.scratch(1, len(result), storage)
         kernel.narrow(result, narrow)
         result = narrow
-    target.write(lo, lo + result.nbytes, result.view(np.uint8))
+    target[lo : lo + result.nbytes] = result.view(np.uint8)
 
 
 def _copy(source: Array, target: Array) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from aiocomm.arrays import Stream
+from aiocomm.arrays import Bytes
 from aiocomm.backends.cpu.events import EngineEvents
-from aiocomm.backends.cpu.link import NOTHING, PIECE, Array, Receiver
+from aiocomm.backends.cpu.link import PIECE, Array, Receiver
 from aiocomm.backends.cpu.mailbox import Kind, Mailbox
 from aiocomm.backends.cpu.movement import piece_size
 
@@ -28,16 +28,15 @@ WINDOW = 1 << 20
 class Send(msgspec.Struct, eq=False):
     peer: int
     digest: int
-    data: Stream
+    data: Bytes
     #: -1 if no backend has a part in it.
-    backend_bytes: int
+    backend_bytes: int = -1
     ticket: Any = None
     ahead: int = 0
 
 
 class Sending:
     def __init__(self, mailbox: Mailbox, events: EngineEvents) -> None:
-        self.pending = 0
         self._mailbox = mailbox
         self._events = events
         self._numbers = itertools.count()
@@ -47,21 +46,21 @@ class Sending:
         mailbox.correspondents.append(self)
 
     def start(self, send: Send, tag: int) -> None:
-        peer, data = send.peer, send.data
-        if peer in self._mailbox.gone:
+        mailbox, peer, nbytes = self._mailbox, send.peer, send.data.nbytes
+        if peer in mailbox.gone:
             return self._events.lost(send.ticket, peer)
         number = next(self._numbers)
         self._sends[number] = send
-        self.pending += 1
-        notes = OFFER.pack(tag, send.digest, data.nbytes, send.backend_bytes)
-        fits = self._ahead[peer] + data.nbytes <= WINDOW and data.cut(0, PIECE) == data.nbytes
-        if fits and send.backend_bytes < 0:
-            send.ahead = data.nbytes
-            self._ahead[peer] += data.nbytes
-            self._mailbox.post(peer, Kind.EAGER, number, notes, data.read(0, data.nbytes))
+        mailbox.pending += 1
+        notes = OFFER.pack(tag, send.digest, nbytes, send.backend_bytes)
+        fits = nbytes <= PIECE and send.backend_bytes < 0 and self._ahead[peer] + nbytes <= WINDOW
+        if fits and len(piece := send.data[0:nbytes]) == nbytes:
+            send.ahead = nbytes
+            self._ahead[peer] += nbytes
+            mailbox.post(peer, Kind.EAGER, number, notes, piece)
         else:
-            self._mailbox.post(peer, Kind.OFFER, number, notes, NOTHING)
-        return self._mailbox.wake_soon()
+            mailbox.post(peer, Kind.OFFER, number, notes)
+        return mailbox.wake_soon()
 
     def peer_gone(self, peer: int) -> None:
         for send in self._sends.values():
@@ -88,15 +87,14 @@ class Sending:
     def _on_done(self, peer: int, number: int, link: Receiver, payload: Array) -> None:
         link.release()
         send = self._sends.pop(number)
-        self.pending -= 1
+        self._mailbox.pending -= 1
         self._ahead[peer] -= send.ahead
         self._mailbox.give_way()
         self._events.finished(send.ticket)
 
 
-def _pieces(data: Stream) -> Iterator[Array]:
-    lo, limit = 0, piece_size(data.nbytes)
-    while lo < data.nbytes:
-        hi = data.cut(lo, limit)
-        yield data.read(lo, hi)
-        lo = hi
+def _pieces(data: Bytes) -> Iterator[Array]:
+    lo, end, limit = 0, data.nbytes, piece_size(data.nbytes)
+    while lo < end:
+        yield (piece := data[lo : min(lo + limit, end)])
+        lo += len(piece)

@@ -28,7 +28,6 @@ class _Tag:
 class Sequencer:
     def __init__(self, mailbox: Mailbox, placement: Placement, events: EngineEvents) -> None:
         topology = placement.topology
-        self.pending = 0
         self._parent, self._children = topology.tree(placement.rank, topology.ring[0])
         self._mailbox = mailbox
         self._events = events
@@ -38,7 +37,7 @@ class Sequencer:
 
     def submit(self, key: int, ticket: Any, start: Callable[[], None]) -> None:
         """Call `start` once every rank has submitted `key`, in the same order on all of them."""
-        self.pending += 1
+        self._mailbox.pending += 1
         self._tags.setdefault(key, _Tag()).issued.append((ticket, start))
         self._announce(key)
         self._mailbox.wake_soon()
@@ -70,7 +69,7 @@ class Sequencer:
         tag = self._tags[key]
         _, start = tag.issued.popleft()
         tag.announced -= 1
-        self.pending -= 1
+        self._mailbox.pending -= 1
         if not (tag.issued or tag.ready):
             del self._tags[key]
         for child in self._children:

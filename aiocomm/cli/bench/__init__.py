@@ -93,8 +93,8 @@ async def measure(pg: ProcessGroup, args: argparse.Namespace) -> list[dict[str, 
     for op in sweep.BUS_FACTORS if "all" in args.op else args.op:
         for size in sizes[:1] if op == "barrier" else sizes:
             case = sweep.make_case(op, size, args.dtype, pg.rank, pg.world_size)
-            call = sweep.bind(pg, op, place(case.x), place(case.out))
-            wrong = await pg.allreduce(np.array(sweep.count_wrong(case, await call(), read)))
+            call, result = await sweep.rehearse(pg, case, place)
+            wrong = await pg.allreduce(np.array(sweep.count_wrong(case, result, read)))
             slowest = functools.partial(sweep.slowest_of, pg)
             seconds = await sweep.time_calls(sweep.repeating(call), slowest, args.seconds)
             algbw = case.size / seconds / 1e9

@@ -111,6 +111,15 @@ def bind(pg: ProcessGroup, op: str, x: Any, out: Any) -> Callable[[], Awaitable[
     return pg.barrier
 
 
+async def rehearse(
+    pg: ProcessGroup, case: Case, place: Callable[[Array], Any]
+) -> tuple[Callable[[], Awaitable[Any]], Any]:
+    """The call to time, and a result to check: not the first of its shape, as repeats take a short cut."""
+    await bind(pg, case.op, place(case.x.copy()), place(case.out.copy()))()
+    call = bind(pg, case.op, place(case.x), place(case.out))
+    return call, await call()
+
+
 def count_wrong(case: Case, result: Any, read: Callable[[Any], Array]) -> int:
     if case.expected is None:
         return 0

@@ -52,6 +52,7 @@ class ShmReceiver(ShmLink, Receiver):
         self._files: list[Array] = []  # the ring, then the sender's blocks
         #: By place: the whole buffer under None, and views of it by form.
         self._views: list[dict[Form | None, Array]] = [{} for _ in range(LENT)]
+        self._bytes = NO_RING  # of the ring
         self._place = 0  # of the bytes that await `release`
         self._trouble: OSError | None = None
 
@@ -61,9 +62,7 @@ class ShmReceiver(ShmLink, Receiver):
             return self.take(form) if self._find_file(0) else self._nothing_yet()
         at = WORDS[count % SLOTS]
         if words[at] <= count:
-            if form is None:
-                return self._nothing_yet()
-            # Small frames are usually a microsecond away: less than a trip through the driver.
+            # Frames are usually a microsecond away: less than a trip through the driver.
             for _ in self._spins:
                 if words[at] > count:
                     break
@@ -118,7 +117,7 @@ class ShmReceiver(ShmLink, Receiver):
 
     def extra(self) -> memoryview:
         end = STARTS[(self._count - 1) % SLOTS] + HEADER
-        return self._files[0].data[end - EXTRA : end]
+        return self._bytes[end - EXTRA : end]
 
     def release(self) -> None:
         words = self._words
@@ -131,14 +130,14 @@ class ShmReceiver(ShmLink, Receiver):
             self._spares.owned.append(self._spares.known[self._place])
         self._place = 0
         words[RELEASED] = self._count
-        self._unlock()
-        self._lock()
+        self._lock.release()
+        self._lock.acquire()
         if words[SENDER_ASLEEP]:
             self._ring_bell(SENDER_ASLEEP)
 
     def close(self) -> None:
         super().close()
-        self._files, self._views = [], []
+        self._files, self._views, self._bytes = [], [], NO_RING
 
     def _nothing_yet(self) -> Array | None:
         # `ended` is only ever set before a poll, so whatever the peer wrote has been seen.
@@ -191,7 +190,8 @@ class ShmReceiver(ShmLink, Receiver):
         self._files.append(np.frombuffer(memory, np.uint8))
         if is_ring:
             self._spares.add(memory, ours=False)
-            self._words = memoryview(memory).cast("q")
+            self._bytes = memoryview(memory)
+            self._words = self._bytes.cast("q")
             # We may have been armed before there was a flag to raise. A spare doorbell is harmless.
             self._words[RECEIVER_ASLEEP] = 1
             self._fence()

@@ -79,13 +79,12 @@ class ShmLink(Link):
         self._spares = spares
         self._words = NO_RING
         self._count = 0
-        lock = threading.Lock()
-        lock.acquire()
-        self._unlock, self._lock = lock.release, lock.acquire
+        self._lock = threading.Lock()
+        self._lock.acquire()
 
     def _fence(self) -> None:
-        self._unlock()
-        self._lock()
+        self._lock.release()
+        self._lock.acquire()
 
     def _ring_bell(self, flag: int) -> None:
         self._words[flag] = 0

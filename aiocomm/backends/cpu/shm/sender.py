@@ -81,8 +81,8 @@ class ShmSender(ShmLink, Sender):
         if WEAKLY_ORDERED:
             self._fence()
         words[at] = self._count = count + 1
-        self._unlock()  # `_fence`, without the call
-        self._lock()
+        self._lock.release()  # `_fence`, without the call
+        self._lock.acquire()
         if words[RECEIVER_ASLEEP]:
             self._ring_bell(RECEIVER_ASLEEP)
         return True

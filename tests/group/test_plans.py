@@ -1,0 +1,123 @@
+"""A call that repeats an earlier one's dtype and shape skips its description, but none of its checks."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from aiocomm import MismatchError, Work
+from aiocomm.group.describe import Describer
+from aiocomm.testing import local_groups
+from tests.helpers import on_all, sample
+
+
+def blocks(rank, size, count, turn):
+    return sample(rank + 10 * turn, size * count).reshape(size, count)
+
+
+async def pass_round(pg, x, out):
+    after, before = (pg.rank + 1) % pg.world_size, (pg.rank - 1) % pg.world_size
+    return (await asyncio.gather(pg.send(x, after), pg.recv(out, before)))[1]
+
+
+#: The call, and its result on a rank from every rank's input.
+CALLS = {
+    "allreduce": (lambda pg, x, out: pg.allreduce(x, "max"), lambda xs, rank: xs.max(0)),
+    "broadcast": (lambda pg, x, out: pg.broadcast(x, pg.world_size - 1), lambda xs, rank: xs[-1]),
+    "allgather": (lambda pg, x, out: pg.allgather(x, out=out), lambda xs, rank: xs),
+    "alltoall": (lambda pg, x, out: pg.alltoall(x, out=out), lambda xs, rank: xs[:, rank]),
+    "reduce_scatter": (
+        lambda pg, x, out: pg.reduce_scatter(x, "avg", out=out),
+        lambda xs, rank: xs.sum(0)[rank : rank + 1] / len(xs),
+    ),
+    "messages": (pass_round, lambda xs, rank: xs[rank - 1]),
+}
+WITH_OUT = ["allgather", "alltoall", "reduce_scatter"]
+
+
+def strided(array):
+    return np.repeat(array, 2, -1)[..., ::2]
+
+
+async def check(groups, op, count, turn, place=lambda rank, array: array, new_result=False):
+    call, result_of = CALLS[op]
+    inputs = np.stack([blocks(pg.rank, len(groups), count, turn) for pg in groups])
+
+    async def run(pg):
+        expected = result_of(inputs, pg.rank)
+        x = place(pg.rank, inputs[pg.rank].copy())
+        out = None if new_result else place(pg.rank, np.full_like(expected, -1))
+        result = await call(pg, x, out)
+        assert new_result or result is x or result is out
+        np.testing.assert_allclose(result, expected, rtol=1e-6, strict=True)
+
+    await on_all(groups, run)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("op", CALLS)
+async def test_a_repeated_call_is_right_and_is_not_described_again(op, size, monkeypatch):
+    counts = (0, 3, 40_001, 300_001)
+    async with local_groups(size) as groups:
+        for count in counts:
+            await check(groups, op, count, 0)
+            await check(groups, op, count, 1, lambda rank, array: strided(array) if rank else array)
+        for name in ("allreduce", "broadcast", "gather", "alltoall", "reduce_scatter", "send", "recv"):
+            monkeypatch.delattr(Describer, name)
+        for count in counts:
+            await check(groups, op, count, 2)
+            await check(groups, op, count, 3, new_result=op in WITH_OUT)
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize("op", WITH_OUT)
+async def test_a_bad_output_is_refused_after_a_good_one(op):
+    call, result_of = CALLS[op]
+    async with local_groups(2) as groups:
+        await check(groups, op, 4, 0)
+        memory = np.zeros(64, "f4")
+        x = memory[:8].reshape(2, 4)
+        good = np.zeros_like(result_of(np.stack([x, x]), 0))
+        overlapping = memory[1 : 1 + good.size].reshape(good.shape)
+        for out in (good.astype("i4"), good.ravel(), read_only(good.copy()), overlapping, good.tolist()):
+            with pytest.raises((TypeError, ValueError)):
+                call(groups[0], x, out)
+        await check(groups, op, 4, 1)
+
+
+async def test_bad_arrays_and_ranks_are_refused_after_good_ones():
+    async with local_groups(2) as groups:
+        for op in ("allreduce", "broadcast", "messages"):
+            await check(groups, op, 4, 0)
+        pg, x = groups[0], blocks(0, 2, 4, 0)
+        for method in (pg.broadcast, pg.send, pg.recv):
+            with pytest.raises(TypeError, match="must be a rank"):
+                method(x, 1.0)
+        for method, argument in ((pg.allreduce, "max"), (pg.broadcast, 1), (pg.recv, 1)):
+            with pytest.raises(ValueError, match="read-only"):
+                method(read_only(x), argument)
+
+
+async def test_ranks_that_repeat_different_calls_still_mismatch():
+    async with local_groups(2) as groups:
+        x = [blocks(pg.rank, 2, 4, 0) for pg in groups]
+        for root in (0, 1):
+            await on_all(groups, lambda pg, root=root: pg.broadcast(x[pg.rank], root))
+        works = [pg.broadcast(x[pg.rank], pg.rank) for pg in groups]
+        assert [type(each) for each in await asyncio.gather(*works, return_exceptions=True)] == [
+            MismatchError
+        ] * 2
+
+
+async def test_work_that_finishes_inside_its_call_is_ordinary_work():
+    async with local_groups(1) as [pg]:
+        x = sample(0)
+        for _ in range(50):
+            await asyncio.sleep(0)
+            work = pg.allreduce(x)
+            assert isinstance(work, Work) and work.op == "allreduce" and not work.cancel()
+            assert await work is x and await work.then(len) == len(x)
