@@ -68,7 +68,7 @@ def count(ranks, per_host, nbytes):
     lanes = [CountingLane(rank, topology, wires) for rank in range(ranks)]
     data = np.zeros(nbytes // 4, "f4")  # only its size matters, so all ranks share it
     kernel = kernel_for(dtype_of(data.dtype), ReduceOp.SUM, ranks)
-    programs = [reductions.allreduce_plain(lane, data, kernel) for lane in lanes]
+    programs = [reductions.allreduce_plain(kernel, lane, data) for lane in lanes]
     while programs:
         programs = [program for program in programs if advance(program)]
     hosts = len(topology.hosts)

@@ -38,7 +38,7 @@ def reduce_op(value: object) -> ReduceOp:
     raise error(f"op must be one of {', '.join(map(repr, _OPS))} or an aiocomm.ReduceOp, not {value!r}")
 
 
-class Kernel(msgspec.Struct, frozen=True):
+class Kernel(msgspec.Struct, frozen=True, eq=False):
     """One reduction of one type. Run it under `np.errstate(all="ignore")`.
 
     Each rank's input is widened, all are combined, and the total is finalized and then narrowed.

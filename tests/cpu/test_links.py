@@ -30,7 +30,7 @@ async def ends(request):
     near.setblocking(False)
     far.setblocking(False)
     if request.param == "shm":
-        sender, receiver = ShmSender(1, User(), Spares(), Arena()), ShmReceiver(0, User(), Spares(), 0)
+        sender, receiver = ShmSender(1, User(), Spares(), 0, Arena()), ShmReceiver(0, User(), Spares(), 0)
     else:
         sender, receiver = TcpSender(1, User()), TcpReceiver(0, User())
     receiver.connect(far)

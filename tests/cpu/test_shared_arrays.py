@@ -57,12 +57,12 @@ async def test_a_write_that_a_frozen_peer_finishes_late_cannot_reach_the_array(w
         arrays = [shared(pg, sample(pg.rank, COUNT)) for pg in (owner, peer)]
         await on_all([owner, peer], lambda pg: pg.barrier())
         await on_all([owner, peer], lambda pg: pg.allreduce(arrays[pg.rank]))
-        link, entrusted, start, piece = next(call for call in writes if call[0].peer == owner.rank)
+        link, part, start, piece = next(call for call in writes if call[0].peer == owner.rank)
         work = owner.allreduce(arrays[0])
         link._words[ring.WRITING] = 1 + start * piece.itemsize  # it freezes after its check
         owner.abort()
         arrays[0][:] = 7
-        entrusted[start : start + len(piece)] = -1  # and thaws
+        part[...] = -1  # and thaws
         assert isinstance(work.exception(), AbortedError) and (arrays[0] == 7).all()
 
         await on_all([owner, peer], lambda pg: pg.recover())

@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from collections import defaultdict
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -43,7 +43,7 @@ class Block:
         self._used = 0
         self._vacant: defaultdict[int, list[int]] = defaultdict(list)
         self._pid = forking.pid
-        self._detached: list[tuple[int, int]] = []
+        self.detached: list[tuple[int, int]] = []
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array | None:
         if self._vacant.get(size):
@@ -62,7 +62,7 @@ class Block:
         start, end = start - start % mmap.PAGESIZE, end + -end % mmap.PAGESIZE
         contents = self.memory[start:end]
         flags = _MAP_FIXED | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        self._detached.append((start, end))
+        self.detached.append((start, end))
         if (
             _libc.mmap(self.start + start, end - start, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
             != self.start + start
@@ -71,7 +71,7 @@ class Block:
         self.memory[start:end] = contents
 
     def is_shared(self, start: int, end: int) -> bool:
-        return not (self._detached and any(start < high and low < end for low, high in self._detached))
+        return not any(start < high and low < end for low, high in self.detached)
 
     def _free(self, offset: int, size: int) -> None:
         if forking.pid != self._pid:  # a child would be wiping its parent's array
@@ -83,6 +83,10 @@ class Block:
             self.memory.madvise(mmap.MADV_DONTNEED, offset, size)
             with mmap.mmap(self.descriptor, size, offset=offset) as pages:
                 pages.madvise(mmap.MADV_REMOVE)
+
+
+#: A block, and an offset in it.
+Location: TypeAlias = tuple[Block, int]
 
 
 class Arena:
@@ -108,11 +112,12 @@ class Arena:
                         return array
                 self.blocks.append(Block(max(size, _BLOCK)))
 
-    def locate(self, data: Array) -> tuple[Block, int] | None:
+    def locate(self, data: Array) -> Location | None:
         """The block and offset of contiguous `data`, if it lies in one of ours."""
         address = host_address(data)
         for block in self.blocks:
             if block.start <= address < block.end:
                 offset = address - block.start
-                return (block, offset) if block.is_shared(offset, offset + data.nbytes) else None
+                if not block.detached or block.is_shared(offset, offset + data.nbytes):
+                    return block, offset
         return None

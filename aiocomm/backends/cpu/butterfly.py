@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
+from aiocomm.arrays import Kernel
 from aiocomm.backends.cpu.lane import Algorithm, Lane, Program
 from aiocomm.backends.cpu.link import NOTHING, PIECE, Array, Form, Receiver, Sender
 
@@ -58,11 +59,12 @@ def barrier(lane: Lane, _: None = None) -> Program:
     return _meet(lane, NOTHING)
 
 
-def halve(lane: Lane, data: Array, combine: Combine, finalize: Finalize | None) -> Program:
+def halve(lane: Lane, data: Array, kernel: Kernel) -> Program:
     """Recursive halving and then doubling, in place: 2 log p steps and 2n(p-1)/p bytes.
 
     One rank computes each element. What we lend is next written with the borrower's own answer.
     """
+    combine, finalize = kernel.combine, kernel.finalize
     way_back: list[tuple[Sender | None, Array, Receiver | None, Array]] = []
     for action, sender, receiver, first in lane.hops or lane.connect():
         if action == "swap":

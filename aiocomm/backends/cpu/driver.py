@@ -121,7 +121,9 @@ class Driver(ABC):
             raise error
 
     def _flush(self) -> None:
-        self.owing.difference_update([sender for sender in self.owing if sender.flush()])
+        for sender in [*self.owing]:
+            if sender.flush():
+                self.owing.discard(sender)
 
     def _schedule(self) -> None:
         if not self._scheduled:

@@ -59,7 +59,7 @@ class Channel:
         place = self._placement
         local = peer in place.sharing
         if local:
-            link = shm.ShmSender(peer, self._user, self._spares[peer], place.arena)
+            link = shm.ShmSender(peer, self._user, self._spares[peer], self._spins, place.arena)
         else:
             link = TcpSender(peer, self._user)
         self.senders[peer] = link

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import cast
-
 from numpy import ndarray
 
 from aiocomm.arrays import Kernel
@@ -12,30 +10,32 @@ from aiocomm.backends.cpu.link import PIECE, Array, form_of
 from aiocomm.backends.cpu.shm import ShmReceiver, ShmSender
 
 #: Below this, the two extra steps of entrusting cost more than the copies that it saves.
-WORTH_ENTRUSTING = 192 << 10
+WORTH_ENTRUSTING = 160 << 10
 
 
-def halve(lane: Lane, data: Array, kernel: Kernel) -> Program:
-    """Halving, where each step is one frame and needs none of `trade`'s bookkeeping.
+def halving(count: int, kernel: Kernel) -> Algorithm:
+    """Halving of up to two pieces, where each step is one frame and needs none of `trade`'s bookkeeping.
 
     It lends nothing: overwriting what the peer has just read costs more than the copy.
     """
-    ((_, sender, receiver, first),) = lane.hops or lane.connect()
-    middle = len(data) // 2
-    kept, given = (data[:middle], data[middle:]) if first else (data[middle:], data[:middle])
-    while not sender.put(given, lane.stamp):
-        yield (sender,)
-    form = form_of(data.dtype, kept.shape)
-    while (theirs := receiver.take(form)) is None:
-        yield (receiver,)
-    _reduce(kernel, kept, theirs, first)
-    while not sender.put(kept, lane.stamp):
-        yield (sender,)
-    form = form_of(data.dtype, given.shape)
-    while (theirs := receiver.take(form)) is None:
-        yield (receiver,)
-    given[...] = theirs
-    yield None
+    middle = count // 2
+    low, high = form_of(kernel.dtype, (middle,)), form_of(kernel.dtype, (count - middle,))
+
+    def halve(lane: Lane, data: Array) -> Program:
+        ((_, sender, receiver, first),) = lane.hops or lane.connect()
+        kept, given = (data[:middle], data[middle:]) if first else (data[middle:], data[:middle])
+        while not sender.put(given, lane.stamp):
+            yield (sender,)
+        while (theirs := receiver.take(low if first else high)) is None:
+            yield (receiver,)
+        _reduce(kernel, kept, theirs, first)
+        while not sender.put(kept, lane.stamp):
+            yield (sender,)
+        while (theirs := receiver.take(high if first else low)) is None:
+            yield (receiver,)
+        given[...] = theirs
+
+    return halve
 
 
 def reduce_scatter(rank: int, block: int, kernel: Kernel, ring: Algorithm) -> Algorithm:
@@ -71,32 +71,39 @@ def reduce_scatter(rank: int, block: int, kernel: Kernel, ring: Algorithm) -> Al
     return choose
 
 
-def in_each_others_memory(lane: Lane, data: Array, kernel: Kernel, otherwise: Algorithm) -> Program:
-    """Each rank reduces half of both arrays in place. If either cannot, both run `otherwise`.
+def in_each_others_memory(count: int, kernel: Kernel, otherwise: Algorithm) -> Algorithm:
+    """Each rank reduces half of both `pg.empty` arrays in place. If either cannot, both run `otherwise`.
 
     A rank that does not entrust its array starts `otherwise` at once, and its first frame says so.
     """
-    sender, receiver, first = cast(
-        "tuple[ShmSender, ShmReceiver, bool]", (lane.hops or lane.connect())[0][1:]
-    )
-    if not sender.entrust(data, lane.stamp):
-        yield from otherwise(lane, data)
-        return
-    while (entrusted := receiver.take_entrusted()) is None:
-        yield (receiver,)
-    if not len(entrusted):
-        yield from otherwise(lane, data)
-        return
-    data, theirs = data.reshape(-1), entrusted.view(data.dtype)
-    middle, step = len(data) // 2, PIECE // 2 // data.itemsize
-    lo, hi = (0, middle) if first else (middle, len(data))
-    for start in range(lo, hi, step):
-        piece = data[start : min(start + step, hi)]
-        _reduce(kernel, piece, theirs[start : start + len(piece)], first)
-        receiver.write(theirs, start, piece)
-        if start + step < hi:
+    dtype, middle, step = kernel.dtype, count // 2, PIECE // 2 // kernel.dtype.itemsize
+
+    def reduce_both(lane: Lane, data: Array) -> Program:
+        sender: ShmSender
+        receiver: ShmReceiver
+        ((_, sender, receiver, first),) = lane.hops or lane.connect()  # type: ignore[assignment]
+        if not sender.entrust(data, lane.stamp):
+            return (yield from otherwise(lane, data))
+        own = data.ravel()
+        while (entrusted := receiver.take_entrusted()) is None:
+            yield (receiver,)
+        if not len(entrusted):
+            return (yield from otherwise(lane, data))
+        theirs = entrusted.view(dtype)
+        lo, end = (0, middle) if first else (middle, count)
+        while True:
+            hi = lo + step if lo + step < end else end
+            piece, twin = own[lo:hi], theirs[lo:hi]
+            _reduce(kernel, piece, twin, first)
+            receiver.write(twin, lo, piece)
+            if (lo := hi) == end:
+                return receiver.release()
             yield None
-    receiver.release()
+
+    def choose(lane: Lane, data: Array) -> Program:
+        return reduce_both(lane, data) if lane.arena.blocks and lane.is_pair else otherwise(lane, data)
+
+    return choose
 
 
 def _reduce(kernel: Kernel, own: Array, theirs: Array, first: bool) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -51,37 +51,39 @@ def segment_size(lane: Lane) -> int:
     return 2 * PIECE if lane.is_pair else 2 << 20
 
 
+@lru_cache(maxsize=1024)
 def allreduce_of(size: int, kernel: Kernel, shape: tuple[int, ...]) -> Algorithm:
     """How `size` ranks reduce a whole contiguous array of this shape in place, with no widening."""
-    nbytes = math.prod(shape) * kernel.dtype.itemsize
-
-    def in_segments(lane: Lane, data: Array) -> Program:
-        return allreduce_plain(lane, data, kernel)
-
-    copying = doubling(kernel, shape) if doubles(size, kernel, nbytes) else in_segments
-
-    def copying_unless_shared(lane: Lane, data: Array) -> Program:
-        if lane.arena.blocks and lane.is_pair:
-            return pairs.in_each_others_memory(lane, data, kernel, copying)
-        return copying(lane, data)
-
-    return copying_unless_shared if size == 2 and nbytes >= pairs.WORTH_ENTRUSTING else copying
+    count = math.prod(shape)
+    nbytes = count * kernel.dtype.itemsize
+    copying = doubling(kernel, shape) if doubles(size, kernel, nbytes) else partial(allreduce_plain, kernel)
+    if size == 2 and nbytes >= pairs.WORTH_ENTRUSTING:
+        return pairs.in_each_others_memory(count, kernel, copying)
+    return copying
 
 
-def allreduce_plain(lane: Lane, data: Array, kernel: Kernel) -> Program:
-    """Reduce a contiguous array that needs no packing or widening, in place."""
-    data = data.reshape(-1)
+def allreduce_plain(kernel: Kernel, lane: Lane, data: Array) -> Program:
+    """Reduce a contiguous array that needs no packing or widening, in place, a segment at a time."""
+    data = data.ravel()
     step = segment_size(lane) // data.itemsize
-    for start in range(0, len(data) or 1, step):
-        segment = data[start : start + step]
-        if doubles(lane.size, kernel, segment.nbytes):
-            yield from doubling(kernel, segment.shape)(lane, segment)
-        elif lane.is_pair:
-            yield from pairs.halve(lane, segment, kernel)
-        elif rings(lane.topology, segment.nbytes):
-            yield from _ring(lane, segment, kernel)
-        else:
-            yield from butterfly.halve(lane, segment, kernel.combine, kernel.finalize)
+    whole, rest = divmod(len(data), step)
+    if whole:
+        algorithm = _segment_of(lane.size, lane.is_pair, kernel, step)
+        for start in range(0, whole * step, step):
+            yield from algorithm(lane, data[start : start + step])
+            yield None
+    if rest or not whole:
+        yield from _segment_of(lane.size, lane.is_pair, kernel, rest)(lane, data[whole * step :])
+
+
+@lru_cache(maxsize=256)
+def _segment_of(size: int, is_pair: bool, kernel: Kernel, count: int) -> Algorithm:
+    nbytes = count * kernel.dtype.itemsize
+    if doubles(size, kernel, nbytes):
+        return doubling(kernel, (count,))
+    if is_pair:
+        return pairs.halving(count, kernel)
+    return lambda lane, data: (_ring if rings(lane.topology, nbytes) else butterfly.halve)(lane, data, kernel)
 
 
 def _ring(lane: Lane, data: Array, kernel: Kernel) -> Program:
@@ -146,7 +148,7 @@ def _reduce_segment(
             part = data[(start - lo) // size : (stop - lo) // size]
             (kernel.widen or _copy)(source.read(start, stop).view(storage), part)
             yield None
-    yield from allreduce_plain(lane, data, kernel)
+    yield from allreduce_plain(kernel, lane, data)
     if window is None and target is not None:
         for start, stop in pieces:
             _store(lane, data[(start - lo) // size : (stop - lo) // size], target, start, storage, kernel)

@@ -47,8 +47,7 @@ class ShmReceiver(ShmLink, Receiver):
     _asleep = RECEIVER_ASLEEP
 
     def __init__(self, peer: int, user: LinkUser, spares: Spares, spins: int) -> None:
-        super().__init__(peer, user, spares)
-        self._spins = range(spins)
+        super().__init__(peer, user, spares, spins)
         self._files: list[Array] = []  # the ring, then the sender's blocks
         #: By place: the whole buffer under None, and views of it by form.
         self._views: list[dict[Form | None, Array]] = [{} for _ in range(LENT)]
@@ -62,7 +61,6 @@ class ShmReceiver(ShmLink, Receiver):
             return self.take(form) if self._find_file(0) else self._nothing_yet()
         at = WORDS[count % SLOTS]
         if words[at] <= count:
-            # Frames are usually a microsecond away: less than a trip through the driver.
             for _ in self._spins:
                 if words[at] > count:
                     break
@@ -76,7 +74,7 @@ class ShmReceiver(ShmLink, Receiver):
         where = words[at + 2]
         place = where & PLACE_MASK
         if place >= LENT or form is _WHOLE:
-            return self._take_loan(place, where >> PLACE_BITS, form)
+            return self._take_loan(at * 8 + HEADER - EXTRA, place, where >> PLACE_BITS, form)
         self._count = count + 1
         if form is None:
             self._place = place
@@ -97,15 +95,16 @@ class ShmReceiver(ShmLink, Receiver):
         """
         return self.take(_WHOLE)
 
-    def write(self, entrusted: Array, start: int, piece: Array) -> None:
-        """Put up to `PIECE` bytes into the entrusted array, from element `start`."""
+    def write(self, part: Array, start: int, piece: Array) -> None:
+        """Put up to `PIECE` bytes into `part` of the entrusted array, which begins at element `start`."""
         words = self._words
         words[WRITING] = 1 + start * piece.itemsize
-        self._fence()
+        self._lock.release()  # `_fence`, without the call
+        self._lock.acquire()
         try:
             if words[REVOKED]:
                 raise LinkEnded(self.peer)
-            entrusted[start : start + len(piece)] = piece
+            part[...] = piece
         finally:
             if WEAKLY_ORDERED:
                 self._fence()
@@ -155,7 +154,7 @@ class ShmReceiver(ShmLink, Receiver):
         view = views[form] = np.ndarray(shape, dtype, memory, start)
         return view
 
-    def _take_loan(self, place: int, size: int, form: Form | None) -> Array | None:
+    def _take_loan(self, notes: int, place: int, size: int, form: Form | None) -> Array | None:
         if form is _WHOLE and place != ENTRUSTED:
             return NOTHING
         self._count += 1
@@ -163,8 +162,9 @@ class ShmReceiver(ShmLink, Receiver):
         if form is not _WHOLE and place == ENTRUSTED:
             self.release()
             return self.take(form)
-        block, offset = LOAN.unpack_from(self.extra())
-        self._find_file(1 + block)
+        block, offset = LOAN.unpack_from(self._bytes, notes)
+        if len(self._files) <= 1 + block:
+            self._find_file(1 + block)
         memory: Array = self._files[1 + block]
         return memory[offset : offset + size]
 

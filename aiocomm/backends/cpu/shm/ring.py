@@ -74,8 +74,10 @@ class Spares:
 class ShmLink(Link):
     _asleep: int
 
-    def __init__(self, peer: int, user: LinkUser, spares: Spares) -> None:
+    def __init__(self, peer: int, user: LinkUser, spares: Spares, spins: int) -> None:
+        """What is due is looked for `spins` times: that is quicker than a trip through the driver."""
         super().__init__(peer, user)
+        self._spins = range(spins)
         self._spares = spares
         self._words = NO_RING
         self._count = 0

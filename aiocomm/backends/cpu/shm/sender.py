@@ -9,7 +9,7 @@ import struct
 import time
 from typing import Any
 
-from aiocomm.backends.cpu.arena import WORTH_LENDING, Arena, Block
+from aiocomm.backends.cpu.arena import WORTH_LENDING, Arena, Block, Location
 from aiocomm.backends.cpu.link import EXTRA, PIECE, Array, LinkEnded, LinkUser, Sender
 from aiocomm.backends.cpu.shm.ring import (
     ENTRUSTED,
@@ -39,14 +39,14 @@ _PATIENCE = 500e-6
 class ShmSender(ShmLink, Sender):
     _asleep = SENDER_ASLEEP
 
-    def __init__(self, peer: int, user: LinkUser, spares: Spares, arena: Arena) -> None:
-        super().__init__(peer, user, spares)
+    def __init__(self, peer: int, user: LinkUser, spares: Spares, spins: int, arena: Arena) -> None:
+        super().__init__(peer, user, spares, spins)
         self._ring: Any = None
         self._arena = arena
         self._blocks: dict[Block, int] = {}
         self._limit = 0  # `_count` may reach this before we look at the receiver's progress again
         self._lent_until = 0
-        self._entrusted: tuple[Block, int, int] | None = None  # the last array: its offset and end
+        self._entrusted: tuple[Location, int] | None = None  # the last array, and its size
 
     def connect(self, sock: socket.socket) -> None:
         super().connect(sock)
@@ -88,8 +88,9 @@ class ShmSender(ShmLink, Sender):
         return True
 
     def lend(self, data: Array, stamp: int) -> bool:
-        location = self._locate(data)
-        return self.put(data, stamp) if location is None else self._put_loan(data, stamp, LENT, *location)
+        if self._arena.blocks and (location := self._locate(data)):
+            return self._put_loan(data, stamp, LENT, location)
+        return self.put(data, stamp)
 
     def entrust(self, data: Array, stamp: int) -> bool:
         """Let the peer read and write `data` until `flush` succeeds, if that can be done right now."""
@@ -97,11 +98,15 @@ class ShmSender(ShmLink, Sender):
         # Arrays that start on a page share none, so detaching a piece of one never hides a write to another.
         if location is None or location[1] % mmap.PAGESIZE:
             return False
-        self._entrusted = (*location, location[1] + data.nbytes)
-        return self._put_loan(data, stamp, ENTRUSTED, *location)
+        self._entrusted = (location, data.nbytes)
+        return self._put_loan(data, stamp, ENTRUSTED, location)
 
     def flush(self) -> bool:
-        return self._has_released(self._lent_until)
+        words, count = self._words, self._lent_until
+        for _ in self._spins:
+            if words[RELEASED] >= count:
+                break
+        return self._has_released(count)
 
     def revoke(self) -> None:
         if self._lent_until and self._words is not NO_RING:
@@ -115,9 +120,9 @@ class ShmSender(ShmLink, Sender):
         self._blocks.clear()
         self._entrusted = None
 
-    def _locate(self, data: Array) -> tuple[Block, int] | None:
+    def _locate(self, data: Array) -> Location | None:
         """Where the peer can find `data`, if it can."""
-        if not self._arena.blocks or data.nbytes < WORTH_LENDING or self.sock is None:
+        if data.nbytes < WORTH_LENDING or self.sock is None:
             return None
         location = self._arena.locate(data)
         if location is not None and location[0] not in self._blocks:
@@ -126,7 +131,8 @@ class ShmSender(ShmLink, Sender):
             self._blocks[location[0]] = len(self._blocks)
         return location
 
-    def _put_loan(self, data: Array, stamp: int, loan: int, block: Block, offset: int) -> bool:
+    def _put_loan(self, data: Array, stamp: int, loan: int, location: Location) -> bool:
+        block, offset = location
         if not self.put(data, stamp, LOAN.pack(self._blocks[block], offset), loan):
             return False
         self._lent_until = self._count
@@ -139,9 +145,9 @@ class ShmSender(ShmLink, Sender):
         while self._entrusted is not None and (writing := self._words[WRITING]):
             if time.monotonic() > give_up:
                 self._read_socket()
-                block, offset, end = self._entrusted
+                (block, offset), size = self._entrusted
                 if not self.ended:  # the dead write nothing
-                    block.detach(offset + writing - 1, min(offset + writing - 1 + PIECE, end))
+                    block.detach(offset + writing - 1, offset + min(writing - 1 + PIECE, size))
                 break
             os.sched_yield()
         self._entrusted = None
@@ -156,6 +162,8 @@ class ShmSender(ShmLink, Sender):
 
     def _has_released(self, count: int) -> bool:
         if self._words is not NO_RING and self._words[RELEASED] >= count:
+            if WEAKLY_ORDERED:
+                self._fence()
             return True
         if self.ended:
             raise LinkEnded(self.peer)
