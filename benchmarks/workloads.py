@@ -126,6 +126,7 @@ async def stalls(library):
         "256 MiB, transposed": (np.ones((8192, 8192), "f4").T, 3),
         "64 MiB of float16": (np.ones(32 << 20, "f2"), 30),
         "GPT-2's tensors": (tensors(GPT2, 0), 30),
+        "10,000 tiny NumPy arrays": ([np.ones(shape, "f4") for shape in TINY], 300),
         "10,000 tiny tensors": (tensors(TINY, 0), 60),
     }
     for label, (x, repeats) in cases.items():

@@ -8,6 +8,7 @@ from aiocomm.arrays.kernels import Kernel, ReduceOp, kernel_for, reduce_op
 from aiocomm.arrays.overlap import check_output, check_outputs, overlaps, same_elements
 from aiocomm.arrays.results import finish, new_bytes, new_like, split_rows
 from aiocomm.arrays.stream import Bytes, Stream, bytes_of, stream_of
+from aiocomm.arrays.table import Table, by_dtype
 from aiocomm.arrays.tree import Tree, flatten, is_tree
 from aiocomm.arrays.view import View, address
 
@@ -18,9 +19,11 @@ __all__ = [
     "Kernel",
     "ReduceOp",
     "Stream",
+    "Table",
     "Tree",
     "View",
     "address",
+    "by_dtype",
     "bytes_of",
     "check_output",
     "check_outputs",

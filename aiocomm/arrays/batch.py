@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import count
 
 import numpy as np
 
 from aiocomm.arrays.dtypes import Array
 from aiocomm.arrays.strided import pack_all, unpack_all
+from aiocomm.arrays.table import Table
 from aiocomm.arrays.view import ADDRESS_SPACE, View, address
 
 #: For at least this many plain arrays of at most this many bytes, indexing beats a copy of each.
@@ -19,25 +21,27 @@ def _runs(buffer: Array | memoryview, length: int) -> Array:
     return np.ndarray(len(buffer) - length + 1, f"V{length}", buffer, 0, (1,))
 
 
-def _memory(view: View) -> memoryview:
-    start = address(view)
-    return ADDRESS_SPACE[start : start + view.nbytes]
-
-
 class Batch:
     """Non-empty CPU arrays. Each method covers those that a slice chooses, whole."""
 
-    def __init__(self, views: list[View], sizes: list[int]) -> None:
+    def __init__(self, views: Sequence[View]) -> None:
         self._views = views
-        if len(views) >= _MANY:
-            self._sizes = np.fromiter(sizes, np.intp)
-            self._pointers = np.fromiter(
-                [(v.pointer or address(v)) if v.plain else 0 for v in views], np.intp
-            )
+        if isinstance(views, Table):
+            self.sizes, self._pointers = views.nbytes, views.pointers
+        else:
+            self.sizes = np.array([view.nbytes for view in views], np.intp)
+            # 0 stands for an array that is not plain.
+            self._pointers = np.array([(v.pointer or address(v)) if v.plain else 0 for v in views], np.intp)
+
+    def _each(self, chosen: slice) -> Iterator[tuple[int, int, int]]:
+        """Indices, pointers and sizes."""
+        return zip(
+            count(chosen.start), self._pointers[chosen].tolist(), self.sizes[chosen].tolist(), strict=False
+        )
 
     def _indexable(self, chosen: slice) -> bool:
         many = chosen.stop - chosen.start >= _MANY
-        return bool(many and self._pointers[chosen].all() and self._sizes[chosen].max() <= _TINY)
+        return bool(many and self._pointers[chosen].all() and self.sizes[chosen].max() <= _TINY)
 
     def _moves(self, chosen: slice, packed: Array) -> Iterator[tuple[Array, Array, Array, Array]]:
         """Runs of memory and of `packed`, each with the indices that correspond.
@@ -45,7 +49,7 @@ class Batch:
         As in memcpy, two runs of a power-of-two length, one from each end, cover any array shorter than
         twice that.
         """
-        pointers, sizes = self._pointers[chosen], self._sizes[chosen]
+        pointers, sizes = self._pointers[chosen], self.sizes[chosen]
         offsets = np.cumsum(sizes) - sizes
         lowest = pointers.min()
         span = ADDRESS_SPACE[lowest : (pointers + sizes).max()]
@@ -64,9 +68,11 @@ class Batch:
                 runs[here] = memory[there]
             return
         target, offset = packed.data, 0
-        for view in self._views[chosen]:
-            end = offset + view.nbytes
-            target[offset:end] = _memory(view) if view.plain else pack_all(view)
+        for index, pointer, size in self._each(chosen):
+            end = offset + size
+            target[offset:end] = (
+                ADDRESS_SPACE[pointer : pointer + size] if pointer else pack_all(self._views[index])
+            )
             offset = end
 
     def unpack(self, chosen: slice, packed: Array) -> None:
@@ -75,10 +81,10 @@ class Batch:
                 memory[there] = runs[here]
             return
         source, offset = packed.data, 0
-        for view in self._views[chosen]:
-            end = offset + view.nbytes
-            if view.plain:
-                _memory(view)[:] = source[offset:end]
+        for index, pointer, size in self._each(chosen):
+            end = offset + size
+            if pointer:
+                ADDRESS_SPACE[pointer : pointer + size] = source[offset:end]
             else:
-                unpack_all(view, packed[offset:end])
+                unpack_all(self._views[index], packed[offset:end])
             offset = end

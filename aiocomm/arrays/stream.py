@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -14,6 +13,7 @@ from numpy import frombuffer
 from aiocomm.arrays.batch import Batch
 from aiocomm.arrays.dtypes import UINT8, Array
 from aiocomm.arrays.strided import pack, unpack
+from aiocomm.arrays.table import Table
 from aiocomm.arrays.view import View
 
 #: An array of this many bytes gets pieces of its own, so it is never packed with its neighbours.
@@ -99,9 +99,9 @@ class _Strided(Stream):
 
 
 class _Joined(Stream):
-    _views: list[View]
+    _views: Sequence[View]
     #: Where each array starts, and where the last one ends.
-    _starts: list[int]
+    _starts: Sequence[int]
     #: The indices of the large arrays.
     _large: list[int]
     _batch: Batch
@@ -121,7 +121,7 @@ class _Joined(Stream):
             return self._part(first).read(lo - start, hi - start)
         head, tail = self._starts[first + 1] - lo, self._starts[last] - lo
         packed = np.empty(hi - lo, _BYTE)
-        packed[:head] = self._part(first).read(lo - start, self._views[first].nbytes)
+        packed[:head] = self._part(first).read(lo - start, self._starts[first + 1] - start)
         self._batch.pack(slice(first + 1, last), packed[head:tail])
         packed[tail:] = self._part(last).read(0, hi - lo - tail)
         return packed
@@ -138,7 +138,7 @@ class _Joined(Stream):
             self._part(first).write(lo - start, hi - start, data)
             return
         head, tail = self._starts[first + 1] - lo, self._starts[last] - lo
-        self._part(first).write(lo - start, self._views[first].nbytes, data[:head])
+        self._part(first).write(lo - start, self._starts[first + 1] - start, data[:head])
         self._batch.unpack(slice(first + 1, last), data[head:tail])
         self._part(last).write(0, hi - lo - tail, data[tail:])
 
@@ -172,10 +172,11 @@ def stream_of(views: Sequence[View]) -> Stream:
         if view.plain:
             return Stream(view.nbytes, view.dtype.itemsize, frombuffer(view.host, _BYTE))
         return _Strided(view.nbytes, view.dtype.itemsize, None, view)
-    filled = [view for view in views if view.nbytes]
+    filled = views.filled() if isinstance(views, Table) else [view for view in views if view.nbytes]
     if not filled:
         return Stream(0, 1, _NO_BYTES)
-    sizes = [view.nbytes for view in filled]
-    starts = list(itertools.accumulate(sizes, initial=0))
-    large = [index for index, size in enumerate(sizes) if size >= LARGE] if max(sizes) >= LARGE else []
-    return _Joined(starts[-1], 1, None, filled, starts, large, Batch(filled, sizes))
+    batch = Batch(filled)
+    starts = np.zeros(len(filled) + 1, np.intp)
+    batch.sizes.cumsum(out=starts[1:])
+    large = (batch.sizes >= LARGE).nonzero()[0].tolist()
+    return _Joined(starts.item(-1), 1, None, filled, starts.data, large, batch)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import sys
-from itertools import compress
+from itertools import chain, compress
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 from numpy import ndarray
 
 from aiocomm.arrays import device
-from aiocomm.arrays.dtypes import Array, DType, dtype_named
-from aiocomm.arrays.view import Memory, View, array_at, dense_strides
+from aiocomm.arrays.dtypes import DType, dtype_named
+from aiocomm.arrays.table import Table, numbered
+from aiocomm.arrays.view import Memory, View, array_at
 
-_MANY = 16
 _dtypes: dict[object, DType] = {}
 _memory_at = Memory.from_address
 
@@ -71,60 +71,38 @@ def tensor_view(tensor: Any) -> View:
     return view
 
 
-class _LeafView(View, eq=False, gc=False):
-    """A plain CPU tensor among many. Streams reach it by address, so its ndarray is seldom needed."""
+def tensor_table(tensors: list[Any], types: set[type]) -> Table | None:
+    """Describe plain CPU tensors of these types, or give None if any is none or needs a closer look.
 
-    @property  # type: ignore[misc]
-    def host(self) -> Array:  # type: ignore[override]
-        strides = dense_strides(self.shape, self.dtype.itemsize)
-        return array_at(self.pointer, self.shape, strides, self.dtype.storage, self.export)
-
-
-def plain_tensor_views(leaves: list[Any]) -> list[View]:
-    """Describe many plain CPU tensors at once, or give nothing if any leaf needs a closer look.
-
-    Reading each attribute in one C loop takes half the time of `tensor_view` on each.
+    Reading each attribute in one C loop takes a third of the time of `tensor_view` on each.
     """
-    torch = sys.modules.get("torch")
-    if len(leaves) < _MANY or not hasattr(torch, "nn"):
-        return []
-    assert torch is not None
-    tensor = torch.Tensor
-    usual = (tensor, torch.nn.Parameter)
-    if type(leaves[0]) not in usual or not set(map(type, leaves)).issubset(usual):
-        return []
+    torch: Any = sys.modules.get("torch")
+    if not hasattr(torch, "nn") or not types <= {torch.Tensor, torch.nn.Parameter}:
+        return None
+    tensor, count = torch.Tensor, len(tensors)
     try:
         if (
-            not all(map(attrgetter("is_cpu"), leaves))
-            or any(map(attrgetter("grad_fn"), leaves))
-            or not all(map(tensor.is_contiguous, leaves))
-            or any(map(tensor.is_neg, leaves))
+            not all(map(attrgetter("is_cpu"), tensors))
+            or any(map(attrgetter("grad_fn"), tensors))
+            or not all(map(tensor.is_contiguous, tensors))
+            or any(map(tensor.is_neg, tensors))
         ):
-            return []
-        kinds = list(map(attrgetter("dtype"), leaves))
-        dtypes = {kind: tensor_dtype(kind) for kind in set(kinds)}
-        if any(kind.is_complex for kind in dtypes) and any(map(tensor.is_conj, leaves)):
-            return []
-        storages = list(map(tensor.untyped_storage, leaves))
-        pointers = list(map(tensor.data_ptr, leaves))
-        shapes = list(map(tuple, map(attrgetter("shape"), leaves)))
+            return None
+        torch_dtypes, kinds = numbered(list(map(attrgetter("dtype"), tensors)))
+        dtypes = list(map(tensor_dtype, torch_dtypes))
+        if any(each.is_complex for each in torch_dtypes) and any(map(tensor.is_conj, tensors)):
+            return None
+        storages = list(map(tensor.untyped_storage, tensors))
+        pointers = np.fromiter(map(tensor.data_ptr, tensors), np.intp, count)
+        ndims = np.fromiter(map(tensor.dim, tensors), np.intp, count)
+        lengths = np.fromiter(chain.from_iterable(map(attrgetter("shape"), tensors)), np.intp)
     except (RuntimeError, TypeError):
-        return []
-    sizes = list(map(math.prod, shapes))
-    types = list(map(dtypes.__getitem__, kinds))
-    allocated = all(compress(pointers, sizes)) and all(
-        map(torch.UntypedStorage.nbytes, compress(storages, sizes))
-    )
-    if not allocated or math.gcd(*pointers) % max(dtype.itemsize for dtype in dtypes.values()):
-        return []
-    return [
-        _LeafView(
-            leaf, "torch", dtype, shape, size, size * dtype.itemsize, None, True, pointer, None, (), storage
-        )
-        for leaf, dtype, shape, size, pointer, storage in zip(
-            leaves, types, shapes, sizes, pointers, storages, strict=True
-        )
-    ]
+        return None
+    table = Table("torch", tensors, storages, pointers, dtypes, kinds, ndims, lengths)
+    filled = table.nbytes > 0
+    if (pointers % np.array([dtype.itemsize for dtype in dtypes])[kinds]).any() or not pointers[filled].all():
+        return None
+    return table if all(map(torch.UntypedStorage.nbytes, compress(storages, filled.tolist()))) else None
 
 
 def check_tensor_type(kind: Any) -> None:

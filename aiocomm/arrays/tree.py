@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import array
 import copy
 import enum
+import functools
 import hashlib
 import numbers
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from aiocomm.arrays.describe import view_of
-from aiocomm.arrays.overlap import identity
-from aiocomm.arrays.results import finish
-from aiocomm.arrays.tensors import mark_written, plain_tensor_views
+from aiocomm.arrays.dtypes import DType
+from aiocomm.arrays.overlap import check_outputs, identity
+from aiocomm.arrays.results import finish, new_like
+from aiocomm.arrays.table import Table, ndarray_table
+from aiocomm.arrays.tensors import mark_written, tensor_table
 from aiocomm.arrays.view import View, address
 
 MAX_DEPTH = 64
@@ -22,6 +28,8 @@ MAX_ITEMS = 1_000_000
 
 _CONTAINERS = (list, tuple, dict)
 _SHOWN = 3
+#: From this many arrays on, a table is quicker to make than views.
+_MANY = 64
 
 
 def is_tree(x: object) -> bool:
@@ -49,21 +57,38 @@ class _Node(msgspec.Struct):
 class Tree(msgspec.Struct, eq=False):
     """The arrays of a container."""
 
-    #: Each distinct array once.
-    views: list[View]
+    #: Each distinct array once. They are a `Table` only if no two overlap.
+    views: Sequence[View]
+    dtypes: Sequence[DType]
+    #: Elements in all.
+    size: int
     #: 63 bits that cover structure, keys, ties, dtypes, shapes, and CPU or GPU, alike in every process.
     digest: int
     text: str
     _root: _Node
-    _leaves: list[View]
+    _leaves: Sequence[View]
     #: Each leaf's index in `views`, or None if no two are tied.
     _slots: list[int] | None
 
+    def targets(self) -> Sequence[View]:
+        """Where results that replace the arrays go. Raises ValueError if they cannot be written."""
+        views = self.views
+        if isinstance(views, Table):
+            return views
+        if any([view.immutable for view in views]):  # noqa: C419
+            views = [new_like(view, view.shape) if view.immutable else view for view in views]
+        check_outputs(views)
+        return views
+
     def rebuild(self, results: Sequence[View]) -> Any:
         """Finish a result for each view: in the caller's container if they are `views`, else in a copy."""
-        in_place = results is self.views or list(results) == self.views
-        if in_place:
-            if tensors := [leaf.owner for leaf in self._leaves if leaf.library == "torch"]:
+        leaves = self._leaves
+        if results is self.views or list(results) == self.views:
+            if isinstance(leaves, Table):
+                tensors = leaves.owners if leaves.library == "torch" else []
+            else:
+                tensors = [leaf.owner for leaf in leaves if leaf.library == "torch"]
+            if tensors:
                 mark_written(tensors)
             return self._root.container
         arrays = [finish(result) for result in results]
@@ -112,11 +137,18 @@ def _spell(key: object) -> str:
     )
 
 
+def _order_of_names(names: tuple[str, ...]) -> tuple[list[str], str]:
+    ordered = sorted(names)
+    return ordered, ascii(ordered)
+
+
+_order_of_many = functools.lru_cache(maxsize=8)(_order_of_names)
+
+
 def _shared_order(mapping: dict[Any, Any]) -> tuple[list[Any], str]:
     """The keys in an order that ignores their insertion, and a text that stands for them."""
     if set(map(type, mapping)) <= {str}:
-        names = sorted(mapping)
-        return names, ascii(names)
+        return (_order_of_many if len(mapping) >= _MANY else _order_of_names)(tuple(mapping))
     names = sorted([key for key in mapping if isinstance(key, str)], key=str.__str__)
     others = sorted([key for key in mapping if not isinstance(key, str)], key=_spell)
     return names + others, ascii(list(map(str.__str__, names))) + ",".join(map(_spell, others))
@@ -125,6 +157,8 @@ def _shared_order(mapping: dict[Any, Any]) -> tuple[list[Any], str]:
 class _Walk:
     def __init__(self) -> None:
         self.leaves: list[Any] = []
+        #: Of the leaves.
+        self.types: set[type] = set()
         self._items = 0
         self._seen: dict[int, _Node] = {}
 
@@ -148,12 +182,15 @@ class _Walk:
         label: object
         if isinstance(container, dict):
             keys, label = _shared_order(container)
-            values = [container[key] for key in keys]
+            values = list(map(container.__getitem__, keys))
         else:
             keys, label, values = range(len(container)), len(container), container
         children: list[_Node | None] = []
         height = 1
-        if any(issubclass(kind, _CONTAINERS) for kind in set(map(type, values))):
+        types = set(map(type, values))
+        leaf_types = {kind for kind in types if not issubclass(kind, _CONTAINERS)}
+        self.types |= leaf_types
+        if leaf_types != types:
             for value in values:
                 if isinstance(value, _CONTAINERS):
                     children.append(child := self.visit(value, depth + 1))
@@ -179,9 +216,14 @@ def _paths(node: _Node, prefix: str = "") -> Iterator[str]:
             yield from _paths(child, path)
 
 
+def _table(walk: _Walk) -> Table | None:
+    if len(walk.leaves) < _MANY:
+        return None
+    return ndarray_table(walk.leaves) if walk.types == {np.ndarray} else tensor_table(walk.leaves, walk.types)
+
+
 def _describe(root: _Node, leaves: list[Any]) -> list[View]:
-    if views := plain_tensor_views(leaves):
-        return views
+    views: list[View] = []
     try:
         views.extend(map(view_of, leaves))
     except (TypeError, ValueError) as error:
@@ -212,15 +254,29 @@ def _folded(values: list[Any]) -> list[Any]:
     return values[:1] if values and values.count(values[0]) == len(values) else values
 
 
+def _in_columns(shapes: list[tuple[int, ...]]) -> tuple[memoryview, memoryview]:
+    return memoryview(array.array("q", map(len, shapes))), memoryview(array.array("q", chain(*shapes)))
+
+
 def flatten(x: Any) -> Tree:
     """Find and describe the arrays in a nested list, tuple or dict."""
     walk = _Walk()
     root = walk.visit(x, 1)
-    leaves = _describe(root, walk.leaves)
-    views, slots = _untie(leaves)
-    names = _folded([view.dtype.name for view in views])
-    on_cpu = _folded([view.device is None for view in views])
-    facts = (root.outline, slots, names, on_cpu, [view.shape for view in views])
+    leaves: Sequence[View]
+    views: Sequence[View]
+    # Ranks may describe the same tree in either way, so both must state the same facts.
+    if (table := _table(walk)) is not None and (untied := table.untie()) is not None:
+        leaves, (views, slots) = table, untied
+        dtypes, size = table.dtypes, untied[0].count_elements()
+        names, on_cpu, shapes = table.type_names(), [True], (table.ndims.data, table.lengths.data)
+    else:
+        leaves = _describe(root, walk.leaves)
+        views, slots = _untie(leaves)
+        dtypes, size = list({view.dtype: None for view in views}), sum([view.size for view in views])
+        names = _folded([leaf.dtype.name for leaf in leaves])
+        on_cpu = _folded([leaf.device is None for leaf in leaves])
+        shapes = _in_columns([leaf.shape for leaf in leaves])
+    facts = (root.outline, slots, names, on_cpu, shapes)
     hashed = hashlib.sha256(msgspec.msgpack.encode(facts)).digest()
     digest = int.from_bytes(hashed[:8]) >> 1
     shown = [f"{path[:60]} {leaf}" for path, leaf in zip(_paths(root), leaves[:_SHOWN], strict=False)]
@@ -228,4 +284,4 @@ def flatten(x: Any) -> Tree:
         shown.append(f"... digest {hashed[:3].hex()}")
     tied = f", {len(leaves) - len(views)} tied" if slots else ""
     text = f"{len(leaves)} array{'s' * (len(leaves) != 1)}{tied}: {', '.join(shown) or 'none'}"
-    return Tree(views, digest, text, root, leaves, slots)
+    return Tree(views, dtypes, size, digest, text, root, leaves, slots)

@@ -205,8 +205,8 @@ class Describer:
     def _divide(self, views: Sequence[View]) -> tuple[Sequence[View], Sequence[View]]:
         """Those for the host, and those for the backend."""
         if self.plugin:
-            return (), views
-        for view in views:
+            return (), list(views)
+        for view in () if type(views) is arrays.Table else views:
             if view.device is not None:
                 return [v for v in views if v.device is None], [v for v in views if v.device is not None]
         return views, ()
@@ -246,7 +246,7 @@ class Describer:
     ) -> tuple[Signature, Sequence[View], Sequence[View], Callable[[], Any]]:
         sources = tree.views
         if reduction is not None:
-            for dtype in {view.dtype for view in sources}:
+            for dtype in tree.dtypes:
                 kernel_for(dtype, reduction, self.size)
         signature = tree_signature(op, tree, reduction, root)
         if not written:
@@ -258,10 +258,7 @@ class Describer:
             apart = [v for v, w in zip(sources, outputs.views, strict=True) if not arrays.same_elements(v, w)]
             arrays.check_outputs(outputs.views, apart)
             return signature, sources, outputs.views, partial(outputs.rebuild, outputs.views)
-        targets = sources
-        if any([view.immutable for view in sources]):  # noqa: C419
-            targets = [new_like(view, view.shape) if view.immutable else view for view in sources]
-        arrays.check_outputs(targets)
+        targets = tree.targets()
         return signature, sources, targets, partial(tree.rebuild, targets)
 
     def _rows(self, op: str, source: View, splits: Any) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from aiocomm.arrays import DType, ReduceOp, Tree, View
+from aiocomm.arrays import DType, ReduceOp, Tree
 from aiocomm.backends.cpu.events import TASK_BITS
 from aiocomm.backends.cpu.lane import Algorithm
 from aiocomm.backends.cpu.receiving import Receive
@@ -88,10 +88,7 @@ def array_signature(
 def tree_signature(
     op: str, tree: Tree, reduction: ReduceOp | None = None, root: int | None = None
 ) -> Signature:
-    views: list[View] = tree.views
-    details = _details(reduction, root)
-    dtypes = {view.dtype for view in views}
-    dtype = "mixed" if len(dtypes) > 1 else "".join(each.name for each in dtypes)
-    shapes = tuple(view.shape for view in views[:_SHAPES_RECORDED])
-    size = sum([view.size for view in views])
+    details, size = _details(reduction, root), tree.size
+    dtype = "mixed" if len(tree.dtypes) > 1 else "".join(each.name for each in tree.dtypes)
+    shapes = tuple(view.shape for view in tree.views[:_SHAPES_RECORDED])
     return _signature(op, tree.text + details, (tree.digest, details), dtype, shapes, (size, size))

@@ -1,6 +1,7 @@
 import collections
 import enum
 import os
+import random
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from aiocomm.arrays import check_outputs, flatten, is_tree, new_like, stream_of, view_of
+from aiocomm.arrays import Table, by_dtype, check_outputs, flatten, is_tree, new_like, stream_of, view_of
 from aiocomm.arrays.tree import MAX_DEPTH
 from tests.arrays.samples import bytes_of, fill, varied
 
@@ -68,7 +69,7 @@ def test_the_digest_ignores_library_and_layout():
     assert flatten([z(2, 3)] + [z(1) for _ in range(20)]).digest == (
         flatten((torch.zeros(3, 2).T, *torch.zeros(20, 1))).digest
     )
-    assert flatten(list(z(20, 2))).digest == flatten(list(torch.zeros(20, 2))).digest
+    assert flatten(list(z(99, 2))).digest == flatten(list(torch.zeros(2, 99).T)).digest
 
 
 def test_the_digest_is_the_same_in_another_process():
@@ -155,6 +156,67 @@ def test_many_tensors_are_described_as_each_would_be(odd):
     assert stream.read(0, stream.nbytes).tobytes() == b"".join(map(bytes_of, leaves))
 
 
+def random_leaves(chooser, kind):
+    """Enough for a table: of any shape, of one type or several, and some tied."""
+    dtypes = chooser.sample(["f4", "f8", "i2", "u1", "c8", "?"], chooser.choice([1, 3]))
+    leaves = []
+    for number in range(chooser.randint(64, 300)):
+        if leaves and chooser.random() < chooser.choice([0, 0.03]):
+            leaves.append(chooser.choice(leaves)[...])
+            continue
+        shape = [chooser.choice([0, 1, 2, 3, 5, 30]) for _ in range(chooser.randint(0, 3))]
+        values = (np.arange(np.prod(shape, dtype=int)) + number).astype(chooser.choice(dtypes))
+        leaves.append(values.reshape(shape))
+    return leaves if kind == "numpy" else list(map(torch.from_numpy, leaves))
+
+
+@pytest.mark.parametrize("kind", ["numpy", "torch"])
+@pytest.mark.parametrize("seed", range(20))
+def test_a_table_says_what_views_would(kind, seed, monkeypatch):
+    leaves = random_leaves(random.Random(seed), kind)
+    tree = {"nested": [leaves[:10], ()], "rest": leaves[10:]}
+    tabled = flatten(tree)
+    monkeypatch.setattr("aiocomm.arrays.tree._MANY", 1000)
+    plain = flatten(tree)
+    assert isinstance(tabled.views, Table) and isinstance(plain.views, list)
+    for field in ("digest", "text", "dtypes", "size"):
+        assert getattr(tabled, field) == getattr(plain, field)
+    groups, expected = by_dtype(tabled.views), by_dtype(plain.views)
+    assert list(groups) == list(expected)
+    for ours, theirs in zip([tabled.views, *groups.values()], [plain.views, *expected.values()], strict=True):
+        assert [(id(v.owner), v.dtype, v.shape) for v in ours] == [
+            (id(v.owner), v.dtype, v.shape) for v in theirs
+        ]
+        stream, reference = stream_of(ours), stream_of(theirs)
+        assert stream.read(0, stream.nbytes).tobytes() == reference.read(0, reference.nbytes).tobytes()
+        noise = np.frombuffer(random.Random(seed).randbytes(stream.nbytes), "u1")
+        stream.write(0, stream.nbytes, noise)
+        assert reference.read(0, reference.nbytes).tobytes() == noise.tobytes()
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda x: x[1:],
+        lambda x: x[:2],
+        lambda x: x.view("i4"),
+        lambda x: x.reshape(2, 2),
+        lambda x: np.broadcast_to(x.copy(), x.shape),
+    ],
+)
+def test_an_output_among_many_that_overlaps_or_is_read_only_is_refused(spoil):
+    leaves = [z(4) for _ in range(100)]
+    with pytest.raises(ValueError, match=r"overlap|read-only"):
+        flatten([*leaves, spoil(leaves[50])]).targets()
+
+
+@pytest.mark.parametrize("odd", [varied((2, 3)).T, varied((2,)).astype(">f4"), z(2, dtype="M8[s]")])
+def test_an_unusual_array_among_many_keeps_its_meaning(odd):
+    leaves = [*(z(2) for _ in range(100)), odd]
+    stream = stream_of(flatten(leaves).views)
+    assert stream.read(800, stream.nbytes).tobytes() == odd.astype(odd.dtype.newbyteorder("=")).tobytes()
+
+
 def test_a_bad_leaf_is_named():
     with pytest.raises(TypeError, match=r"at \['b'\]\[1\]: expected an array"):
         flatten({"b": [z(1), None], "a": z(1)})
@@ -166,8 +228,8 @@ def test_a_bad_leaf_is_named():
         freed,
         torch.eye(2).to_sparse(),
     ):
-        with pytest.raises((TypeError, ValueError), match=r"at \[30\]"):
-            flatten([*torch.zeros(30, 1), bad])
+        with pytest.raises((TypeError, ValueError), match=r"at \[70\]"):
+            flatten([*torch.zeros(70, 1), bad])
     with pytest.raises(TypeError, match="cannot be matched across ranks"):
         flatten({object(): z(1)})
 

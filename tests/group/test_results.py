@@ -175,3 +175,29 @@ async def reduce_over_two_gibibytes(pg):
 
 async def test_over_two_gibibytes_in_bounded_memory():
     assert await run_ranks(reduce_over_two_gibibytes, 2) == [(3, 3, 30, True)] * 2
+
+
+@pytest.mark.parametrize("size", [2, 3])
+async def test_many_arrays_meet_the_same_tree_in_any_library_or_layout(size):
+    import torch
+
+    def tree(rank):
+        leaves = {f"w{n}": sample(rank + n, n % 9, "f8" if n % 7 else "i4") for n in range(1500)}
+        return leaves | {"large": sample(rank, 200_000), "tied": leaves["w8"]}
+
+    async def run(pg):
+        x, out = tree(pg.rank), tree(9)
+        if pg.rank == 1:
+            x = {key: torch.from_numpy(leaf) for key, leaf in reversed(x.items())}
+        elif pg.rank == 2:
+            x["w4"] = np.repeat(x["w4"], 2)[::2]
+        await pg.allreduce(x, out=out)
+        await pg.allreduce(x)
+        trees = [tree(rank) for rank in range(size)]
+        for key in out:
+            assert x[key].tolist() == out[key].tolist() == sum(each[key] for each in trees).tolist()
+        fresh = await pg.broadcast(tree(pg.rank), 1)
+        assert all(np.array_equal(fresh[key], leaf) for key, leaf in trees[1].items())
+
+    async with local_groups(size) as groups:
+        await on_all(groups, run)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from aiocomm.arrays import Bytes, DType, Kernel, Stream, View, kernel_for, stream_of
+from aiocomm.arrays import Bytes, DType, Kernel, Stream, by_dtype, kernel_for, stream_of
 from aiocomm.backends.cpu import butterfly, pairs
 from aiocomm.backends.cpu.lane import Algorithm, Ends, Lane, Program
 from aiocomm.backends.cpu.link import PIECE, Array, form_of
@@ -106,8 +106,8 @@ def _ring(lane: Lane, data: Array, kernel: Kernel) -> Program:
 def allreduce(lane: Lane, operation: Operation) -> Program:
     """Also serves `reduce`, where ranks with no targets drop the result."""
     assert operation.reduction is not None
-    sources = _by_dtype(operation.sources)
-    targets = sources if operation.targets is operation.sources else _by_dtype(operation.targets)
+    sources = by_dtype(operation.sources)
+    targets = sources if operation.targets is operation.sources else by_dtype(operation.targets)
     if not sources:
         yield from butterfly.barrier(lane)
     for dtype, views in sources.items():
@@ -217,12 +217,3 @@ def _store(lane: Lane, result: Array, target: Bytes, lo: int, storage: np.dtype[
 
 def _copy(source: Array, target: Array) -> None:
     target[...] = source
-
-
-def _by_dtype(views: Sequence[View]) -> dict[DType, list[View]]:
-    if len({view.dtype for view in views}) == 1:
-        return {views[0].dtype: list(views)}
-    groups: dict[DType, list[View]] = {}
-    for view in views:
-        groups.setdefault(view.dtype, []).append(view)
-    return groups
