@@ -44,12 +44,13 @@ class Row(NamedTuple):
     variant: str = ""
     dtype: str = "float32"
     ranks: int = 2
+    library: str = "aiocomm"
 
     def keys(self, library, variant):
         return [(self.ranks, library, self.op, size, self.dtype, variant) for size in self.sizes]
 
     def contenders(self):
-        return [("aiocomm", self.variant), *(peer for peer in self.peers if harness.installed(peer[0]))]
+        return [(self.library, self.variant), *(peer for peer in self.peers if harness.installed(peer[0]))]
 
 
 SUITES = {
@@ -65,6 +66,12 @@ SUITES = {
     "moves": [
         *(Row(f"{op} from 64 KiB, blocking MPI", op, LARGE, MPI) for op in MOVES),
         *(Row(f"{op}, input rewritten each time", op, LARGE, REWRITING, "rewritten") for op in MOVES),
+    ],
+    # What a library would reach if crossing between processes, and its calls, cost nothing.
+    "floors": [
+        Row(f"{op} as one local copy, blocking MPI", op, LARGE, MPI, library="copy")
+        for op in MOVES
+        if op != "reduce_scatter"
     ],
     "operations": [
         Row(f"{op}, {kind}, Gloo", op, FEW[: 1 if op == "barrier" else None], GLOO, variant)

@@ -14,15 +14,18 @@ sys.path.insert(0, str(ROOT))
 from tests.offline import offline  # noqa: E402
 
 _MARK = "RESULT "
-_OPEN_MPI = shutil.which("mpirun.openmpi")
+#: Debian's Open MPI, or the one installed under this prefix, such as a conda environment.
+_PREFIX = os.environ.get("OPEN_MPI_PREFIX")
+_OPEN_MPI = Path(_PREFIX, "bin/mpirun") if _PREFIX else shutil.which("mpirun.openmpi")
+_LIBMPI = Path(_PREFIX, "lib/libmpi.so.40") if _PREFIX else "libmpi.so.40"
 
 
 def launcher(library, ranks):
-    """The command that starts `ranks` Python processes for "aiocomm", "gloo", "mpich" or "openmpi"."""
-    if library == "mpich":
+    """The command that starts `ranks` Python processes for a library."""
+    if library in ("mpich", "copy"):
         return [Path(sys.executable).with_name("mpiexec"), "-n", ranks, sys.executable]
     if library == "openmpi":
-        flags = ["--allow-run-as-root", "--oversubscribe", "-x", "MPI4PY_LIBMPI=libmpi.so.40"]
+        flags = ["--allow-run-as-root", "--oversubscribe", "-x", f"MPI4PY_LIBMPI={_LIBMPI}"]
         return [_OPEN_MPI, *flags, "-n", ranks, sys.executable]
     if library == "gloo":
         torchrun = [sys.executable, "-m", "torch.distributed.run"]

@@ -156,6 +156,26 @@ class Mpi(Blocking):
         }[case.op]
 
 
+class Copy(Mpi):
+    """No library: each rank writes its result once, from its own memory, and waits for nobody."""
+
+    async def check(self, case, variant):
+        if case.op == "broadcast":  # the ranks share the writing of one array
+            case.expected = np.array_split(case.expected, self.ranks)[self.rank]
+        source, result = case.expected.copy(), np.empty_like(case.expected)
+        if case.op == "allgather":  # one block serves for all, as it does in the real call
+            source = source[: len(case.x)]
+            case.expected = np.tile(source, self.ranks)
+        target = result.reshape(-1, len(source))
+
+        async def repeat(calls):
+            for _ in range(calls):
+                target[...] = source
+
+        await repeat(1)
+        return repeat, result
+
+
 class Aiocomm:
     async def start(self):
         self.pg = await aiocomm.init_process_group()
@@ -175,7 +195,7 @@ class Aiocomm:
 
 
 async def main(name, cases, seconds):
-    library = {"aiocomm": Aiocomm, "gloo": Gloo}.get(name, Mpi)()
+    library = {"aiocomm": Aiocomm, "gloo": Gloo, "copy": Copy}.get(name, Mpi)()
     await library.start()
     for op, size, dtype, variant in cases:
         numpy_dtype = extension_dtype(dtype) if dtype == "bfloat16" else np.dtype(dtype)

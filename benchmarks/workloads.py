@@ -93,12 +93,14 @@ async def overlap(library):
     import torch
 
     matrix = torch.rand(700, 700)
-    computes = {
-        "torch": lambda: [matrix @ matrix for _ in range(16)],
-        "NumPy": lambda: [matrix.numpy() @ matrix.numpy() for _ in range(16)],
-    }
-    for name, compute in computes.items():
-        for size in (4 << 20, 64 << 20):
+    for name, operand in (("torch", matrix), ("NumPy", matrix.numpy())):
+        # The compute must outlast the transfer, but its jitter must not drown what is lost.
+        for size, products, repeats in ((4 << 20, 1, 301), (64 << 20, 16, 15)):
+
+            def compute(operand=operand, products=products):
+                for _ in range(products):
+                    operand @ operand
+
             (x,) = tensors([(size // 4,)], library.rank)
             await library.overlap(x, compute)
             assert (x == 3).all()
@@ -109,7 +111,7 @@ async def overlap(library):
             lost = [
                 await median_ms(library, lambda x=x, compute=compute: library.overlap(x, compute), 1)
                 - await median_ms(library, alone, 1)
-                for _ in range(15)
+                for _ in range(repeats)
             ]
             yield (
                 f"time lost to {harness.size_label(size)} beside {name} compute (ms)",
