@@ -288,6 +288,7 @@ class Lifecycle:
         if self.loop.is_closed():
             generation.abandon()
         else:
+            generation.engine.revoke()  # the loop may never run again, and exiting frees the arrays
             monitor.notify(self.loop, generation.abandon)
 
     def _at_exit(self) -> None:
