@@ -256,7 +256,8 @@ class Generation:
                 return self.events.crashed(work, error)
         if request.message is None:
             self.succeeded += 1
-        request.message = None  # it refers back, and what was received must not wait for the collector
+        else:
+            request.message = None  # it refers back, and what was received must not wait for the collector
         entry = work._entry
         entry.ended, entry.state, work._request, work._group = monotonic(), "succeeded", None, None
         _Future.set_result(work, result)

@@ -69,7 +69,7 @@ class _Bulk:
         self._data, self._stamp = data, stamp
         exposed = data.nbytes >= WORTH_EXPOSING and sender.should_expose(data, busy=busy)
         self._send = sender.expose if exposed else sender.lend
-        self._limit = EXPOSED_PIECE if exposed else piece_size(data.nbytes)
+        self._limit = EXPOSED_PIECE if exposed else piece_size(data.nbytes, busy=busy)
         self._piece: Array | None = None
         self._sent = 0
         self.finished = False

@@ -26,9 +26,12 @@ _EMPTY: Span = (0, 0)
 _SHORTEST_PIECE = 128 << 10
 
 
-def piece_size(nbytes: int) -> int:
-    """Several pieces even for a medium array, so that the receiver copies while the sender does."""
-    return min(max(nbytes // 4 >> 16 << 16, _SHORTEST_PIECE), PIECE)
+def piece_size(nbytes: int, *, busy: bool) -> int:
+    """Several pieces even for a medium array, so that the receiver copies while the sender does.
+
+    A sender that is `busy` with other transfers is better off with fewer frames.
+    """
+    return PIECE if busy else min(max(nbytes // 4 >> 16 << 16, _SHORTEST_PIECE), PIECE)
 
 
 def broadcast(rank: int, size: int, root: int, nbytes: int) -> Algorithm:
@@ -159,9 +162,8 @@ def _transfer(
     the wait for the peer, and finds the piece in cache where it is the same one.
     """
     (first_sent, send_end), (first_got, receive_end), (first_copied, copy_end) = given, wanted, kept
-    # A rank that also receives is busy anyway, and is better off with fewer frames.
     busy = first_got < receive_end
-    usual_limit = PIECE if busy else piece_size(send_end - first_sent)
+    usual_limit = piece_size(send_end - first_sent, busy=busy)
     may_expose = send_end - first_sent >= WORTH_EXPOSING
     shift = home - first_copied
 
