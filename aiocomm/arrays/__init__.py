@@ -4,7 +4,7 @@ from aiocomm.arrays.decode import decode_object
 from aiocomm.arrays.describe import view_of
 from aiocomm.arrays.dtypes import DType, dtype_of
 from aiocomm.arrays.encode import Encoded, encode_object
-from aiocomm.arrays.kernels import Kernel, ReduceOp, kernel_for, reduce_op
+from aiocomm.arrays.kernels import Kernel, ReduceOp, check_reduction, kernel_for, reduce_op
 from aiocomm.arrays.overlap import check_output, check_outputs, overlaps, same_elements
 from aiocomm.arrays.results import finish, new_bytes, new_like, split_rows
 from aiocomm.arrays.stream import Bytes, Stream, bytes_of, stream_of
@@ -27,6 +27,7 @@ __all__ = [
     "bytes_of",
     "check_output",
     "check_outputs",
+    "check_reduction",
     "decode_object",
     "dtype_of",
     "encode_object",

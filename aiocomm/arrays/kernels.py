@@ -79,7 +79,8 @@ _ORDERING = (ReduceOp.MIN, ReduceOp.MAX)
 _BITWISE = (ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR)
 
 
-def _check(dtype: DType, op: ReduceOp) -> None:
+def check_reduction(dtype: DType, op: ReduceOp) -> None:
+    """Raise TypeError if the type has no such reduction."""
     inexact = dtype.category in ("float", "complex")
     if dtype.category == "opaque":
         raise TypeError(f"{dtype.name} can be moved but not reduced: convert it to a type such as float32")
@@ -125,7 +126,7 @@ def _half_kernel(dtype: DType, op: ReduceOp, world_size: int) -> Kernel:
 def kernel_for(dtype: DType, op: ReduceOp, world_size: int) -> Kernel:
     """The kernel for a reduction, or TypeError if the type has no such reduction."""
     op = reduce_op(op)
-    _check(dtype, op)
+    check_reduction(dtype, op)
     if dtype is FLOAT16 or dtype is BFLOAT16:
         return _half_kernel(dtype, op, world_size)
     # Whether a complex product uses fused multiply-adds depends on the loop that NumPy picks, and

@@ -162,7 +162,7 @@ def bytes_of(views: Sequence[View]) -> Bytes:
     """Like `stream_of`, but one plain array gives its bare bytes, which slice without running Python."""
     if len(views) == 1 and (view := views[0]).plain:
         return frombuffer(view.host, _BYTE)  # type: ignore[arg-type]
-    return stream_of(views)
+    return stream_of(views) if views else _NO_BYTES
 
 
 def stream_of(views: Sequence[View]) -> Stream:

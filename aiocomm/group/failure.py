@@ -105,10 +105,9 @@ class Failure:
         self._report = report
         self._settle()
 
-    def reconsider(self) -> None:
+    def reconsider(self, cause: Cause) -> None:
         """An operation has finished in the time of grace."""
-        if self._session.cause is not None:
-            self._loop.call_soon(self.on_cause, self._session.cause)
+        self._loop.call_soon(self.on_cause, cause)
 
     def stop(self) -> None:
         if not self._stopped:

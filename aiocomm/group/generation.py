@@ -264,7 +264,7 @@ class Generation:
         if self.pending:
             self._drop(work)
             if self.session.cause is not None:
-                self.failure.reconsider()
+                self.failure.reconsider(self.session.cause)
         return None
 
     def fail(self, work: Work[Any], error: BaseException, state: State) -> None:

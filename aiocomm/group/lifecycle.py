@@ -41,7 +41,6 @@ class Lifecycle:
     ) -> None:
         self.member = member
         self.settings = settings
-        self.loop = asyncio.get_running_loop()
         self.handlers = Handlers(settings.timeout)
         self.left = False
         self.home = Home()
@@ -106,9 +105,9 @@ class Lifecycle:
             generation.failure.seen = True
             self.handlers.notify(error, self.handlers.registered)
         if self.settings.error_mode == "exit":
-            self._exiting = self.loop.create_task(self._exit_unless_recovered(generation))
+            self._exiting = self.home.loop.create_task(self._exit_unless_recovered(generation))
         elif not generation.failure.seen:
-            self.loop.call_later(_UNSEEN, self._log_if_unseen, generation)
+            self.home.loop.call_later(_UNSEEN, self._log_if_unseen, generation)
 
     def _log_if_unseen(self, generation: Generation) -> None:
         if (error := generation.failure.error) is not None and not generation.failure.seen:
@@ -169,7 +168,7 @@ class Lifecycle:
 
     async def _change(self, change: Callable[[], Coroutine[Any, Any, Membership]]) -> Membership:
         if self._changing is None:
-            self._changing = self.loop.create_task(change())
+            self._changing = self.home.loop.create_task(change())
             self._changing.add_done_callback(self._changed)
         self._awaiting_change += 1
         try:
@@ -187,7 +186,7 @@ class Lifecycle:
             task.exception()  # its callers get it, unless they have all been cancelled
 
     async def _replace(self, generation: Generation, agreeing: Awaitable[None]) -> Membership:
-        freeing = self.loop.create_task(generation.close_backend())
+        freeing = self.home.loop.create_task(generation.close_backend())
         try:
             await agreeing
         finally:
@@ -213,7 +212,7 @@ class Lifecycle:
         self.handlers.note_closing()
         if self._closing is None:
             self.generation.gate = self._only_handlers
-            self._closing = self.loop.create_task(self._close(deadline))
+            self._closing = self.home.loop.create_task(self._close(deadline))
         await asyncio.shield(self._closing)
         if not self.handlers.is_caller():
             await self.handlers.wait(_left_of(deadline), closing_too=True)
@@ -285,11 +284,11 @@ class Lifecycle:
         generation.gate = lambda: CLOSED
         self._log_if_unseen(generation)
         self.member.leave_now(generation.collectives_done())
-        if self.loop.is_closed():
+        if self.home.loop.is_closed():
             generation.abandon()
         else:
             generation.engine.revoke()  # the loop may never run again, and exiting frees the arrays
-            monitor.notify(self.loop, generation.abandon)
+            monitor.notify(self.home.loop, generation.abandon)
 
     def _at_exit(self) -> None:
         error, generation = getattr(sys, "last_value", None), self.generation

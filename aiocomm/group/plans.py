@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from numpy import frombuffer, may_share_memory, ndarray
 
-from aiocomm.arrays import Tree, View
+from aiocomm.arrays import View
 from aiocomm.backends.cpu.lane import Algorithm
 from aiocomm.backends.cpu.receiving import Receive
 from aiocomm.backends.cpu.sending import Send
@@ -39,15 +39,10 @@ class Plans:
         self.known: dict[tuple[str, object, np.dtype[Any], tuple[int, ...]], Plan] = {}
 
     def keep(
-        self, detail: object, given: View | Tree, request: Request, shape: tuple[int, ...] = ()
+        self, detail: object, given: View | None, request: Request, shape: tuple[int, ...] = ()
     ) -> Request:
         """Remember `request`, if it is for an ndarray that stays with the CPU engine. Gives it back."""
-        if (
-            isinstance(given, View)
-            and given.owner is given.host
-            and given.plain
-            and request.operation is None
-        ):
+        if given is not None and given.owner is given.host and given.plain and request.operation is None:
             if len(self.known) >= CAPACITY:
                 self.known.clear()
             key = (request.signature.op, detail, given.dtype.storage, given.shape)

@@ -27,4 +27,4 @@ def algorithm_for(operation: Operation, rank: int, size: int) -> tuple[Algorithm
             return movement.scatter(rank, root, operation.send_bytes), ends
     dtype = operation.sources[0].dtype
     kernel = kernel_for(dtype, operation.reduction, size)
-    return reductions.reduce_scatter(rank, operation.send_bytes, dtype, kernel), ends
+    return reductions.reduce_scatter(rank, tuple(operation.send_bytes), dtype, kernel), ends

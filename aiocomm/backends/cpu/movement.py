@@ -5,8 +5,8 @@ Two ranks need no barrier to compare signatures, because each sends the other at
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import TypeAlias
 
@@ -97,35 +97,49 @@ def alltoall(rank: int, send_bytes: Sequence[int], recv_bytes: Sequence[int]) ->
     kept, home = given[rank], wanted[rank][0]
     if size == 2:
         return _transfer(1 - rank, given[1 - rank], 1 - rank, wanted[1 - rank], kept, home)
-    pairs = [((rank + distance) % size, (rank - distance) % size) for distance in range(1, size)]
-    steps = [_transfer(to, given[to], origin, wanted[origin]) for to, origin in pairs]
-    return partial(_in_turn, [*steps, _copy(kept, home)])
+
+    def steps() -> Iterator[Algorithm]:
+        for distance in range(1, size):
+            to, origin = (rank + distance) % size, (rank - distance) % size
+            yield _transfer(to, given[to], origin, wanted[origin])
+        yield _copy(kept, home)
+
+    return partial(_in_turn, steps)
 
 
 def gather(rank: int, root: int, sizes: Sequence[int]) -> Algorithm:
     """Straight to the root: p-1 steps there, and each byte moves once."""
     own = (0, sizes[rank])
-    if rank != root:
-        return partial(_in_turn, [_transfer(root, own, None, _EMPTY)])
-    steps = [
-        _copy(own, block[0]) if peer == root else _transfer(None, _EMPTY, peer, block)
-        for peer, block in enumerate(_blocks(sizes))
-    ]
+
+    def steps() -> Iterator[Algorithm]:
+        if rank != root:
+            yield _transfer(root, own, None, _EMPTY)
+            return
+        for peer, block in enumerate(_blocks(sizes)):
+            yield _copy(own, block[0]) if peer == root else _transfer(None, _EMPTY, peer, block)
+
     return partial(_in_turn, steps)
 
 
 def scatter(rank: int, root: int, sizes: Sequence[int]) -> Algorithm:
     """Straight from the root: p-1 steps there, and each byte moves once."""
-    if rank != root:
-        return partial(_in_turn, [_transfer(None, _EMPTY, root, (0, sizes[rank]))])
-    blocks = _blocks(sizes)
-    steps = [_transfer(peer, block, None, _EMPTY) for peer, block in enumerate(blocks) if peer != root]
-    return partial(_in_turn, [*steps, _copy(blocks[root], 0)])
+
+    def steps() -> Iterator[Algorithm]:
+        if rank != root:
+            yield _transfer(None, _EMPTY, root, (0, sizes[rank]))
+            return
+        blocks = _blocks(sizes)
+        for peer, block in enumerate(blocks):
+            if peer != root:
+                yield _transfer(peer, block, None, _EMPTY)
+        yield _copy(blocks[root], 0)
+
+    return partial(_in_turn, steps)
 
 
-def _in_turn(steps: Sequence[Algorithm], lane: Lane, ends: Ends) -> Program:
+def _in_turn(steps: Callable[[], Iterator[Algorithm]], lane: Lane, ends: Ends) -> Program:
     yield from butterfly.barrier(lane)
-    for step in steps:
+    for step in steps():
         yield None
         yield from step(lane, ends)
 
@@ -134,6 +148,7 @@ def _blocks(sizes: Sequence[int]) -> list[Span]:
     return list(pairwise(accumulate(sizes, initial=0)))
 
 
+@lru_cache(maxsize=256)
 def _merge(given: Span, home: int, nbytes: int, *, fills: bool) -> Algorithm:
     """Every rank writes its bytes into zeros, and the butterfly ORs them together."""
     copy = _copy(given, home)
@@ -153,6 +168,7 @@ def _copy(kept: Span, home: int) -> Algorithm:
     return _transfer(None, _EMPTY, None, _EMPTY, kept, home)
 
 
+@lru_cache(maxsize=1024)
 def _transfer(
     to: int | None, given: Span, origin: int | None, wanted: Span, kept: Span = _EMPTY, home: int = 0
 ) -> Algorithm:

@@ -155,7 +155,8 @@ def _reduce_segment(
             yield None
 
 
-def reduce_scatter(rank: int, sizes: Sequence[int], dtype: DType, kernel: Kernel) -> Algorithm:
+@lru_cache(maxsize=256)
+def reduce_scatter(rank: int, sizes: tuple[int, ...], dtype: DType, kernel: Kernel) -> Algorithm:
     ring = partial(_scatter_round_ring, sizes, dtype, kernel)
     if len(sizes) == 2 and sizes[0] == sizes[1]:
         return pairs.reduce_scatter(rank, sizes[0], kernel, ring)
