@@ -287,7 +287,6 @@ class Lifecycle:
         if self.home.loop.is_closed():
             generation.abandon()
         else:
-            generation.engine.revoke()  # the loop may never run again, and exiting frees the arrays
             monitor.notify(self.home.loop, generation.abandon)
 
     def _at_exit(self) -> None:

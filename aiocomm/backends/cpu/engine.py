@@ -50,11 +50,6 @@ class Engine:
         for driver in self._drivers:
             driver.wake()
 
-    def revoke(self) -> None:
-        """Tell the peers that no array which they may be reading can be trusted from now on. Any thread."""
-        for driver in self._drivers:
-            driver.channel.revoke()
-
     def halt(self) -> None:
         """Touch no array from now on. The links stay open, so no peer mistakes this for a death."""
         for driver in self._drivers:

@@ -16,14 +16,9 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from aiocomm.arrays import Bytes
-
 #: A piece of this size is still in cache when the next step reads it.
 PIECE = 512 << 10
 EXTRA = 32
-#: The most that one exposed frame stands for, and the least that is worth exposing.
-EXPOSED_PIECE = 2 * PIECE
-WORTH_EXPOSING = 384 << 10
 
 Array: TypeAlias = npt.NDArray[Any]
 NOTHING: Array = np.empty(0, np.uint8)
@@ -99,14 +94,6 @@ class Sender(Link):
         """Like `put`, but `data` may be read until the peer has answered it or `flush` succeeds."""
         return self.put(data, stamp)
 
-    def should_expose(self, data: Bytes, *, busy: bool) -> bool:
-        """Whether `expose` works for pieces of `data`, and beats `lend`. A `busy` rank has other work."""
-        return False
-
-    def expose(self, data: Array, stamp: int) -> bool:
-        """Like `lend`, for up to `EXPOSED_PIECE` bytes that the peer will pass to `deliver`."""
-        raise NotImplementedError
-
     @abstractmethod
     def flush(self) -> bool:
         """Whether everything sent has left this process."""
@@ -120,17 +107,8 @@ class Receiver(Link):
     def take(self, form: Form | None = None) -> Array | None:
         """The next frame's payload, as bytes or in `form`, valid until `release` or the next `take`.
 
-        Call `release` after using bytes. A `form` is for frames that were not lent. The payload of
-        an exposed frame has only a length.
+        Call `release` after using bytes. A `form` is for frames that were not lent.
         """
-
-    def deliver(self, payload: Array, target: Bytes, start: int) -> int:
-        """Copy the bytes last taken to `target` from `start`, release them, and give their end there."""
-        end = start + len(payload)
-        if start < end:
-            target[start:end] = payload
-        self.release()
-        return end
 
     @abstractmethod
     def extra(self) -> memoryview:

@@ -6,24 +6,13 @@ While anything here is under way, every incoming link is drained, so no frame wa
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Protocol, TypeAlias
 
-from aiocomm.arrays import Bytes
 from aiocomm.backends.cpu.driver import IDLE, Blocked, Driver
 from aiocomm.backends.cpu.events import EngineEvents
-from aiocomm.backends.cpu.link import (
-    EXPOSED_PIECE,
-    NOTHING,
-    WORTH_EXPOSING,
-    Array,
-    Link,
-    LinkEnded,
-    Receiver,
-    Sender,
-)
-from aiocomm.backends.cpu.movement import piece_size
+from aiocomm.backends.cpu.link import NOTHING, Array, Link, LinkEnded, Receiver, Sender
 from aiocomm.backends.cpu.network import Channel, Placement
 
 #: A peer's last connection may reach the loop this long after the news that it has gone.
@@ -62,36 +51,14 @@ class Correspondent(Protocol):
         """Drop every operation, and so every array."""
 
 
-class _Bulk:
-    """A message's data, on its way out a piece at a time."""
-
-    def __init__(self, sender: Sender, data: Bytes, stamp: int, *, busy: bool) -> None:
-        self._data, self._stamp = data, stamp
-        exposed = data.nbytes >= WORTH_EXPOSING and sender.should_expose(data, busy=busy)
-        self._send = sender.expose if exposed else sender.lend
-        self._limit = EXPOSED_PIECE if exposed else piece_size(data.nbytes, busy=busy)
-        self._piece: Array | None = None
-        self._sent = 0
-        self.finished = False
-
-    def pump(self) -> bool:
-        end = self._data.nbytes
-        if self._piece is None:
-            self._piece = self._data[self._sent : min(self._sent + self._limit, end)]
-        if not self._send(self._piece, self._stamp):
-            return False
-        self._sent += len(self._piece)
-        self._piece, self.finished = None, self._sent == end
-        return True
-
-
 class _Outbox:
     """What waits for room on one link. Frames go before bulk data."""
 
     def __init__(self, sender: Sender) -> None:
         self.sender = sender
         self.frames: deque[tuple[Array, int, bytes, Callable[[], None] | None]] = deque()
-        self.streams: dict[int, _Bulk] = {}
+        self.streams: dict[int, tuple[int, Iterator[Array]]] = {}
+        self.piece: Array | None = None  # of the first stream
 
     def pump(self) -> bool:
         """Send one frame if possible."""
@@ -103,11 +70,16 @@ class _Outbox:
             if then is not None:
                 then()
             return True
-        key, bulk = next(iter(self.streams.items()))
-        moved = bulk.pump()
-        if bulk.finished:
+        key, (stamp, pieces) = next(iter(self.streams.items()))
+        if self.piece is None:
+            self.piece = next(pieces, None)
+        if self.piece is None:
             del self.streams[key]
-        return moved
+        elif self.sender.lend(self.piece, stamp):
+            self.piece = None
+        else:
+            return False
+        return True
 
 
 class Mailbox(Driver):
@@ -148,14 +120,13 @@ class Mailbox(Driver):
             self._cannot_send(peer)
         return then() if then else None
 
-    def stream(self, peer: int, key: int, number: int, data: Bytes) -> None:
-        outbox = self._outbox(peer)
-        outbox.streams[key] = _Bulk(
-            outbox.sender, data, number << _KIND_BITS | Kind.DATA, busy=self.pending > 1
-        )
+    def stream(self, peer: int, key: int, number: int, pieces: Iterator[Array]) -> None:
+        self._outbox(peer).streams[key] = (number << _KIND_BITS | Kind.DATA, pieces)
 
     def stop_stream(self, peer: int, key: int) -> None:
         if (outbox := self._outboxes.get(peer)) and key in outbox.streams:
+            if key == next(iter(outbox.streams)):
+                outbox.piece = None
             del outbox.streams[key]
             if not (outbox.frames or outbox.streams):
                 del self._outboxes[peer]

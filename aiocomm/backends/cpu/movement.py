@@ -14,7 +14,7 @@ import numpy as np
 
 from aiocomm.backends.cpu import butterfly
 from aiocomm.backends.cpu.lane import Algorithm, Ends, Lane, Program
-from aiocomm.backends.cpu.link import EXPOSED_PIECE, PIECE, WORTH_EXPOSING, Array, form_of
+from aiocomm.backends.cpu.link import PIECE, Array, form_of
 
 #: The start and end of a range of bytes.
 Span: TypeAlias = tuple[int, int]
@@ -58,7 +58,9 @@ def _relay(root: int, nbytes: int, lane: Lane, ends: Ends) -> Program:
         else:
             while (taken := receiver.take()) is None:
                 yield (receiver,)
-            got = receiver.deliver(taken, data, got)
+            data[got : got + len(taken)] = taken
+            receiver.release()
+            got += len(taken)
             yield None
         # Passing on our own copy, after the release, never spreads a revoked loan.
         while senders and passed < got:
@@ -178,9 +180,7 @@ def _transfer(
     the wait for the peer, and finds the piece in cache where it is the same one.
     """
     (first_sent, send_end), (first_got, receive_end), (first_copied, copy_end) = given, wanted, kept
-    busy = first_got < receive_end
-    usual_limit = piece_size(send_end - first_sent, busy=busy)
-    may_expose = send_end - first_sent >= WORTH_EXPOSING
+    limit = piece_size(send_end - first_sent, busy=first_got < receive_end)
     shift = home - first_copied
 
     def transfer(lane: Lane, ends: Ends) -> Program:
@@ -188,15 +188,13 @@ def _transfer(
         sender = None if to is None else lane.channel.sender(to)
         receiver = None if origin is None else lane.channel.receiver(origin)
         sent, got, copied = first_sent, first_got, first_copied
-        exposed = may_expose and sender is not None and sender.should_expose(source, busy=busy)
-        limit = EXPOSED_PIECE if exposed else usual_limit
         piece: Array | None = None
         while True:
             moved = False
             if sender is not None:
                 if piece is None:
                     piece = source[sent : sent + limit if sent + limit < send_end else send_end]
-                if sender.expose(piece, lane.stamp) if exposed else sender.lend(piece, lane.stamp):
+                if sender.lend(piece, lane.stamp):
                     moved, sent, piece = True, sent + len(piece), None
                     if sent == send_end:
                         sender = None
@@ -205,7 +203,10 @@ def _transfer(
                 moved, at, copied = True, copied + shift, copied + len(part)
                 target[at : copied + shift] = part
             if receiver is not None and (payload := receiver.take()) is not None:
-                moved, got = True, receiver.deliver(payload, target, got)
+                moved, at, got = True, got, got + len(payload)
+                if at < got:
+                    target[at:got] = payload
+                receiver.release()
                 if got == receive_end:
                     receiver = None
             if sender is None and receiver is None and copied == copy_end:

@@ -99,7 +99,7 @@ class Channel:
             self._user.wake()
 
     def revoke(self) -> None:
-        for sender in list(self.senders.values()):
+        for sender in self.senders.values():
             sender.revoke()
 
     def close(self) -> None:

@@ -215,7 +215,9 @@ class Receiving:
         receive = self._fetching.get(number)
         if receive is None:  # withdrawn
             return link.release()
-        receive.got = link.deliver(payload, receive.target, receive.got)
+        receive.target[receive.got : receive.got + len(payload)] = payload
+        link.release()
+        receive.got += len(payload)
         return self._check_fetched(receive)
 
     def _check_fetched(self, receive: Receive) -> None:

@@ -6,10 +6,8 @@ import mmap
 import os
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from aiocomm.arrays import Bytes
 from aiocomm.backends.cpu.link import (
     EXTRA,
     NOTHING,
@@ -20,19 +18,14 @@ from aiocomm.backends.cpu.link import (
     LinkUser,
     Receiver,
 )
-from aiocomm.backends.cpu.shm.direct import PeerMemory
 from aiocomm.backends.cpu.shm.ring import (
     ENTRUSTED,
-    EXPOSED,
     HEADER,
     LENT,
     LOAN,
-    MARK,
-    MARK_ADDRESS,
     NO_RING,
     PLACE_BITS,
     PLACE_MASK,
-    READABLE,
     RECEIVER_ASLEEP,
     RELEASED,
     REVOKED,
@@ -47,18 +40,7 @@ from aiocomm.backends.cpu.shm.ring import (
 )
 
 _CACHED_FORMS = 256
-_WORTH_TRYING = 128 << 10  # the shortest piece of an array that could be exposed
 _WHOLE = Form(NOTHING.dtype, ())  # asks `take` for an entrusted array
-
-
-class _Exposed(msgspec.Struct, gc=False):
-    """Stands for a payload that is still in the sender's memory."""
-
-    address: int
-    nbytes: int
-
-    def __len__(self) -> int:
-        return self.nbytes
 
 
 class ShmReceiver(ShmLink, Receiver):
@@ -71,7 +53,6 @@ class ShmReceiver(ShmLink, Receiver):
         self._views: list[dict[Form | None, Array]] = [{} for _ in range(LENT)]
         self._bytes = NO_RING  # of the ring
         self._place = 0  # of the bytes that await `release`
-        self._peer_memory: PeerMemory | None = None
         self._trouble: OSError | None = None
 
     def take(self, form: Form | None = None) -> Array | None:
@@ -106,19 +87,6 @@ class ShmReceiver(ShmLink, Receiver):
         if view is None:
             view = self._new_view(place, form)
         return view if form else view[: where >> PLACE_BITS]
-
-    def deliver(self, payload: Any, target: Bytes, start: int) -> int:
-        size = len(payload)
-        end = start + size
-        if type(payload) is _Exposed:
-            self._fetch(payload, target, start, end)
-        elif size:
-            target[start:end] = payload
-            if self._peer_memory is None and size >= _WORTH_TRYING and self.sock is not None:
-                self._peer_memory = PeerMemory(self.sock, self._words[MARK_ADDRESS], self._words[MARK])
-                self._words[READABLE] = self._peer_memory.is_readable()
-        self.release()
-        return end
 
     def take_entrusted(self) -> Array | None:
         """The bytes of the array that the next frame entrusts. If it is of another kind, none, and it stays.
@@ -170,15 +138,6 @@ class ShmReceiver(ShmLink, Receiver):
         super().close()
         self._files, self._views, self._bytes = [], [], NO_RING
 
-    def _fetch(self, payload: _Exposed, target: Bytes, start: int, end: int) -> None:
-        piece = target[start:end] if isinstance(target, np.ndarray) else np.empty(end - start, np.uint8)
-        if len(piece) != payload.nbytes or self._peer_memory is None:
-            raise ValueError(f"rank {self.peer} exposed {payload.nbytes} bytes that were not asked for")
-        if not self._peer_memory.read(payload.address, piece):
-            raise LinkEnded(self.peer)
-        if not isinstance(target, np.ndarray):
-            target[start:end] = piece
-
     def _nothing_yet(self) -> Array | None:
         # `ended` is only ever set before a poll, so whatever the peer wrote has been seen.
         if self.ended:
@@ -204,8 +163,6 @@ class ShmReceiver(ShmLink, Receiver):
             self.release()
             return self.take(form)
         block, offset = LOAN.unpack_from(self._bytes, notes)
-        if place == EXPOSED:
-            return _Exposed(offset, size)  # type: ignore[return-value]
         if len(self._files) <= 1 + block:
             self._find_file(1 + block)
         memory: Array = self._files[1 + block]

@@ -16,9 +16,6 @@ Part of a `pg.empty` array can be lent instead of copied: the receiver reads it 
 checks that the sender has not revoked the loan. A whole array can be entrusted, which also lets the
 receiver write it. The receiver names each piece before it writes, so that a sender that revokes
 can wait for that piece, or swap its pages for private ones if the receiver is frozen.
-
-Ordinary memory can be exposed, which is a loan that the receiver reads through the kernel. It first
-tries whether it may, once large frames come, and raises a flag if so.
 """
 
 from __future__ import annotations
@@ -41,20 +38,18 @@ SLOTS = 4
 # Indexes of 8-byte words. Each has a pair of cache lines to itself.
 RELEASED, RECEIVER_ASLEEP, SENDER_ASLEEP, REVOKED = 0, 16, 32, 48
 WRITING = REVOKED + 1  # 1 + the offset of the piece that the receiver is writing, or 0
-MARK, MARK_ADDRESS, READABLE = REVOKED + 2, REVOKED + 3, REVOKED + 4  # see `PeerMemory`
 # A slot is its number, the stamp, the payload's size and place, the notes and room for the payload.
 HEADER = 64
 _SPARES = 2
 STARTS = tuple(512 + slot * (PIECE + 2 * HEADER) for slot in range(SLOTS + _SPARES))
 WORDS = tuple(start // 8 for start in STARTS)
 RING_SIZE = STARTS[-1] + HEADER + PIECE
-# Places count the sender's slots, the sender's spares, the receiver's spares, and then the kinds of loan.
+# Places count the sender's slots, the sender's spares, the receiver's spares, and then the two kinds of loan.
 PLACE_BITS = 4
 PLACE_MASK = (1 << PLACE_BITS) - 1
 LENT = SLOTS + 2 * _SPARES
 ENTRUSTED = LENT + 1
-EXPOSED = LENT + 2
-LOAN = struct.Struct("qq")  # which of the blocks passed so far, and the offset in it; or 0 and an address
+LOAN = struct.Struct("qq")  # which of the blocks passed so far, and the offset in it
 
 NO_RING = memoryview(bytes(8)).cast("q")
 

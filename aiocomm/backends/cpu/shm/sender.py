@@ -4,30 +4,20 @@ from __future__ import annotations
 
 import mmap
 import os
-import secrets
 import socket
 import struct
 import time
 from typing import Any
 
-import numpy as np
-
-from aiocomm.arrays import Bytes
-from aiocomm.arrays.view import host_address
 from aiocomm.backends.cpu.arena import WORTH_LENDING, Arena, Block, Location
 from aiocomm.backends.cpu.link import EXTRA, PIECE, Array, LinkEnded, LinkUser, Sender
-from aiocomm.backends.cpu.shm.direct import on_huge_pages
 from aiocomm.backends.cpu.shm.ring import (
     ENTRUSTED,
-    EXPOSED,
     HEADER,
     LENT,
     LOAN,
-    MARK,
-    MARK_ADDRESS,
     NO_RING,
     PLACE_BITS,
-    READABLE,
     RECEIVER_ASLEEP,
     RELEASED,
     REVOKED,
@@ -42,8 +32,6 @@ from aiocomm.backends.cpu.shm.ring import (
 )
 
 _WORTH_A_SPARE = 8 << 10
-#: Beyond this, an idle sender helps most by copying: two cores then wait for main memory, not one.
-_STAYS_IN_CACHE = 8 << 20
 #: A running peer writes a piece in a twentieth of this time.
 _PATIENCE = 500e-6
 
@@ -67,8 +55,6 @@ class ShmSender(ShmLink, Sender):
             os.ftruncate(descriptor, RING_SIZE)
             self._ring = mmap.mmap(descriptor, RING_SIZE)
             self._words = memoryview(self._ring).cast("q")
-            self._words[MARK] = secrets.randbits(63)
-            self._words[MARK_ADDRESS] = host_address(np.frombuffer(self._ring, np.uint8)) + 8 * MARK
             self._spares.add(self._ring, ours=True)
             self.ended = not self._pass_file(descriptor)
         finally:
@@ -103,21 +89,8 @@ class ShmSender(ShmLink, Sender):
 
     def lend(self, data: Array, stamp: int) -> bool:
         if self._arena.blocks and (location := self._locate(data)):
-            return self._put_loan(data, stamp, LENT, self._blocks[location[0]], location[1])
+            return self._put_loan(data, stamp, LENT, location)
         return self.put(data, stamp)
-
-    def should_expose(self, data: Bytes, *, busy: bool) -> bool:
-        return (
-            isinstance(data, np.ndarray)
-            and (busy or data.nbytes <= _STAYS_IN_CACHE)
-            and self._words is not NO_RING
-            and bool(self._words[READABLE])
-            and self._arena.locate(data) is None
-            and on_huge_pages(host_address(data), data.nbytes)
-        )
-
-    def expose(self, data: Array, stamp: int) -> bool:
-        return self._put_loan(data, stamp, EXPOSED, 0, host_address(data))
 
     def entrust(self, data: Array, stamp: int) -> bool:
         """Let the peer read and write `data` until `flush` succeeds, if that can be done right now."""
@@ -126,7 +99,7 @@ class ShmSender(ShmLink, Sender):
         if location is None or location[1] % mmap.PAGESIZE:
             return False
         self._entrusted = (location, data.nbytes)
-        return self._put_loan(data, stamp, ENTRUSTED, self._blocks[location[0]], location[1])
+        return self._put_loan(data, stamp, ENTRUSTED, location)
 
     def flush(self) -> bool:
         words, count = self._words, self._lent_until
@@ -158,8 +131,9 @@ class ShmSender(ShmLink, Sender):
             self._blocks[location[0]] = len(self._blocks)
         return location
 
-    def _put_loan(self, data: Array, stamp: int, loan: int, block: int, offset: int) -> bool:
-        if not self.put(data, stamp, LOAN.pack(block, offset), loan):
+    def _put_loan(self, data: Array, stamp: int, loan: int, location: Location) -> bool:
+        block, offset = location
+        if not self.put(data, stamp, LOAN.pack(self._blocks[block], offset), loan):
             return False
         self._lent_until = self._count
         self.user.owing.add(self)
