@@ -53,7 +53,7 @@ class Kernel(msgspec.Struct, frozen=True, eq=False):
     widen: Callable[[Array, Array], None] | None = None
     narrow: Callable[[Array, Array], None] | None = None
     #: Whether two ranks that combine the same operands in the same order get the same bits. For a
-    #: single element, that needs an `out` apart from both: in place, NumPy may keep the other one's NaN.
+    #: single element, they must also overwrite the same operand, or NumPy may keep the other one's NaN.
     reproducible: bool = True
 
 

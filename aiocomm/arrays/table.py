@@ -14,9 +14,17 @@ from typing import Any, overload
 import numpy as np
 
 from aiocomm.arrays.dtypes import NATIVE, Array, DType
-from aiocomm.arrays.view import ADDRESS_SPACE, Library, View, array_at, dense_strides
+from aiocomm.arrays.view import (
+    ADDRESS_SPACE,
+    CONTIGUOUS_AND_ALIGNED,
+    WRITEABLE,
+    Library,
+    View,
+    array_at,
+    dense_strides,
+)
 
-_CARRAY = 0x501  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED | NPY_ARRAY_WRITEABLE
+_CARRAY = CONTIGUOUS_AND_ALIGNED | WRITEABLE
 # What follows an ndarray's object header. NumPy's C ABI fixes it: extensions inline the accessors.
 _FIELDS = np.dtype(
     {
@@ -107,23 +115,31 @@ class Table(Sequence[View]):
 
     def untie(self) -> tuple[Table, list[int] | None] | None:
         """The distinct arrays, and each row's index among them if some are tied. None if any overlap."""
-        if self._lies_apart():
+        if _lie_apart(self.pointers, self.nbytes):
             return self, None
         rows = self._rows
         places = np.where(self.nbytes, self.pointers, -1 - rows)  # empty arrays are never tied
         _, firsts, inverse = np.unique(places, return_index=True, return_inverse=True)
         originals = firsts[inverse]
         is_first = originals == rows
-        for row in np.flatnonzero(~is_first).tolist():
-            view, original = self[row], self[originals.item(row)]
-            if view.dtype is not original.dtype or view.shape != original.shape:
-                return None
+        if not all(map(np.array_equal, self._forms(rows), self._forms(originals))):
+            return None
         distinct = self._select(is_first, self.dtypes)
-        return (distinct, (np.cumsum(is_first) - 1)[originals].tolist()) if distinct._lies_apart() else None
+        if not _lie_apart(distinct.pointers, distinct.nbytes):
+            return None
+        return distinct, (np.cumsum(is_first) - 1)[originals].tolist()
 
-    def _lies_apart(self) -> bool:
-        filled = self.filled()
-        return bool((np.sort(filled.pointers + filled.nbytes)[:-1] <= np.sort(filled.pointers)[1:]).all())
+    def _forms(self, rows: Array) -> tuple[Array, Array, Array]:
+        """The types and shapes of these rows."""
+        ndims = self.ndims[rows]
+        return self._kinds[rows], ndims, self.lengths[_ranges(self._first_axes[rows], ndims)]
+
+    def spares(self, inputs: Table) -> bool:
+        """Whether each of these arrays is its counterpart among `inputs`, or else overlaps none of them."""
+        others = inputs.pointers != self.pointers
+        return _lie_apart(
+            np.append(self.pointers, inputs.pointers[others]), np.append(self.nbytes, inputs.nbytes[others])
+        )
 
     def filled(self) -> Table:
         """Without the empty arrays."""
@@ -143,6 +159,17 @@ class Table(Sequence[View]):
         )
         table.dtypes = dtypes
         return table
+
+
+def _lie_apart(pointers: Array, nbytes: Array) -> bool:
+    filled = nbytes > 0
+    return bool((np.sort((pointers + nbytes)[filled])[:-1] <= np.sort(pointers[filled])[1:]).all())
+
+
+def _ranges(starts: Array, counts: Array) -> Array:
+    """The `count` integers from each `start`, end to end."""
+    indices: Array = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+    return indices
 
 
 def numbered(values: list[Any]) -> tuple[list[Any], Array]:
@@ -165,8 +192,7 @@ def ndarray_table(arrays: list[Array]) -> Table | None:
     if not all(storage in NATIVE for storage in storages):
         return None
     ndims = fields["ndim"].astype(np.intp)
-    before_axes = (fields["dimensions"] >> 3) - 1 - (np.cumsum(ndims) - ndims)
-    lengths = _NEXT_WORDS[np.repeat(before_axes, ndims) + np.arange(ndims.sum())]
+    lengths = _NEXT_WORDS[_ranges((fields["dimensions"] >> 3) - 1, ndims)]
     dtypes = [NATIVE[storage] for storage in storages]
     return Table("numpy", arrays, arrays, fields["data"].copy(), dtypes, kinds, ndims, lengths)
 

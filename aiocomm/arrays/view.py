@@ -14,8 +14,8 @@ Library: TypeAlias = Literal["numpy", "cupy", "torch", "jax", "buffer", "dlpack"
 Shape: TypeAlias = tuple[int, ...]
 
 ALIGNMENT = 64
-_CONTIGUOUS_AND_ALIGNED = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED
-_WRITEABLE = 0x400
+CONTIGUOUS_AND_ALIGNED = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED
+WRITEABLE = 0x400
 
 
 # Untracked, so that a tree of thousands of arrays does not set off the garbage collector. The price:
@@ -58,14 +58,14 @@ def host_view(owner: object, library: Library, array: Array) -> View:
     """Describe `owner`, whose elements are those of the base-class ndarray `array`."""
     dtype = NATIVE.get(array.dtype)
     flags = array.flags.num
-    plain = flags & _CONTIGUOUS_AND_ALIGNED == _CONTIGUOUS_AND_ALIGNED
+    plain = flags & CONTIGUOUS_AND_ALIGNED == CONTIGUOUS_AND_ALIGNED
     if dtype is None:
         dtype = dtype_of(array.dtype)
         if dtype.foreign:
             array = array.view(dtype.storage.newbyteorder(array.dtype.byteorder))
         plain = plain and array.dtype == dtype.storage
     view = View(owner, library, dtype, array.shape, array.size, array.nbytes, array, plain)
-    view.readonly = not flags & _WRITEABLE
+    view.readonly = not flags & WRITEABLE
     return view
 
 

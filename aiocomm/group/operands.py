@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from aiocomm import arrays
-from aiocomm.arrays import ReduceOp, View, check_reduction, finish, new_like, view_of
+from aiocomm.arrays import ReduceOp, Table, View, check_reduction, finish, new_like, view_of
 from aiocomm.diagnostics import Signature
 from aiocomm.group.requests import array_signature, tree_signature
 
@@ -67,9 +67,11 @@ def _tree_operands(
     outputs = arrays.flatten(out) if arrays.is_tree(out) else None
     if outputs is None or outputs.digest != tree.digest:
         raise ValueError(f"out must have the structure, dtypes and shapes of x ({tree.text})")
-    apart = [v for v, w in zip(sources, outputs.views, strict=True) if not arrays.same_elements(v, w)]
-    arrays.check_outputs(outputs.views, apart)
-    return Operands(signature, sources, outputs.views, partial(outputs.rebuild, outputs.views))
+    targets = outputs.views
+    if not (isinstance(targets, Table) and isinstance(sources, Table) and targets.spares(sources)):
+        apart = [v for v, w in zip(sources, targets, strict=True) if not arrays.same_elements(v, w)]
+        arrays.check_outputs(targets, apart)
+    return Operands(signature, sources, targets, partial(outputs.rebuild, targets))
 
 
 def signature_of(op: str, view: View, *details: Any) -> Signature:

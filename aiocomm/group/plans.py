@@ -42,7 +42,9 @@ class Plans:
         self, detail: object, given: View | None, request: Request, shape: tuple[int, ...] = ()
     ) -> Request:
         """Remember `request`, if it is for an ndarray that stays with the CPU engine. Gives it back."""
-        if given is not None and given.owner is given.host and given.plain and request.operation is None:
+        if given is None or given.owner is not given.host or not given.plain or request.operation is not None:
+            return request
+        if given.dtype.category != "opaque":  # such dtypes can be equal and yet have different signatures
             if len(self.known) >= CAPACITY:
                 self.known.clear()
             key = (request.signature.op, detail, given.dtype.storage, given.shape)

@@ -121,3 +121,15 @@ async def test_work_that_finishes_inside_its_call_is_ordinary_work():
             work = pg.allreduce(x)
             assert isinstance(work, Work) and work.op == "allreduce" and not work.cancel()
             assert await work is x and await work.then(len) == len(x)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later"),
+    [("M8[1000ms]", "M8[s]"), ("i4,i4", np.dtype("i4,i4", align=True)), ("l", "q"), ("<f4", ">f4")],
+)
+async def test_a_plan_for_a_similar_dtype_causes_no_mismatch(earlier, later):
+    async with local_groups(3) as (sender, old, new):
+        for dtype, receiver in ((earlier, old), (later, old), (later, new), (earlier, new)):
+            x, out = np.arange(3).astype(dtype), np.zeros(3, dtype)
+            await asyncio.gather(sender.send(x, receiver.rank), receiver.recv(out))
+            assert out.tolist() == x.tolist()

@@ -201,3 +201,22 @@ async def test_many_arrays_meet_the_same_tree_in_any_library_or_layout(size):
 
     async with local_groups(size) as groups:
         await on_all(groups, run)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "c8", "c16"])
+@pytest.mark.parametrize("op", ["sum", "prod"])
+async def test_a_single_nan_has_the_same_bits_whatever_its_stride(op, dtype):
+    arrays = [np.full((1, 2), np.nan, dtype)[:, 0], np.full(1, -np.nan, dtype)]
+    async with local_groups(2) as groups:
+        await on_all(groups, lambda pg: pg.allreduce(arrays[pg.rank], op))
+    assert arrays[0].tobytes() == arrays[1].tobytes()
+
+
+async def test_many_outputs_may_be_their_own_inputs_but_no_others():
+    async with local_groups(1) as [pg]:
+        inputs = [sample(n) for n in range(100)]
+        outputs = [*inputs[:50], *(np.zeros(8, "f4") for _ in range(50))]
+        await pg.allreduce(inputs, out=outputs)
+        assert np.array_equal(outputs, [sample(n) for n in range(100)])
+        with pytest.raises(ValueError, match="overlap"):
+            pg.allreduce(inputs, out=[*outputs[:-1], inputs[-2]])

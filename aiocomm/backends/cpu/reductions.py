@@ -36,9 +36,10 @@ def rings(topology: Topology, nbytes: int) -> bool:
 
 def doubling(kernel: Kernel, shape: tuple[int, ...]) -> Algorithm:
     def combine_apart(a: Array, b: Array, out: Array) -> None:
-        # For a single element, which of two NaNs NumPy keeps depends on which operand it overwrites.
-        result = np.empty_like(out)
-        kernel.combine(a, b, result)
+        # For a single element, which of two NaNs NumPy keeps depends on the strides, and on which
+        # operand it overwrites.
+        result = a.copy()
+        kernel.combine(result, b.copy(), result)
         out[...] = result
 
     single = math.prod(shape) == 1 and kernel.dtype.kind in "fc"
