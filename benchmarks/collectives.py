@@ -65,6 +65,7 @@ SUITES = {
     ],
     "moves": [
         *(Row(f"{op} from 64 KiB, blocking MPI", op, LARGE, MPI) for op in MOVES),
+        *(Row(f"{op} on pg.empty arrays", op, LARGE, MPI, "shared") for op in MOVES),
         *(Row(f"{op}, input rewritten each time", op, LARGE, REWRITING, "rewritten") for op in MOVES),
     ],
     # What a library would reach if crossing between processes, and its calls, cost nothing.
