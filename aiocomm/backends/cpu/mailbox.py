@@ -6,13 +6,17 @@ While anything here is under way, every incoming link is drained, so no frame wa
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from time import monotonic
 from typing import Protocol, TypeAlias
 
+import msgspec
+
+from aiocomm.arrays import Bytes
 from aiocomm.backends.cpu.driver import IDLE, Blocked, Driver
 from aiocomm.backends.cpu.events import EngineEvents
 from aiocomm.backends.cpu.link import NOTHING, Array, Link, LinkEnded, Receiver, Sender
+from aiocomm.backends.cpu.movement import piece_size
 from aiocomm.backends.cpu.network import Channel, Placement
 
 #: A peer's last connection may reach the loop this long after the news that it has gone.
@@ -51,14 +55,25 @@ class Correspondent(Protocol):
         """Drop every operation, and so every array."""
 
 
+class _Bulk(msgspec.Struct):
+    """A message's data, on its way out in pieces of up to `limit` bytes."""
+
+    data: Bytes
+    stamp: int
+    limit: int
+    sent: int = 0
+    piece: Array | None = None
+
+
 class _Outbox:
     """What waits for room on one link. Frames go before bulk data."""
+
+    __slots__ = ("frames", "sender", "streams")
 
     def __init__(self, sender: Sender) -> None:
         self.sender = sender
         self.frames: deque[tuple[Array, int, bytes, Callable[[], None] | None]] = deque()
-        self.streams: dict[int, tuple[int, Iterator[Array]]] = {}
-        self.piece: Array | None = None  # of the first stream
+        self.streams: dict[int, _Bulk] = {}
 
     def pump(self) -> bool:
         """Send one frame if possible."""
@@ -70,15 +85,16 @@ class _Outbox:
             if then is not None:
                 then()
             return True
-        key, (stamp, pieces) = next(iter(self.streams.items()))
-        if self.piece is None:
-            self.piece = next(pieces, None)
-        if self.piece is None:
-            del self.streams[key]
-        elif self.sender.lend(self.piece, stamp):
-            self.piece = None
-        else:
+        bulk = self.streams[key := next(iter(self.streams))]
+        sent, end, piece = bulk.sent, bulk.data.nbytes, bulk.piece
+        if piece is None:
+            piece = bulk.data[sent : sent + bulk.limit if sent + bulk.limit < end else end]
+        if not self.sender.lend(piece, bulk.stamp):
+            bulk.piece = piece
             return False
+        bulk.sent, bulk.piece = sent + len(piece), None
+        if bulk.sent == end:
+            del self.streams[key]
         return True
 
 
@@ -114,19 +130,19 @@ class Mailbox(Driver):
         """Send a frame, and call `then` once it has left or never can. The caller wakes the mailbox."""
         stamp = number << _KIND_BITS | kind
         try:
-            if peer in self._outboxes or not self.channel.sender(peer).put(data, stamp, extra):
+            queued = peer in self._outboxes and self._outboxes[peer].frames
+            if queued or not self.channel.sender(peer).put(data, stamp, extra):
                 return self._outbox(peer).frames.append((data, stamp, extra, then))
         except LinkEnded:
             self._cannot_send(peer)
         return then() if then else None
 
-    def stream(self, peer: int, key: int, number: int, pieces: Iterator[Array]) -> None:
-        self._outbox(peer).streams[key] = (number << _KIND_BITS | Kind.DATA, pieces)
+    def stream(self, peer: int, key: int, number: int, data: Bytes) -> None:
+        limit = piece_size(data.nbytes, busy=self.pending > 1)
+        self._outbox(peer).streams[key] = _Bulk(data, number << _KIND_BITS | Kind.DATA, limit)
 
     def stop_stream(self, peer: int, key: int) -> None:
         if (outbox := self._outboxes.get(peer)) and key in outbox.streams:
-            if key == next(iter(outbox.streams)):
-                outbox.piece = None
             del outbox.streams[key]
             if not (outbox.frames or outbox.streams):
                 del self._outboxes[peer]

@@ -165,17 +165,14 @@ class Receiving:
 
     def _take_receive(self, peer: int, tag: int) -> Receive | None:
         """The earliest receive that waits for this peer or for anyone. It waits no longer."""
-        first = None
-        for queue in (self._waiting.get((peer, tag)), self._waiting.get((None, tag))):
-            if (
-                queue
-                and (receive := next(iter(queue.values())))
-                and (not first or receive.number < first.number)
-            ):
-                first = receive
-        if first is not None:
-            self._stop_waiting(first)
-        return first
+        named, anyone = self._waiting.get((peer, tag)), self._waiting.get((None, tag))
+        queue = anyone if not named or (anyone and next(iter(anyone)) < next(iter(named))) else named
+        if not queue:
+            return None
+        _, receive = queue.popitem(False)
+        if not queue:
+            del self._waiting[receive.peer, tag]
+        return receive
 
     def _match(self, peer: int, tag: int) -> None:
         for _ in range(_BURST):
@@ -215,9 +212,10 @@ class Receiving:
         receive = self._fetching.get(number)
         if receive is None:  # withdrawn
             return link.release()
-        receive.target[receive.got : receive.got + len(payload)] = payload
+        start, end = receive.got, receive.got + len(payload)
+        receive.target[start:end] = payload
         link.release()
-        receive.got += len(payload)
+        receive.got = end
         return self._check_fetched(receive)
 
     def _check_fetched(self, receive: Receive) -> None:

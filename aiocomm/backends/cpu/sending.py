@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import struct
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -14,7 +13,6 @@ from aiocomm.arrays import Bytes
 from aiocomm.backends.cpu.events import EngineEvents
 from aiocomm.backends.cpu.link import PIECE, Array, Receiver
 from aiocomm.backends.cpu.mailbox import Kind, Mailbox
-from aiocomm.backends.cpu.movement import piece_size
 
 #: The notes of an offer: the tag's hash, the signature's digest, bytes on the host and for a backend.
 OFFER = struct.Struct("<qqqq")
@@ -76,7 +74,7 @@ class Sending:
         link.release()
         send = self._sends[number]
         if send.data.nbytes:
-            self._mailbox.stream(peer, number, fetch, _pieces(send.data, busy=self._mailbox.pending > 1))
+            self._mailbox.stream(peer, number, fetch, send.data)
         if send.backend_bytes >= 0:
             self._events.starting(send.ticket)
 
@@ -91,10 +89,3 @@ class Sending:
         self._ahead[peer] -= send.ahead
         self._mailbox.give_way()
         self._events.finished(send.ticket)
-
-
-def _pieces(data: Bytes, *, busy: bool) -> Iterator[Array]:
-    lo, end, limit = 0, data.nbytes, piece_size(data.nbytes, busy=busy)
-    while lo < end:
-        yield (piece := data[lo : min(lo + limit, end)])
-        lo += len(piece)
