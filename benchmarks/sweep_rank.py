@@ -166,11 +166,14 @@ class Copy(Mpi):
         if case.op == "allgather":  # one block serves for all, as it does in the real call
             source = source[: len(case.x)]
             case.expected = np.tile(source, self.ranks)
-        target = result.reshape(-1, len(source))
+        # In pieces, because libc's way of copying one long run is slower on some processors.
+        spans = [slice(start, start + (1 << 17)) for start in range(0, len(source), 1 << 17)]
+        pieces = [(row[span], source[span]) for span in spans for row in result.reshape(-1, len(source))]
 
         async def repeat(calls):
             for _ in range(calls):
-                target[...] = source
+                for target, piece in pieces:
+                    target[...] = piece
 
         await repeat(1)
         return repeat, result
