@@ -24,7 +24,7 @@ from aiocomm.backends.plugins import BUILT_IN, plugin_class
 from aiocomm.cli import selftest
 from aiocomm.errors import RendezvousError
 from aiocomm.membership import environment
-from aiocomm.runtime import variables
+from aiocomm.runtime import memfd, variables
 
 _FEWEST_DESCRIPTORS = 1024
 _SELF_TEST_SECONDS = 90
@@ -118,7 +118,7 @@ def _limits() -> Iterator[Finding]:
     fix = f"raise the hard limit to {_FEWEST_DESCRIPTORS} or more: limits.conf, or docker run --ulimit nofile"
     yield finding._replace(verdict="FAIL", fix=fix) if hard < _FEWEST_DESCRIPTORS else finding
     try:
-        os.close(os.memfd_create("aiocomm-doctor"))
+        os.close(memfd.create("aiocomm-doctor"))
     except OSError as error:
         fix = "allow memfd_create in this sandbox, or set AIOCOMM_BACKEND=tcp"
         yield Finding("shared memory", f"memfd_create: {error.strerror}", "FAIL", fix)

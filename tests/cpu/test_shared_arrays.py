@@ -93,3 +93,11 @@ async def test_an_array_is_not_touched_after_its_peer_is_stopped_and_continued()
         await ranks.store.wait(["failed 0"])
         ranks[1].thaw()
         assert await ranks.results() == [True, True]
+
+
+async def test_memory_is_shared_under_a_python_that_lacks_memfd_create(writes, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    async with local_groups(2) as groups:
+        await on_all(groups, lambda pg: pg.barrier())
+        results = await on_all(groups, lambda pg: pg.allreduce(shared(pg, sample(pg.rank, COUNT))))
+    assert writes and all(np.array_equal(result, total(2, COUNT)) for result in results)

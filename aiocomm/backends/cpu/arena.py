@@ -15,7 +15,7 @@ import numpy as np
 
 from aiocomm.arrays.view import host_address
 from aiocomm.backends.cpu.link import Array
-from aiocomm.runtime import forking
+from aiocomm.runtime import forking, memfd
 
 #: Below this, copying an array costs less than lending it.
 WORTH_LENDING = 32 << 10
@@ -34,7 +34,7 @@ class Block:
     """One shared file, handed out in whole pages."""
 
     def __init__(self, size: int) -> None:
-        self.descriptor = os.memfd_create("aiocomm-arrays")
+        self.descriptor = memfd.create("aiocomm-arrays")
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         os.ftruncate(self.descriptor, size)
         self.memory = mmap.mmap(self.descriptor, size)

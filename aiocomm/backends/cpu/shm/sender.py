@@ -30,6 +30,7 @@ from aiocomm.backends.cpu.shm.ring import (
     ShmLink,
     Spares,
 )
+from aiocomm.runtime import memfd
 
 _WORTH_A_SPARE = 8 << 10
 #: A running peer writes a piece in a twentieth of this time.
@@ -50,7 +51,7 @@ class ShmSender(ShmLink, Sender):
 
     def connect(self, sock: socket.socket) -> None:
         super().connect(sock)
-        descriptor = os.memfd_create("aiocomm-ring")
+        descriptor = memfd.create("aiocomm-ring")
         try:
             os.ftruncate(descriptor, RING_SIZE)
             self._ring = mmap.mmap(descriptor, RING_SIZE)
