@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import asyncio
 from typing import Any, Self
 
 from aiocomm import net
 from aiocomm.membership.venue import Venue
 from aiocomm.runtime import monitor
-from aiocomm.store import Store
+from aiocomm.store.monitored import MonitoredStore
 from aiocomm.store.wire import Op
 
 
-class GroupStore(Store):
+class GroupStore(MonitoredStore):
     """`pg.store`: the group's store wherever it is now, for any loop. Closing the group closes it."""
 
     def __init__(self, venue: Venue) -> None:
         super().__init__(venue.timeout, venue.key_prefix)
         self._venue, self._token = venue, venue.token
-        self._calls: set[asyncio.Task[Any]] = set()
 
     @property
     def url(self) -> str | None:  # type: ignore[override]
@@ -36,9 +34,7 @@ class GroupStore(Store):
 
     async def clone(self) -> Self:
         """A handle that can be closed on its own, and lasts as long as the group."""
-        twin = self._twin()
-        twin._calls = set()
-        return twin
+        return self._twin()
 
     def close_now(self) -> None:
         super().close_now()
@@ -48,10 +44,6 @@ class GroupStore(Store):
         if self.url is None or not self._venue.is_tcp:
             raise AttributeError(f"{self!r} is not a TCP store: see its url")
         return net.parse_address(self.url)
-
-    def _end_calls(self) -> None:
-        for call in self._calls:
-            call.cancel()
 
     async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
         return await self._forward("_execute", op, fields, number, timeout)
@@ -64,18 +56,7 @@ class GroupStore(Store):
 
     async def _forward(self, method: str, *args: object) -> Any:
         async def call() -> Any:
-            if self._closed:
-                raise self._closed_error()
-            task = asyncio.current_task()
-            assert task is not None
-            self._calls.add(task)
-            try:
+            with self._while_open():
                 return await getattr(await self._venue.connected(), method)(*args)
-            except asyncio.CancelledError:
-                if self._closed:
-                    raise self._closed_error() from None
-                raise
-            finally:
-                self._calls.discard(task)
 
         return await monitor.run(call())

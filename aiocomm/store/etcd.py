@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any, Self
 from aiocomm.errors import CommTimeoutError
 from aiocomm.runtime import forking, monitor
 from aiocomm.store.arguments import Timeout, checked_address
-from aiocomm.store.base import DEFAULT_TIMEOUT, Store, within
+from aiocomm.store.base import DEFAULT_TIMEOUT, within
+from aiocomm.store.monitored import MonitoredStore
 from aiocomm.store.wire import Op
 
 if TYPE_CHECKING:
     from aiocomm.store.etcd_table import EtcdTable
 
 
-class EtcdStore(Store):
+class EtcdStore(MonitoredStore):
     """The keys under `namespace` in the etcd at `host` and `port`. Any loop or thread may use it.
 
     It connects on first use, and waits until its timeout for etcd to come up.
@@ -42,7 +43,6 @@ class EtcdStore(Store):
         self.namespace = namespace
         self.url = f"etcd://{self._address}"
         self._pid = forking.pid
-        self._calls: set[asyncio.Task[Any]] = set()
 
     @classmethod
     async def connect(
@@ -74,23 +74,14 @@ class EtcdStore(Store):
             module = await asyncio.to_thread(importlib.import_module, "aiocomm.store.etcd_table")
             if self._table is None and not self._closed:
                 self._table = module.EtcdTable(self._address, self.namespace.encode())
-        if self._closed or self._table is None:
-            raise self._closed_error()
-        call = asyncio.create_task(self._table.execute(op, fields, number))
-        self._calls.add(call)
-        try:
-            return await call
-        except asyncio.CancelledError:
-            if self._closed:
-                raise self._closed_error() from None
-            raise
-        finally:
-            self._calls.discard(call)
+        with self._while_open():
+            assert self._table is not None
+            return await self._table.execute(op, fields, number)
 
     async def clone(self) -> Self:
         """Another client of the same etcd. It does not wait."""
         twin = self._twin()
-        twin._table, twin._calls = None, set()
+        twin._table = None
         return twin
 
     async def close(self) -> None:
@@ -105,8 +96,7 @@ class EtcdStore(Store):
             monitor.submit(self._disconnect())
 
     async def _disconnect(self) -> None:
-        for call in self._calls:
-            call.cancel()
+        self._end_calls()
         if self._table is not None:
             await self._table.close()
 
