@@ -85,6 +85,12 @@ def check_output(view: View) -> None:
         raise ValueError(f"the output {view} is read-only: pass a writable array, such as a copy")
 
 
+def lie_apart(starts: Array, nbytes: Array) -> bool:
+    """Whether no two of these ranges of addresses share a byte."""
+    filled = nbytes > 0
+    return bool((np.sort((starts + nbytes)[filled])[:-1] <= np.sort(starts[filled])[1:]).all())
+
+
 def check_outputs(outputs: Sequence[View], inputs: Sequence[View] = ()) -> None:
     """`check_output` on each, and raise ValueError if one overlaps another, or one of `inputs`."""
     unusual = [view for view in outputs if not view.plain or view.readonly or view.immutable]
@@ -99,7 +105,7 @@ def check_outputs(outputs: Sequence[View], inputs: Sequence[View] = ()) -> None:
         if not view.plain:
             low, high = reach(view.shape, strides_of(view), view.dtype.itemsize)
             starts[index], ends[index] = view.pointer + low, view.pointer + high
-    if (np.sort(ends)[:-1] <= np.sort(starts)[1:]).all():
+    if lie_apart(starts, ends - starts):
         return
     for count, (i, j) in enumerate(_suspects(views, starts, ends)):
         if count > _MAX_PAIRS:

@@ -14,6 +14,7 @@ from typing import Any, overload
 import numpy as np
 
 from aiocomm.arrays.dtypes import NATIVE, Array, DType
+from aiocomm.arrays.overlap import lie_apart
 from aiocomm.arrays.view import (
     ADDRESS_SPACE,
     CONTIGUOUS_AND_ALIGNED,
@@ -115,7 +116,7 @@ class Table(Sequence[View]):
 
     def untie(self) -> tuple[Table, list[int] | None] | None:
         """The distinct arrays, and each row's index among them if some are tied. None if any overlap."""
-        if _lie_apart(self.pointers, self.nbytes):
+        if lie_apart(self.pointers, self.nbytes):
             return self, None
         rows = self._rows
         places = np.where(self.nbytes, self.pointers, -1 - rows)  # empty arrays are never tied
@@ -125,7 +126,7 @@ class Table(Sequence[View]):
         if not all(map(np.array_equal, self._forms(rows), self._forms(originals))):
             return None
         distinct = self._select(is_first, self.dtypes)
-        if not _lie_apart(distinct.pointers, distinct.nbytes):
+        if not lie_apart(distinct.pointers, distinct.nbytes):
             return None
         return distinct, (np.cumsum(is_first) - 1)[originals].tolist()
 
@@ -137,7 +138,7 @@ class Table(Sequence[View]):
     def spares(self, inputs: Table) -> bool:
         """Whether each of these arrays is its counterpart among `inputs`, or else overlaps none of them."""
         others = inputs.pointers != self.pointers
-        return _lie_apart(
+        return lie_apart(
             np.append(self.pointers, inputs.pointers[others]), np.append(self.nbytes, inputs.nbytes[others])
         )
 
@@ -159,11 +160,6 @@ class Table(Sequence[View]):
         )
         table.dtypes = dtypes
         return table
-
-
-def _lie_apart(pointers: Array, nbytes: Array) -> bool:
-    filled = nbytes > 0
-    return bool((np.sort((pointers + nbytes)[filled])[:-1] <= np.sort(pointers[filled])[1:]).all())
 
 
 def _ranges(starts: Array, counts: Array) -> Array:

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from aiocomm.arrays import DType, Kernel, Stream, kernel_for, stream_of
+from aiocomm.arrays import DType, Kernel, Stream, by_dtype, kernel_for, stream_of
 from aiocomm.arrays.dtypes import Array
 from aiocomm.backends.protocol import BackendContext, Channel, Operation
 
@@ -146,10 +146,10 @@ class PipeBackend(abc.ABC):
     async def _reduce(self, operation: Operation) -> None:
         assert operation.reduction is not None
         everyone = range(self.context.world_size)
-        for dtype in dict.fromkeys(view.dtype for view in operation.sources):
+        targets = by_dtype(operation.targets)
+        for dtype, sources in by_dtype(operation.sources).items():
             kernel = kernel_for(dtype, operation.reduction, len(everyone))
-            source = stream_of([view for view in operation.sources if view.dtype is dtype])
-            target = stream_of([view for view in operation.targets if view.dtype is dtype])
+            source, target = stream_of(sources), stream_of(targets.get(dtype, ()))
             shares = self._shares(operation, source.nbytes, dtype.itemsize)
             own = range(len(shares.get(self.context.rank, ())))
             for sent, due in _steps(shares, dict.fromkeys(everyone, own)):

@@ -56,13 +56,14 @@ class Describer:
         on_gpu = view.device is not None
         signature, algorithm = _allreduce_of(self.size, reduction, view.dtype, view.shape, on_gpu)
         result = partial(finish, view)
-        if on_gpu or self.plugin or algorithm is None:
-            views = (view,)
-            operation = Operation("allreduce", views, views, reduction)
-            if on_gpu or self.plugin:
-                return Request(signature, butterfly.barrier, None, None, True, result, operation)
-            return Request(signature, reductions.allreduce, operation, None, True, result)
-        return self.plans.keep(op, view, Request(signature, algorithm, view.host, None, True, result))
+        for_backend = on_gpu or self.plugin
+        if algorithm is not None and not for_backend:
+            return self.plans.keep(op, view, Request(signature, algorithm, view.host, None, True, result))
+        views = (view,)
+        operation = Operation("allreduce", views, views, reduction)
+        if for_backend:
+            return Request(signature, butterfly.barrier, None, None, True, result, operation)
+        return self.on_host(signature, operation, result, True)
 
     def reduce(self, x: Any, root: Any, op: Any) -> Request:
         reduction, root = reduce_op(op), rank_in(self.size, root, "root")
@@ -184,9 +185,7 @@ class Describer:
         if not (sources or targets):
             return Request(signature, butterfly.barrier, None, None, rootless, result, operation)
         part = Operation(operation.kind, sources, targets, operation.reduction, operation.peer)
-        request = self.on_host(signature, part, result, rootless)
-        request.operation = operation
-        return request
+        return self.on_host(signature, part, result, rootless, operation)
 
     def on_host(
         self,
@@ -194,9 +193,11 @@ class Describer:
         operation: Operation,
         result: Callable[[], Any] | None = None,
         rootless: bool = False,
+        beside: Operation | None = None,
     ) -> Request:
+        """Give `operation` to the CPU engine, and the one `beside` it to the backend."""
         algorithm, data = algorithm_for(operation, self.rank, self.size)
-        return Request(signature, algorithm, data, None, rootless, result)
+        return Request(signature, algorithm, data, None, rootless, result, beside)
 
     def one_for_each_rank(self, xs: Any, name: str) -> list[View]:
         if not isinstance(xs, (list, tuple)):

@@ -77,8 +77,10 @@ class Unsized:
             if encoded is None:
                 host, gpu = self._allocate(on_host, host_bytes, on_gpu, gpu_bytes)
                 decode = partial(decode_object, host, gpu, 0, allow_pickle)
-            request = self._describer.on_host(signature, on_host, decode)
-            request.result, request.operation = obj, on_gpu if gpu_bytes else None
+            request = self._describer.on_host(
+                signature, on_host, decode, beside=on_gpu if gpu_bytes else None
+            )
+            request.result = obj
             return request
 
         sizes = [encoded.host_bytes, encoded.device_bytes] if encoded else [0, 0]
@@ -100,9 +102,7 @@ class Unsized:
                 parts = zip(ends, ends[1:], gpu_ends, strict=False)
                 return [decode_object(host[lo:hi], gpu, offset, allow_pickle) for lo, hi, offset in parts]
 
-            request = self._describer.on_host(signature, on_host, decode)
-            request.operation = None if gpu is None else on_gpu
-            return request
+            return self._describer.on_host(signature, on_host, decode, beside=None if gpu is None else on_gpu)
 
         sizes = [encoded.host_bytes, encoded.device_bytes]
         return self._sizes_first(signature, "allgather", sizes, sequel, on_gpu if on_gpu.sources else None)
@@ -151,6 +151,6 @@ class Unsized:
         sizes = np.empty((self._size, len(own)), np.int64) if kind == "allgather" else given.copy()
         block = [sizes.nbytes // self._size] * self._size
         exchange = Operation(kind, [view_of(given)], [view_of(sizes)], None, root, block, block)
-        request = self._describer.on_host(signature, exchange, rootless=kind != "broadcast")
-        request.operation, request.sequel = operation, partial(sequel, sizes)
+        request = self._describer.on_host(signature, exchange, rootless=kind != "broadcast", beside=operation)
+        request.sequel = partial(sequel, sizes)
         return request
