@@ -217,3 +217,13 @@ async def test_a_deadline_blames_the_sender_that_has_left():
         await second.close()
         with pytest.raises(PeerLostError):
             await first.recv_object(1, timeout=0.3)
+
+
+async def test_a_wait_in_a_finished_collective_is_no_evidence_about_a_stuck_message():
+    async with local_groups(2) as (first, second):
+        await on_all([first, second], lambda pg: pg.barrier())
+        recorders = [pg._generation.session.recorder for pg in (first, second)]
+        waiting = second.barrier()
+        await until(lambda: second._generation.engine.ordered.armed)
+        await asyncio.gather(waiting, first.barrier())
+        assert [recorder.waiting_for for recorder in recorders] == [(), ()]

@@ -29,4 +29,4 @@ class EngineEvents(Protocol):
         """Whether a collective that another coroutine issued on `peer` may go on now."""
 
     def waiting(self) -> None:
-        """The engine is going to sleep."""
+        """The engine is going to sleep, or has finished a collective in which it slept."""

@@ -54,6 +54,7 @@ class Lane(Driver):
         #: The collective under way, if any.
         self.ticket: Any = None
         self._events = events
+        self._slept = False
         self._program: Program = iter(())
         self._queue: deque[tuple[Program, int, Any]] = deque()
         self._scratch: dict[int, Array] = {}
@@ -125,6 +126,10 @@ class Lane(Driver):
                 return (*blocked, *self.owing)
         if blocked is not IDLE:
             return blocked
+        if self._slept:  # or a later report would blame the peers that this collective waited for
+            self._slept = False
+            self._disarm()
+            self._events.waiting()
         self._events.finished(self.ticket)
         self.ticket = None
         return None if self._queue else IDLE
@@ -139,4 +144,5 @@ class Lane(Driver):
             self._events.crashed(ticket, self.channel.trouble or error)
 
     def _sleeping(self) -> None:
+        self._slept = True
         self._events.waiting()
