@@ -50,7 +50,11 @@ def _parse_dtype(text: str) -> np.dtype[Any]:
         _library("ml_dtypes")
         dtype = extension_dtype(text[1:])
     elif text.startswith("[") and len(text) <= _MAX_DTYPE_TEXT:
-        dtype = np.lib.format.descr_to_dtype(ast.literal_eval(text))
+        try:
+            fields = ast.literal_eval(text)
+        except MemoryError:  # how Python's parser says that its stack is full
+            raise ValueError("a dtype that is nested too deep") from None
+        dtype = np.lib.format.descr_to_dtype(fields)
     else:
         raise ValueError("an unknown dtype")
     dtype_of(dtype)  # refuses references, which would make pointers of a peer's bytes
@@ -184,6 +188,11 @@ def decode_object(host: Array, device: View | None, device_offset: int, allow_pi
             data, *buffers = [reader.blocks[index] for index in skeleton.pickled]
     except _MissingLibrary as error:
         raise TypeError(str(error)) from error.__cause__
+    except MemoryError as error:
+        raise MemoryError(
+            f"this rank ran out of memory while rebuilding a received object of {len(host):,} bytes: free "
+            "some, or have the bulk sent as arrays, which are not copied on arrival"
+        ) from error
     except Exception as error:  # the array libraries each refuse nonsense in their own way
         raise ValueError(f"the received object is malformed: {str(error)[:200]!r}") from error
     if not allow_pickle:

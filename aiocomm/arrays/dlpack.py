@@ -13,6 +13,8 @@ from aiocomm.arrays.view import Shape, dense_strides
 _HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost
 _CUDA_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 _READ_ONLY, _COPIED = 1, 2
+#: Another major version may lay out everything after the version differently.
+_MAJOR = 1
 _NAMES = {
     0: "int{}",
     1: "uint{}",
@@ -78,7 +80,7 @@ def export_of(x: Any, **options: object) -> Export:
     kind = type(x).__name__
     try:
         try:
-            capsule = x.__dlpack__(max_version=(1, 0), **options)
+            capsule = x.__dlpack__(max_version=(_MAJOR, 0), **options)
         except TypeError:  # the protocol's way to find that a producer is older
             capsule = x.__dlpack__(**options)
     except (BufferError, RuntimeError) as error:
@@ -86,10 +88,17 @@ def export_of(x: Any, **options: object) -> Export:
     name = _capsule_name(capsule)
     if name == b"dltensor_versioned":
         managed = _Versioned.from_address(_capsule_pointer(capsule, name))
+        major, minor = managed.version
+        if major != _MAJOR:
+            raise ValueError(
+                f"this {kind} gave DLPack {major}.{minor} when asked for {_MAJOR}.x, the only version that "
+                "can be read here: convert it to a NumPy or CuPy array"
+            )
         # Writes to a copy would never reach the caller.
         tensor, readonly = managed.tensor, bool(managed.flags & (_READ_ONLY | _COPIED))
     elif name == b"dltensor":
-        tensor, readonly = _Tensor.from_address(_capsule_pointer(capsule, name)), False
+        # Before 1.0 there are no flags, and immutable or mapped memory looks like any other.
+        tensor, readonly = _Tensor.from_address(_capsule_pointer(capsule, name)), True
     else:
         raise ValueError(f"this {kind} gave a DLPack capsule that was already used")
     if tensor.device_type not in _HOST_DEVICES + _CUDA_DEVICES:

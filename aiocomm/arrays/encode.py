@@ -18,6 +18,7 @@ from aiocomm.arrays.dtypes import dtype_of
 from aiocomm.arrays.layout import Block, Kind, Skeleton, Tag, padded
 from aiocomm.arrays.overlap import identity
 from aiocomm.arrays.results import new_bytes
+from aiocomm.arrays.tensors import check_not_distributed
 from aiocomm.arrays.view import ALIGNMENT, View
 
 _NUMBERS = {type(None), bool, int, float}
@@ -57,6 +58,7 @@ def _array_kind(x: object, exact: bool) -> Kind | None:
     if kind is np.ndarray:
         return "numpy"
     if is_instance(x, "torch", "Tensor"):
+        check_not_distributed(kind)
         if exact and (kind.__module__ not in ("torch", "torch.nn.parameter") or vars(x)):
             return None
         return "parameter" if is_instance(x, "torch.nn", "Parameter") else "torch"

@@ -82,7 +82,8 @@ def check_output(view: View) -> None:
             "pass a copy"
         )
     if view.readonly or view.immutable:
-        raise ValueError(f"the output {view} is read-only: pass a writable array, such as a copy")
+        unknown = ", or exports a DLPack before 1.0, which cannot say" if view.library == "dlpack" else ""
+        raise ValueError(f"the output {view} is read-only{unknown}: pass a writable array, such as a copy")
 
 
 def lie_apart(starts: Array, nbytes: Array) -> bool:

@@ -17,6 +17,11 @@ from aiocomm.arrays.view import Memory, View, array_at
 
 _dtypes: dict[object, DType] = {}
 _memory_at = Memory.from_address
+_WHOLE_TENSORS = {
+    "DTensor": "x.full_tensor(), which all its ranks must call, or x.to_local() for this rank's shard",
+    "ShardedTensor": "the full tensor from x.gather(), or x.local_tensor() for this rank's shard",
+    "AsyncCollectiveTensor": "x.wait()",
+}
 
 
 def tensor_dtype(dtype: Any) -> DType:
@@ -106,11 +111,22 @@ def tensor_table(tensors: list[Any], types: set[type]) -> Table | None:
 
 
 def check_tensor_type(kind: Any) -> None:
-    """Refuse subclasses, such as DTensor, whose memory is not what they stand for."""
+    """Refuse subclasses whose memory is not what they stand for."""
+    check_not_distributed(kind)
     if kind.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
         raise TypeError(
             f"a {kind.__name__} only wraps other tensors: pass the plain tensor inside, such as x.to_local()"
         )
+
+
+def check_not_distributed(kind: type) -> None:
+    """Refuse torch.distributed's tensors. Even pickled, one has the whole's shape and this rank's part."""
+    for base in kind.__mro__:
+        if base.__module__.startswith("torch.distributed."):
+            remedy = _WHOLE_TENSORS.get(base.__name__, "the plain tensors inside it")
+            raise TypeError(
+                f"this {kind.__name__} holds only what this rank has of a distributed tensor: pass {remedy}"
+            )
 
 
 def mark_written(tensors: Any) -> None:

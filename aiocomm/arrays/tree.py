@@ -241,8 +241,9 @@ def _untie(leaves: list[View]) -> tuple[list[View], list[int] | None]:
     known: dict[Hashable, int] = {}
     for leaf in leaves:
         slot = len(views)
-        if leaf.nbytes:  # empty arrays share addresses by chance, which would differ among ranks
-            slot = known.setdefault((identity(leaf), leaf.immutable), slot)
+        # Empty arrays and immutable values share memory by chance, which would differ among ranks.
+        if leaf.nbytes and not (leaf.immutable or isinstance(leaf.owner, bytes)):
+            slot = known.setdefault(identity(leaf), slot)
         if slot == len(views):
             views.append(leaf)
         slots.append(slot)
