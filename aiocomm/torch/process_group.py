@@ -15,6 +15,7 @@ from torch import Tensor
 from aiocomm import blocking
 from aiocomm.group.settings import seconds
 from aiocomm.torch.call import Call, only, plain
+from aiocomm.torch.members import FixedMembers
 from aiocomm.torch.work import Work
 
 NAME = "aiocomm"
@@ -34,6 +35,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, group: blocking.ProcessGroup, store: dist.Store, options: Any) -> None:
         super().__init__(group.rank, group.world_size)
         self.group = group
+        self._members = FixedMembers(group)
         self.options = options
         self._store = store
         self._size = group.world_size
@@ -48,14 +50,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         call, tensor = self._call(options, named), only(tensors)
         if tensor.is_sparse:
             return self._allreduce_sparse(call, tensor)
-        part = self.group.allreduce(call.target(tensor, read=True), call.reduction, timeout=call.timeout)
+        part = self._members.allreduce(call.target(tensor, read=True), call.reduction, timeout=call.timeout)
         return self._work(call, [part], [tensor])
 
     def _allreduce_sparse(self, call: Call, tensor: Tensor) -> Work:
         if call.reduction != "sum" or call.factor is not None:
             raise ValueError("sparse tensors can only be summed: use ReduceOp.SUM, or pass x.to_dense()")
         own = tensor.detach().coalesce()
-        part = self.group.allgather_object(
+        part = self._members.allgather_object(
             (own.indices(), own.values(), tuple(own.shape)), timeout=call.timeout
         )
 
@@ -75,18 +77,20 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def allreduce_coalesced(self, tensors: Sequence[Tensor], *options: Any, **named: Any) -> Work:
         call = self._call(options, named)
         flat = [call.target(tensor, read=True) for tensor in tensors]
-        return self._work(call, [self.group.allreduce(flat, call.reduction, timeout=call.timeout)], tensors)
+        return self._work(
+            call, [self._members.allreduce(flat, call.reduction, timeout=call.timeout)], tensors
+        )
 
     def reduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
         call, tensor = self._call(options, named), only(tensors)
         flat = call.target(tensor, read=True) if call.root == self.rank() else call.source(tensor)
-        part = self.group.reduce(flat, call.root, call.reduction, timeout=call.timeout)
+        part = self._members.reduce(flat, call.root, call.reduction, timeout=call.timeout)
         return self._work(call, [part], [tensor])
 
     def broadcast(self, tensors: Any, *options: Any, **named: Any) -> Work:
         call, tensor = self._call(options, named), only(tensors)
         flat = call.source(tensor) if call.root == self.rank() else call.target(tensor)
-        return self._work(call, [self.group.broadcast(flat, call.root, timeout=call.timeout)], [tensor])
+        return self._work(call, [self._members.broadcast(flat, call.root, timeout=call.timeout)], [tensor])
 
     def allgather(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         call, outputs = self._call(options, named), only(outputs, 2)
@@ -102,7 +106,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _allgather(self, call: Call, outputs: Sequence[Tensor], tensor: Tensor) -> Part:
         sizes = [output.numel() for output in self._for_each_rank(outputs)]
         _require_size("this rank's output", sizes[self.rank()], tensor.numel())
-        gather = self.group.allgather if len(set(sizes)) == 1 else self.group.allgatherv
+        gather = self._members.allgather if len(set(sizes)) == 1 else self._members.allgatherv
         part: Part = gather(call.source(tensor), timeout=call.timeout)
         call.fill_later(outputs, part.result)
         return part
@@ -115,7 +119,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         for output, tensor in pairs:
             _require_size("the output", output.numel(), self._size * tensor.numel())
         parts = [
-            self.group.allgather(
+            self._members.allgather(
                 call.source(tensor),
                 out=call.target(output).view(self._size, tensor.numel()),
                 timeout=call.timeout,
@@ -129,7 +133,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         outputs = self._for_each_rank(only(outputs, 2)) if call.root == self.rank() else []
         for output in outputs:
             _require_size("each output", output.numel(), tensor.numel())
-        part: Part = self.group.gather(call.source(tensor), call.root, timeout=call.timeout)
+        part: Part = self._members.gather(call.source(tensor), call.root, timeout=call.timeout)
         if outputs:
             call.fill_later(outputs, part.result)
         return self._work(call, [part], outputs, tensor)
@@ -137,14 +141,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def scatter(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         call, output = self._call(options, named), only(outputs)
         sources = list(map(call.source, only(inputs, 2))) if call.root == self.rank() else None
-        part = self.group.scatter(call.target(output), sources, call.root, timeout=call.timeout)
+        part = self._members.scatter(call.target(output), sources, call.root, timeout=call.timeout)
         return self._work(call, [part], [output])
 
     def reduce_scatter(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         call, output = self._call(options, named), only(outputs)
         blocks = list(map(call.source, self._for_each_rank(only(inputs, 2))))
         splits = list(map(len, blocks))
-        part = self.group.reduce_scatter(
+        part = self._members.reduce_scatter(
             torch.cat(blocks), call.reduction, splits=splits, out=call.target(output), timeout=call.timeout
         )
         return self._work(call, [part], [output])
@@ -157,7 +161,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         for output, tensor in pairs:
             _require_size("the input", tensor.numel(), self._size * output.numel())
         parts = [
-            self.group.reduce_scatter(
+            self._members.reduce_scatter(
                 call.source(tensor), call.reduction, out=call.target(output), timeout=call.timeout
             )
             for output, tensor in pairs
@@ -179,7 +183,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             part = self._alltoall(call, outputs, self._split(plain(tensor), input_split_sizes))
         else:
             self._rows_each(tensor)
-            part = self.group.alltoall(call.source(tensor), out=call.target(output), timeout=call.timeout)
+            part = self._members.alltoall(call.source(tensor), out=call.target(output), timeout=call.timeout)
         return self._work(call, [part], [output])
 
     def alltoall(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
@@ -188,7 +192,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _alltoall(self, call: Call, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Part:
         # The ranks trade sizes rather than trust their own, so splits that disagree give an error.
-        part = self.group.alltoallv(list(map(call.source, inputs)), timeout=call.timeout)
+        part = self._members.alltoallv(list(map(call.source, inputs)), timeout=call.timeout)
         call.fill_later(outputs, part.result)
         return part
 
@@ -196,7 +200,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         call = self._call(options, named)
         # Callers read the outputs of earlier collectives after a barrier, without waiting for each.
         call.steps += [work.is_completed for work in self._unfinished]
-        return self._work(call, [self.group.barrier(timeout=call.timeout)], [])
+        return self._work(call, [self._members.barrier(timeout=call.timeout)], [])
 
     # The names of torch before 2.13
     _allgather_base = all_gather_single
@@ -209,12 +213,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Work:
         call, tensor = self._call((), {}), only(tensors)
-        part = self.group.send(call.source(tensor), dstRank, tag=tag, timeout=call.timeout)
+        part = self._members.send(call.source(tensor), dstRank, tag=tag, timeout=call.timeout)
         return self._work(call, [part], [tensor])
 
     def recv(self, tensors: Any, srcRank: int | None, tag: int = 0) -> Work:
         call, tensor = self._call((), {}), only(tensors)
-        part = self.group.recv(call.target(tensor), srcRank, tag=tag, timeout=call.timeout)
+        part = self._members.recv(call.target(tensor), srcRank, tag=tag, timeout=call.timeout)
         return self._work(call, [part], [tensor])
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:

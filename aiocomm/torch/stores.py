@@ -43,13 +43,14 @@ class TorchStore(Store):
                 await asyncio.sleep(pause)
 
     def _attempt(self, op: Op, fields: list[bytes], number: int) -> Any:
-        store, key = self._store, fields[0].decode()
+        store = self._store
         if op in (*_WAITS, Op.CHECK):
             keys = [field.decode() for field in fields]
             present = store.check(keys)
             if op == Op.CHECK:
                 return int(not present)
             return None if not present else 0 if op == Op.WAIT else list(map(store.get, keys))
+        key = fields[0].decode() if fields else ""
         match op:
             case Op.SET:
                 store.set(key, fields[1])

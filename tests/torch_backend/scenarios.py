@@ -13,11 +13,16 @@ import signal
 import socket
 import sys
 import tempfile
+import types
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import aiocomm
@@ -147,6 +152,124 @@ def death_in_ddp():
             loss.backward()
 
     run(main, 0, -signal.SIGKILL)
+
+
+def gradient(model):
+    model.zero_grad()
+    model(torch.ones(1)).sum().backward()
+    return model.module.weight.grad.item()
+
+
+def lose_rank_1_and_recover(rank, group):
+    if rank == 1:
+        die()
+    with pytest.raises(aiocomm.PeerLostError):
+        dist.barrier(group)
+    assert group.group.recover().result().lost == (1,)
+
+
+def recovery_with_other_members():
+    def main(rank, folder):
+        join(rank, folder, 3)
+        world, survivors = dist.group.WORLD, dist.new_group([0, 2])
+        model = DistributedDataParallel(layer := torch.nn.Linear(1, 1, bias=False))
+        assert [gradient(model) for _ in range(3)] == [1, 1, 1]
+        lose_rank_1_and_recover(rank, world)
+        for _ in range(2):  # the second recovery changes nobody, and must not make it right again
+            for call in (
+                add_up,
+                lambda: dist.broadcast(torch.ones(1), 0),
+                lambda: dist.send(torch.ones(1), 1),
+                lambda: functional.all_reduce(torch.ones(3), "avg", world).wait(),
+            ):
+                with pytest.raises(
+                    RuntimeError, match=f"rank {rank} of 3, and it is now rank {rank // 2} of 2"
+                ):
+                    call()
+            add_up(survivors)
+            assert world.group.allreduce(torch.ones(1)).result().item() == 2
+            add_up(survivors)
+            world.group.recover().result()
+        with pytest.raises(RuntimeError, match="have changed"):
+            gradient(model)
+        del model
+        dist.destroy_process_group()
+        os.makedirs(f"{folder}/again", exist_ok=True)
+        join(world.group.rank, f"{folder}/again", world.group.world_size)
+        assert gradient(DistributedDataParallel(layer)) == 1
+        dist.destroy_process_group()
+
+    run(main, 0, -signal.SIGKILL, 0)
+
+
+def recovery_of_a_subgroup():
+    def main(rank, folder):
+        join(rank, folder, 3)
+        subgroup = dist.new_group([0, 1, 2])
+        add_up(subgroup)
+        lose_rank_1_and_recover(rank, subgroup)
+        with pytest.raises(aiocomm.AbortedError, match="have changed"):
+            add_up(subgroup)
+        dist.destroy_process_group()
+
+    run(main, 0, -signal.SIGKILL, 0)
+
+
+def recovery_with_the_same_members():
+    def main(rank, folder):
+        join(rank, folder)
+        with pytest.raises(aiocomm.MismatchError):
+            dist.all_reduce(torch.ones(rank + 1))
+        dist.group.WORLD.group.recover().result()
+        add_up()
+        dist.destroy_process_group()
+
+    run(main, 0, 0)
+
+
+def empty_lists_of_keys():
+    def main(rank, folder):
+        join(rank, folder, 1)
+        store = dist.group.WORLD.group.store
+        assert store.check([]).result() is True
+        assert store.wait([]).result() is None and store.multi_get([]).result() == []
+        dist.destroy_process_group()
+
+    run(main, 0)
+
+
+def distributed_tensors():
+    class Derived(DTensor):
+        pass
+
+    def main(rank, folder):
+        join(rank, folder)
+        pg, whole, mesh = dist.group.WORLD.group, torch.arange(8.0), init_device_mesh("cpu", (2,))
+        spread = distribute_tensor(whole, mesh, [Shard(0)])
+        derived = Derived(spread.to_local(), spread._spec, requires_grad=False)
+        sharded = sharded_tensor.ones(ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"]), 4)
+        unfinished = functional.all_reduce(torch.ones(3), "sum", dist.group.WORLD)
+        layer = torch.nn.Linear(1, 1)
+        layer.weight = torch.nn.Parameter(spread)
+        for thing, remedy in [
+            (spread, "full_tensor"),
+            (derived, "full_tensor"),
+            ({"state": [1, (spread,)]}, "full_tensor"),
+            (types.SimpleNamespace(step=1, layer=layer), "full_tensor"),
+            (sharded, "gather"),
+            ([range(2), sharded], "gather"),
+            (unfinished, "wait"),
+        ]:
+            for allow_pickle in (True, not isinstance(thing, (torch.Tensor, dict))):
+                with pytest.raises(TypeError, match=rf"x\.{remedy}\(\)"):
+                    pg.allgather_object(thing, allow_pickle=allow_pickle)
+        with pytest.raises(TypeError, match="full_tensor"):
+            pg.broadcast({"weight": spread})
+        assert unfinished.wait().tolist() == [2, 2, 2]
+        assert pg.broadcast_object(spread.full_tensor(), allow_pickle=True).result().equal(whole)
+        dist.destroy_process_group()
+
+    run(main, 0, 0)
 
 
 def late_rank():
