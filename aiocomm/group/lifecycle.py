@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any
 
 from aiocomm.diagnostics import CauseKind, error_for, printable, quote
-from aiocomm.errors import AbortedError, CommError
+from aiocomm.errors import AbortedError, CommError, CommTimeoutError, Error
 from aiocomm.group import exiting
 from aiocomm.group.generation import Generation
 from aiocomm.group.handlers import Handlers
@@ -27,6 +27,7 @@ _log = logging.getLogger("aiocomm")
 _UNSEEN = 1.0
 
 CLOSED = "this group is closed: make a new one"
+_ADMIT_CANCELLED: tuple[CauseKind, str] = ("cancelled", "admit() was changing the group's members")
 
 
 def _left_of(deadline: float) -> float:
@@ -149,6 +150,9 @@ class Lifecycle:
             if self.generation.session.cause is None:
                 self.abort("abort", "recover() was called on a healthy group")
             self.generation.failure.seen = True
+        elif self._abort_next == _ADMIT_CANCELLED:  # its agreement is still open, and serves as ours
+            self._abort_next = None
+            self.member.amend(progress, min_size, grace)
         return await self._change(lambda: self._recover(progress, min_size, grace))
 
     async def _recover(self, progress: int, min_size: int, grace: float | None) -> Membership:
@@ -158,13 +162,24 @@ class Lifecycle:
         return await self._replace(generation, self.member.recover(progress, min_size, grace))
 
     async def admit(self, progress: int) -> Membership:
-        return await self._change(lambda: self._admit(progress))
+        try:
+            return await self._change(lambda: self._admit(progress))
+        except asyncio.CancelledError:
+            # The members may still change, and the caller must not go on as if they had not.
+            if not self._awaiting_change and self._abort_next is None:
+                self.abort(*_ADMIT_CANCELLED)
+            raise
 
     async def _admit(self, progress: int) -> Membership:
         generation = self.generation
-        generation.gate = lambda: "admit() is changing the group's members: issue this after it returns"
+        changing = "admit() is changing the group's members: issue this after it returns"
+        generation.gate = lambda: None if generation.session.cause else changing
         generation.retire(AbortedError("admit() changed the group's members during this operation"))
-        return await self._replace(generation, self.member.admit(progress))
+        try:
+            return await self._replace(generation, self.member.admit(progress))
+        except Error as error:
+            self.abort("timeout" if isinstance(error, CommTimeoutError) else "abort", str(error))
+            raise
 
     async def _change(self, change: Callable[[], Coroutine[Any, Any, Membership]]) -> Membership:
         if self._changing is None:

@@ -34,7 +34,7 @@ BLAMED_GRACE = 3.0
 class Ready(msgspec.Struct, frozen=True):
     """A rank's call to recover, and how many more seconds it will wait for the others."""
 
-    progress: float
+    progress: int
     min_size: int
     patience: float
     patience_for_blamed: float
@@ -85,7 +85,7 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
 Vote: TypeAlias = Status | Poll | Dismiss | Propose | Commit | Refusal
 Outcome: TypeAlias = Commit | Dismiss | Refusal
 #: Makes a lineup from the survivors' progress and the newcomers.
-Draft: TypeAlias = Callable[[Mapping[int, float], Sequence[Newcomer]], Lineup]
+Draft: TypeAlias = Callable[[Mapping[int, int], Sequence[Newcomer]], Lineup]
 
 
 def is_quorum(voters: Collection[int], electorate: Collection[int]) -> bool:

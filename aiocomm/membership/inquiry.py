@@ -62,8 +62,11 @@ class Inquiry:
             self._gathering.start(self._volunteer(cause))
 
     def close(self) -> None:
+        """A failure that is still open gets the report that this rank can write alone."""
         self._tasks.cancel()
         self._gathering.cancel()
+        if self._session.cause is not None and not self.report.done():
+            self.report.set_result(self._judge(self._session.cause, {}, []))
 
     def catch_up(self, link: Link) -> None:
         if self.report.done():

@@ -57,13 +57,13 @@ class Member:
         """True on at least one rank while somebody waits to be let in."""
         return bool(self._seat.newcomers)
 
-    async def recover(self, progress: float, min_size: int = 1, grace: float | None = None) -> None:
+    async def recover(self, progress: int, min_size: int = 1, grace: float | None = None) -> None:
         """Agree on the next generation, and install its `session` and `membership`.
 
         Cancelling leaves the recovery running, and the next call takes up its result.
         """
         if self._recovery is None:
-            call = Call(float(progress), min_size, grace, Recorder())
+            call = Call(progress, min_size, grace, Recorder())
             self._recovery = monitor.submit(self._recover(self.session, call))
         recovery = self._recovery
         waiting = asyncio.wrap_future(recovery)
@@ -77,7 +77,11 @@ class Member:
         self._recovery, self.session = None, self._seat.session
         self.membership = self.session.lineup.membership
 
-    async def admit(self, progress: float) -> None:
+    def amend(self, progress: int, min_size: int, grace: float | None) -> None:
+        """Give other arguments to the `admit` under way, if it is not too late."""
+        monitor.call(self._seat.amend, progress, min_size, grace)
+
+    async def admit(self, progress: int) -> None:
         """The same, for a group that works. Every rank must call it."""
         await self.recover(progress)
 

@@ -37,7 +37,7 @@ _REJOIN = "To take part again, close the group and call init_process_group(..., 
 class Call(NamedTuple):
     """A call to `recover` or `admit`, and the recorder for the generation that it leads to."""
 
-    progress: float
+    progress: int
     min_size: int
     grace: float | None
     recorder: Recorder
@@ -67,13 +67,19 @@ class Recovery:
         """The future is done once the next generation is installed and open."""
         timeout, self._called = self._seat.venue.timeout, self._loop.time()
         patience = (timeout, min(timeout, BLAMED_GRACE)) if call.grace is None else (call.grace, call.grace)
-        self._call, self._waiter = call, self._loop.create_future()
+        self._call = call
+        if self._waiter is None or self._waiter.done():
+            self._waiter = self._loop.create_future()
         self._agreement.become_ready(
             Ready(call.progress, call.min_size, *patience, self._blamed()), self._called
         )
         waiter = self._waiter
         self._advance()
         return waiter
+
+    def amend(self, progress: int, min_size: int, grace: float | None) -> None:
+        if self._call is not None:
+            self.enter(Call(progress, min_size, grace, self._call.recorder))
 
     def newcomers_changed(self) -> None:
         self._agreement.set_newcomers(self._seat.newcomers.values())
@@ -105,7 +111,7 @@ class Recovery:
         elif isinstance(error, OSError):
             self._unreachable.add(peer)
 
-    def _draft(self, progress: Mapping[int, float], newcomers: Sequence[Newcomer]) -> Lineup:
+    def _draft(self, progress: Mapping[int, int], newcomers: Sequence[Newcomer]) -> Lineup:
         seated, membership = reseat(self._lineup.cards, progress, newcomers)
         return Lineup(
             secrets.token_hex(8), self._lineup.generation + 1, seated, membership, self._left_out(seated)

@@ -38,7 +38,7 @@ class Membership(msgspec.Struct, frozen=True):
     joined: tuple[int, ...]
     #: Each rank's old rank, or None for a newcomer.
     previous: tuple[int | None, ...]
-    #: The lowest rank among those that gave the highest `progress`: the one to restore from.
+    #: The lowest rank among the survivors that gave the highest `progress`: the one to restore from.
     most_advanced: int
 
     @classmethod
@@ -71,7 +71,7 @@ class Lineup(msgspec.Struct, frozen=True):
 
 
 def reseat(
-    cards: Sequence[Card], progress: Mapping[int, float], newcomers: Sequence[Newcomer]
+    cards: Sequence[Card], progress: Mapping[int, int], newcomers: Sequence[Newcomer]
 ) -> tuple[tuple[Card, ...], Membership]:
     """Seat the ranks in `progress` and the newcomers, who take vacated ranks first."""
     lost = tuple(rank for rank in range(len(cards)) if rank not in progress)
@@ -86,9 +86,9 @@ def reseat(
     seats.update(list(zip(free, unseated, strict=False)))
     order = sorted(seats)
     previous = tuple(seat if seat in progress else None for seat in order)
-    steps = [progress.get(seat, -1) for seat in order]
+    most_advanced = order.index(max(sorted(progress), key=progress.__getitem__))
     joined = tuple(rank for rank, old in enumerate(previous) if old is None)
-    return tuple(seats[seat] for seat in order), Membership(lost, joined, previous, steps.index(max(steps)))
+    return tuple(seats[seat] for seat in order), Membership(lost, joined, previous, most_advanced)
 
 
 def deal(claims: Sequence[tuple[int | None, Card]]) -> list[Card]:

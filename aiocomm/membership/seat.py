@@ -97,6 +97,10 @@ class Seat:
             raise self.exclusion or RendezvousError(f"group {self.name!r} is closed")
         await asyncio.shield(self._recovering().enter(call))
 
+    def amend(self, progress: int, min_size: int, grace: float | None) -> None:
+        if self._recovery is not None:
+            self._recovery.amend(progress, min_size, grace)
+
     def committed(self, previous: Lineup, lineup: Lineup) -> None:
         if self.session is not None and previous is self.session.lineup and self._closing is None:
             self._recovering().received(None, Commit(lineup))

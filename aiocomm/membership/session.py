@@ -250,7 +250,9 @@ class Session:
             return known
 
     def _break(self, cause: Cause, source: Link | None) -> None:
-        if self._over.done() or (cause := self._adopt(cause)) == self._told:
+        if self._over.done():
+            return self.inquiry.close()
+        if (cause := self._adopt(cause)) == self._told:
             return
         first, self._told = self._told is None, cause
         self.mesh.flood(Notice(cause))

@@ -26,7 +26,7 @@ SAMPLES = [
     messages.Share(b"topic", [b"", b"value"]),
     agreement.Status(
         2,
-        agreement.Ready(4.0, 1, float("inf"), 3.0, frozenset({1})),
+        agreement.Ready(4, 1, float("inf"), 3.0, frozenset({1})),
         agreement.Propose(1, LINEUP),
         frozenset({0}),
         (Newcomer(card(2)),),

@@ -1,15 +1,18 @@
 """Recovery through the public interface, with real processes and signals."""
 
 import asyncio
+import gc
 import os
 import signal
-import time
+import threading
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import aiocomm
 from aiocomm.testing import local_groups, run_ranks, start_ranks
+from tests.helpers import on_all, until
 from tests.membership.support import free_address
 
 
@@ -107,20 +110,23 @@ async def test_half_of_a_group_goes_on_only_with_the_lowest_rank():
             await without_lowest[1].result()
 
 
-async def be_late(pg):
+async def be_late(pg, blamed):
     await pg.barrier()
     if pg.rank == 1:
-        time.sleep(0.7)
+        blamed.read_text()  # It blocks the loop.
     else:
-        with pytest.raises(aiocomm.CommTimeoutError):
+        with pytest.raises(aiocomm.CommTimeoutError) as caught:
             await pg.allreduce(np.zeros(3), timeout=0.2)
+        assert caught.value.ranks == (1,)
+        blamed.write_text("")
     await pg.recover()
     await checked_sum(pg)
     return pg.world_size
 
 
-async def test_a_rank_blamed_for_a_timeout_stays_if_it_comes_in_time():
-    async with start_ranks(be_late, 2) as ranks:
+async def test_a_rank_blamed_for_a_timeout_stays_if_it_comes_in_time(tmp_path):
+    os.mkfifo(blamed := tmp_path / "blamed")
+    async with start_ranks(be_late, 2, blamed) as ranks:
         assert await ranks.results() == [2, 2]
 
 
@@ -156,10 +162,78 @@ async def test_admit_changes_nothing_until_somebody_waits():
             await asyncio.gather(*map(checked_sum, [*groups, newcomer]))
 
 
+@pytest.mark.parametrize("progress", [(-1, -1), (-7, -3), (2**60, 2**60 + 1)])
+async def test_the_most_advanced_rank_is_a_survivor_whatever_the_progress(progress):
+    async with local_groups(3, init_method=free_address()) as groups:
+        await groups[0].close(timeout=0.01)
+        recoveries = (pg.recover(progress=progress[pg.rank - 1], min_size=3) for pg in groups[1:])
+        joining = aiocomm.init_process_group(groups[1].address, join=True)
+        newcomer, *memberships = await asyncio.gather(joining, *recoveries)
+        async with newcomer:
+            expected = aiocomm.Membership((0,), (0,), (None, 1, 2), 1 + progress.index(max(progress)))
+            assert {newcomer.membership, *memberships} == {expected}
+
+
+async def give_up_on_admit(pg, then):
+    while not any(await pg.allgather_object(pg._life.member.newcomers_waiting)):
+        pass
+    if pg.rank == 1:
+        # It stops between the two phases of admit(), which no public call can arrange.
+        pg._life.member.admit = lambda _: os.kill(os.getpid(), signal.SIGSTOP)
+        await pg.admit()
+    admitting = asyncio.ensure_future(pg.admit())
+    await until(lambda: pg._life.generation.gate)
+    admitting.cancel()
+    await asyncio.wait([admitting])
+    assert isinstance(pg.error, aiocomm.CommTimeoutError)
+    with pytest.raises(aiocomm.CommTimeoutError, match="admit"):
+        await pg.barrier()
+    if then == "recover":
+        membership = await pg.recover(grace=0)
+        return membership.previous, await pg.allgather_object(pg.rank)
+
+
+@pytest.mark.parametrize("then", ["recover", "close"])
+async def test_a_cancelled_admit_breaks_the_group(then):
+    async with start_ranks(give_up_on_admit, 2, then, token="secret", timeout=600) as ranks:
+        joining = asyncio.ensure_future(
+            aiocomm.init_process_group(ranks.store.url, join=True, token="secret")
+        )
+        if then == "recover":
+            async with await joining as newcomer:
+                await newcomer.allgather_object(newcomer.rank)
+        assert await ranks[0].result() == (((0, None), [0, 1]) if then == "recover" else None)
+        joining.cancel()
+        await asyncio.wait([joining])
+
+
+async def test_recoveries_keep_no_buffers_although_the_collector_rests():
+    data = np.ones(300_000)
+
+    async def use_and_recover(pg):
+        await pg.allreduce(data.copy())
+        await pg.allreduce(data.copy(), tag=1)
+        await asyncio.gather(pg.send(data, 1 - pg.rank), pg.recv(data.copy()))
+        await pg.barrier().outcome()
+        await pg.recover()
+
+    async with local_groups(2, backend="tcp") as groups:
+        gc.disable()
+        tracemalloc.start()
+        try:
+            for _ in range(10):
+                await on_all(groups, use_and_recover)
+            arrays = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/aiocomm/*")])
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+    assert sum(trace.size for trace in arrays.traces) < 4 << 20
+
+
 async def close_first(pg):
     if pg.rank == 0:
         await pg.close()
-        print("closed")
+        threading._register_atexit(print, "exiting")  # It runs before threads are waited for.
         return None
     await asyncio.get_running_loop().run_in_executor(None, os.read, os.open(os.environ["GO"], os.O_RDONLY), 1)
     await pg.store.set("key", "value")
@@ -169,21 +243,23 @@ async def close_first(pg):
 async def test_the_stores_host_outlives_its_program_until_the_others_have_left(tmp_path):
     os.mkfifo(go := tmp_path / "go")
     async with start_ranks(close_first, 2, init_method=free_address(), env={"GO": str(go)}) as ranks:
-        while "closed" not in ranks[0].output:
-            await asyncio.sleep(0.01)
-        with pytest.raises(TimeoutError):
-            await asyncio.wait_for(ranks[0].wait(), 0.3)
+        await until(lambda: "exiting" in ranks[0].output)
         await asyncio.to_thread(go.write_text, "x")
         assert await ranks.results() == [None, b"value"]
 
 
 async def rejoin_in_turn(pg, address):
-    first_rank = pg.rank
+    """Rank 0 is always the last to come, and the last to be done."""
     for turn in range(6):
-        await asyncio.sleep(0.03 * ((first_rank + turn) % 3 == 0))
-        async with aiocomm.init_process_group(address, rank=(first_rank + turn) % 3, world_size=3) as again:
+        rank = (pg.rank + turn) % 3
+        await pg.store.set(f"joining/{turn}/{rank}", "")
+        if rank == 0:
+            await pg.store.wait([f"joining/{turn}/{other}" for other in (1, 2)])
+        async with aiocomm.init_process_group(address, rank=rank, world_size=3) as again:
             await checked_sum(again)
-            await asyncio.sleep(0.03 * (again.rank == 0))
+            await pg.store.set(f"done/{turn}/{rank}", "")
+            if rank == 0:
+                await pg.store.wait([f"done/{turn}/{other}" for other in (1, 2)])
             await again.store.add("turns", 1)
 
 
@@ -204,16 +280,20 @@ async def test_an_abort_is_heard_although_its_process_ends_on_the_next_line():
             await ranks[0].result()
 
 
-async def use_the_store_after_a_failure(pg):
+async def use_the_store_after_a_failure(pg, closed):
     await pg.barrier()
     if pg.rank == 2:
         os.kill(os.getpid(), signal.SIGKILL)
     await pg.barrier().outcome()
-    if pg.rank == 1:
-        await asyncio.sleep(0.5)
+    if pg.rank == 0:
+        await pg.close()
+        closed.touch()
+    else:
+        await until(closed.exists)
         await pg.store.set("key", "value")
 
 
-async def test_the_host_of_a_broken_group_leaves_the_others_a_moment_with_the_store():
-    async with start_ranks(use_the_store_after_a_failure, 3, init_method=free_address()) as ranks:
+async def test_the_host_of_a_broken_group_leaves_the_others_a_moment_with_the_store(tmp_path):
+    closed = tmp_path / "closed"
+    async with start_ranks(use_the_store_after_a_failure, 3, closed, init_method=free_address()) as ranks:
         assert [await rank.result() for rank in ranks[:2]] == [None, None]

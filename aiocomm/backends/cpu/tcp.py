@@ -7,7 +7,17 @@ import struct
 
 import numpy as np
 
-from aiocomm.backends.cpu.link import EXTRA, PIECE, Array, Form, LinkEnded, LinkUser, Receiver, Sender
+from aiocomm.backends.cpu.link import (
+    EXTRA,
+    NOTHING,
+    PIECE,
+    Array,
+    Form,
+    LinkEnded,
+    LinkUser,
+    Receiver,
+    Sender,
+)
 
 _HEADER = struct.Struct(f"<qQ{EXTRA}s")  # stamp, payload size, notes
 
@@ -35,6 +45,10 @@ class TcpSender(Sender):
         if self._unsent:
             self._unsent = self._unsent[self._send([self._unsent]) :]
         return not self._unsent
+
+    def close(self) -> None:
+        super().close()
+        self._unsent = memoryview(b"")
 
     def _send(self, buffers: list[object]) -> int:
         if self.ended:
@@ -85,6 +99,11 @@ class TcpReceiver(Receiver):
 
     def extra(self) -> memoryview:
         return self._header[-EXTRA:]
+
+    def close(self) -> None:
+        # A closed link is part of a cycle, and the collector does not weigh what a cycle holds.
+        super().close()
+        self._payload, self._missing, self._size = NOTHING, self._header, None
 
     def _fill(self) -> bool:
         if self.ended:
