@@ -1,7 +1,8 @@
 """A store in a file that several processes share.
 
-The file is a log of the writes, in the wire format. Each client replays it into a table of its own,
-and holds the file's lock from reading the end of the log until it has added to it.
+The file is a log of the writes, in the wire format. Each client replays it into a table of its own.
+A writer appends its request and takes the result from the replay, so clients agree on one history
+even where the lock does not reach other hosts, as long as appends do not overlap.
 """
 
 from __future__ import annotations
@@ -9,24 +10,24 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
-import fcntl
 import os
 import queue
 import struct
 import threading
+import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Self
 
 from aiocomm.errors import RendezvousError
 from aiocomm.runtime import forking
-from aiocomm.store import wire
+from aiocomm.store import shared_file, wire
 from aiocomm.store.arguments import Timeout
 from aiocomm.store.base import DEFAULT_TIMEOUT, Store, pauses, within
 from aiocomm.store.errors import StoreConnectionError
 from aiocomm.store.memory import settle
-from aiocomm.store.table import Table, Waiter
+from aiocomm.store.table import Table, Waiter, added
 from aiocomm.store.wire import Op
 
 _MAGIC = b"aiocomm store 1\n"
@@ -37,11 +38,35 @@ _RECORD = struct.Struct("<III")
 _WRITES = frozenset(
     {Op.SET, Op.MULTI_SET, Op.COMPARE_SET, Op.ADD, Op.APPEND, Op.DELETE_KEY, Op.QUEUE_PUSH, Op.QUEUE_POP}
 )
+_OVERWRITTEN = "writes to it have been cut off or overwritten. Delete it, and start the job again"
 _IDLE_SECONDS = 1.0
+#: How long an unfinished record must stay as it is before its writer is taken to have died.
+_TORN_SECONDS = 0.1
 
 
 def _record_head(size: int, checksum: int) -> bytes:
     return _RECORD.pack(size, zlib.crc32(size.to_bytes(4, "little")), checksum)
+
+
+def _read_record(file: BinaryIO) -> bytes | None:
+    """The next request, or None if it is not all there. Empty for a second header."""
+    start, head = file.tell(), file.read(_RECORD.size)
+    if len(head) < _RECORD.size:
+        return None
+    if _MAGIC.startswith(head):  # Two clients found the file empty at once.
+        return b"" if len(head + file.read(_HEADER_SIZE - len(head))) == _HEADER_SIZE else None
+    size, _, checksum = _RECORD.unpack(head)
+    if head != _record_head(size, checksum):
+        raise _damaged(start)
+    if len(record := file.read(size)) < size:
+        return None
+    if zlib.crc32(record) != checksum:
+        raise _damaged(start)
+    return record
+
+
+def _damaged(position: int) -> RendezvousError:
+    return RendezvousError(f"it is damaged at byte {position}. Delete it, and start the job again")
 
 
 @dataclass(eq=False)
@@ -57,6 +82,8 @@ class _Journal:
         self._path = path
         self._header = b""
         self._end = 0
+        self._torn: tuple[int, int] | None = None
+        self._torn_since = 0.0
         self._table = Table()
         self._outcomes: list[tuple[_Job, object]] = []
         self.waiting: dict[_Job, Waiter] = {}
@@ -68,11 +95,16 @@ class _Journal:
     def run(self, jobs: list[_Job]) -> None:
         """Catch up and do `jobs`. BlockingIOError means that another client has the lock."""
         try:
-            with self._locked() as file:
-                self._catch_up(file)
-                records = [record for job in jobs if (record := self._do(job))]
-                self._end += file.write(b"".join(records))
+            with shared_file.locked(self._path) as descriptor:
+                self._begin(descriptor)
+                self._catch_up(descriptor)
+                live = [job for job in jobs if not job.future.done()]
+                self._write(descriptor, [job for job in live if job.request[0] in _WRITES])
+                for job in live:
+                    if job.request[0] not in _WRITES:
+                        self._execute(job.request, job)
         except BlockingIOError:
+            self._settle()
             raise
         except (OSError, ValueError, wire.ProtocolError, RendezvousError) as error:
             kind = StoreConnectionError if isinstance(error, OSError) else RendezvousError
@@ -81,71 +113,97 @@ class _Journal:
                 (job, kind(f"cannot use {self._path!r} as a store: {error}")) for job in involved
             ]
             self.waiting.clear()
-            self._header = b""  # Our table may be ahead of the file.
-        # Only now is it safe to say that a write has landed.
+            self._header = b""
+        # Only now that the file is closed is it safe to say that a write has landed.
+        self._settle()
+
+    def _settle(self) -> None:
         for job, outcome in self._outcomes:
             self.waiting.pop(job, None)
             settle(job.future, outcome)
         self._outcomes.clear()
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[BinaryIO]:
-        # Opening it each time is what makes NFS show us the others' writes.
-        with open(self._path, "a+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            try:
-                yield file
-            finally:
-                # After a failed flush, closing writes again, so the lock has to last until then.
-                file.flush()
-                # Closing alone would leave it locked by a child that was forked just now.
-                fcntl.flock(file, fcntl.LOCK_UN)
-
-    def _catch_up(self, file: BinaryIO) -> None:
-        file.seek(0)
-        header = file.read(_HEADER_SIZE)
-        if not header:
-            header = _MAGIC + os.urandom(_HEADER_SIZE - len(_MAGIC))
-            file.write(header)
-        if not header.startswith(_MAGIC) or len(header) < _HEADER_SIZE:
-            raise RendezvousError("it holds something else. Give a path that is new or empty")
-        if header != self._header:
+    def _begin(self, descriptor: int) -> None:
+        header = os.pread(descriptor, _HEADER_SIZE, 0)
+        if not header or header != self._header:
+            shared_file.check(descriptor, self._path)
+            if not header:
+                shared_file.append(descriptor, _MAGIC + os.urandom(_HEADER_SIZE - len(_MAGIC)))
+                header = os.pread(descriptor, _HEADER_SIZE, 0)
+            if not header.startswith(_MAGIC) or len(header) < _HEADER_SIZE:
+                raise RendezvousError("it holds something else. Give a path that is new or empty")
+            shared_file.make_private(descriptor)
             self._header, self._end, self._table = header, _HEADER_SIZE, Table()
             for job in self.waiting:
                 self._park(job)
-        file.seek(self._end)
-        while len(head := file.read(_RECORD.size)) == _RECORD.size:
-            size, _, checksum = _RECORD.unpack(head)
-            intact = head == _record_head(size, checksum)
-            record = file.read(size) if intact else b""
-            if intact and len(record) < size:
-                break
-            request = next(wire.read_requests(bytearray(record))) if zlib.crc32(record) == checksum else None
-            if request is None or request[0] not in _WRITES:
-                raise RendezvousError(
-                    f"it is damaged at byte {self._end}. Delete it, and start the job again"
-                )
-            self._table.execute(*request)
-            self._end += _RECORD.size + size
-        if head:  # A writer died part of the way through.
-            file.truncate(self._end)
 
-    def _do(self, job: _Job) -> bytes | None:
-        if job.future.done():
-            return None
+    def _catch_up(self, descriptor: int) -> None:
+        size = os.fstat(descriptor).st_size
+        if size < self._end:
+            raise RendezvousError(_OVERWRITTEN)
+        self._replay(descriptor, size, {})
+        if self._end < size:
+            # The writer of this unfinished record has died, unless the lock failed to keep it out.
+            if self._torn != (self._end, size):
+                self._torn, self._torn_since = (self._end, size), time.monotonic()
+            if time.monotonic() - self._torn_since < _TORN_SECONDS:
+                raise BlockingIOError
+            os.ftruncate(descriptor, self._end)
+
+    def _replay(self, descriptor: int, stop: int, ours: Mapping[int, tuple[_Job, bytes]]) -> None:
+        """Apply the whole records before `stop`. `ours` has those that we have just written, by position."""
+        with open(descriptor, "rb", closefd=False) as file:
+            file.seek(self._end)
+            while self._end < stop and (record := _read_record(file)) is not None:
+                job, written = ours.get(self._end, (None, record))
+                if record != written:
+                    raise RendezvousError(_OVERWRITTEN)
+                if record:
+                    request = next(wire.read_requests(bytearray(record)))
+                    if request is None or request[0] not in _WRITES:
+                        raise _damaged(self._end)
+                    self._execute(request, job)
+                self._end = file.tell()
+
+    def _write(self, descriptor: int, jobs: list[_Job]) -> None:
+        records = {job: b"".join(wire.encode_request(*job.request)) for job in jobs if self._changes(job)}
+        if not records:
+            return
+        data = b"".join(_record_head(len(record), zlib.crc32(record)) + record for record in records.values())
+        position, ours = shared_file.append(descriptor, data), {}
+        for job, record in records.items():
+            ours[position] = job, record
+            position += _RECORD.size + len(record)
+        answered = len(self._outcomes)
+        self._replay(descriptor, position, ours)
+        if records.keys() - {job for job, _ in self._outcomes[answered:]}:
+            raise RendezvousError(_OVERWRITTEN)
+
+    def _changes(self, job: _Job) -> bool:
+        """Whether a write belongs in the log. If not, it is answered."""
+        op, fields, _ = job.request
+        if op == Op.QUEUE_POP and not self._table.queue_length(fields):
+            self._outcomes.append((job, []))
+            return False
+        if op == Op.ADD and isinstance(values := self._table.execute(Op.GET, fields, 0), list):
+            try:
+                added(fields[0], values[0], 0)
+            except ValueError as error:
+                self._outcomes.append((job, error))
+                return False
+        return True
+
+    def _execute(self, request: wire.Request, job: _Job | None) -> None:
+        result: object
         try:
-            result = self._table.execute(*job.request)
+            result = self._table.execute(*request)
         except ValueError as error:
-            self._outcomes.append((job, error))
-            return None
-        if result is None:
-            self._park(job)
-            return None
-        self._outcomes.append((job, result))
-        if job.request[0] not in _WRITES or result == []:
-            return None
-        record = b"".join(wire.encode_request(*job.request))
-        return _record_head(len(record), zlib.crc32(record)) + record
+            result = error
+        if job is not None:
+            if result is None:
+                self._park(job)
+            else:
+                self._outcomes.append((job, result))
 
     def _park(self, job: _Job) -> None:
         self.waiting[job] = self._table.park(
@@ -154,7 +212,7 @@ class _Journal:
 
 
 class FileStore(Store):
-    """A store in the file at `path`, on a file system with working locks. Any loop or thread may use it.
+    """A store in the file at `path`, which processes of one user share. Any loop or thread may use it.
 
     The file is created, for this user alone, on first use, and is never deleted.
     """
