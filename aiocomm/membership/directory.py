@@ -14,6 +14,7 @@ import msgspec
 from aiocomm.errors import RendezvousError
 from aiocomm.membership.messages import PROTOCOL_VERSION
 from aiocomm.membership.roster import Lineup
+from aiocomm.net import TokenlessSecret
 from aiocomm.store import Store
 
 T = TypeVar("T")
@@ -47,7 +48,8 @@ class LostRank(msgspec.Struct, frozen=True):
 
 
 def secret_of(token: str, salt: bytes) -> bytes:
-    return hmac.digest(os.fsencode(token), salt, "sha256")
+    secret = hmac.digest(os.fsencode(token), salt, "sha256")
+    return secret if token else TokenlessSecret(secret)
 
 
 def seal_of(secret: bytes) -> bytes:

@@ -72,6 +72,11 @@ def _unix_address(card: Card) -> str:
     return f"\0aiocomm/{card.id}"
 
 
+def _check_user(sock: socket.socket, secret: bytes) -> None:
+    if isinstance(secret, net.TokenlessSecret):
+        net.check_user(sock, secret.user)
+
+
 class Endpoint:
     """Hands each connection that proves the secret to `on_connection`, which then owns it.
 
@@ -164,6 +169,7 @@ class Endpoint:
             answer += data
             if len(answer) < size:
                 return
+            _check_user(sock, self.secret)
             sock.send(challenger.verify(bytes(answer)), socket.MSG_NOSIGNAL)
         except BlockingIOError:
             return
@@ -172,6 +178,9 @@ class Endpoint:
             with contextlib.suppress(OSError):
                 sock.send(_REJECTION, socket.MSG_NOSIGNAL)
             return self._turn_away(sock)
+        except RendezvousError as error:
+            self._turn_away(sock)
+            return self._on_starved(error)
         except OSError:
             return self._turn_away(sock)
         self._forget(sock)
@@ -202,6 +211,7 @@ async def dial(card: Card, secret: bytes, hello: Hello, *, local: bool) -> socke
                 sock = undo.enter_context(await connect(card, local, bulk=hello.purpose == Purpose.DATA))
                 responder = net.Responder(secret, card.id.encode())
                 challenge = await _receive(sock, net.CHALLENGE_SIZE)
+                _check_user(sock, secret)
                 sock.send(responder.answer(challenge, claim), socket.MSG_NOSIGNAL)
                 responder.verify(await _receive(sock, net.CONFIRMATION_SIZE))
                 undo.pop_all()

@@ -15,7 +15,7 @@ from aiocomm.membership.link import Conversation
 from aiocomm.membership.messages import Knock, Welcome
 from aiocomm.membership.rendezvous import Request
 from aiocomm.membership.roster import Card, Lineup, Newcomer
-from aiocomm.membership.rounds import loopback_only, wrong_token
+from aiocomm.membership.rounds import loopback_only, other_user, wrong_token
 from aiocomm.membership.seat import Seat
 from aiocomm.membership.tasks import Tasks, finished
 from aiocomm.membership.venue import Venue
@@ -50,9 +50,9 @@ class Admission:
             async with within(self._request.remaining):
                 await self._knock_until_welcome(following)
             following.cancel()
-            seat = self._seat
+            lineup, seat = self._welcome.result(), self._seat
             assert seat is not None and self._listing is not None
-            seat.install(self._listing.group_id, self._welcome.result(), self._request.recorder)
+            seat.install(self._listing.group_id, lineup, self._request.recorder)
             await seat.reopen()
             return seat
         except BaseException as error:
@@ -134,6 +134,10 @@ class Admission:
                 except GoneError:
                     self._gone.add(card.id)
                     self._loop.call_soon(self._find_sponsors)
+                    raise
+                except net.OtherUserError:
+                    if not self._welcome.done():
+                        self._welcome.set_exception(other_user(self._request.name))
                     raise
                 self._trying[card.id] = math.inf
                 with Conversation(sock) as sponsor:

@@ -24,7 +24,15 @@ from aiocomm.errors import CommTimeoutError, Error, PeerLostError, RendezvousErr
 from aiocomm.membership import directory, endpoint, messages
 from aiocomm.membership.endpoint import visit
 from aiocomm.membership.roster import Card, Lineup, deal
-from aiocomm.membership.rounds import Entry, Outcome, duplicate, find_conflict, loopback_only, wrong_token
+from aiocomm.membership.rounds import (
+    Entry,
+    Outcome,
+    duplicate,
+    find_conflict,
+    loopback_only,
+    other_user,
+    wrong_token,
+)
 from aiocomm.membership.seat import Seat
 from aiocomm.membership.session import Session
 from aiocomm.membership.tasks import log
@@ -71,6 +79,7 @@ class Rendezvous:
         self._elsewhere: list[Card] = []
         self._rounds_on_loopback = self._rounds_out_of_reach = 0
         self._own_cards: set[str] = set()
+        self._user = None if venue.token or net.trusted_network() else os.geteuid()
 
     async def run(self) -> Seat:
         """The venue must be open. Cancelling gives the round up, so that the others start another."""
@@ -113,7 +122,7 @@ class Rendezvous:
         number = await store.add(f"{request.folder}/round", 0)
         if number and request.rank is not None:
             await self._check_rank_is_free(seat, number - 1)
-        mine = Entry(messages.PROTOCOL_VERSION, self._seal, request.rank, self._size, seat.card)
+        mine = Entry(messages.PROTOCOL_VERSION, self._seal, request.rank, self._size, seat.card, self._user)
         log.debug("joining group %r as rank %s in round %d", request.name, request.rank, number)
         await store.append(self._key("entries", number), messages.encode(mine))
         entries = await self._read_entries(number)
@@ -176,7 +185,9 @@ class Rendezvous:
             raise RendezvousError(f"the store holds something else under our keys: {error}") from None
 
     def _ours(self, entries: Sequence[Entry]) -> list[Entry]:
-        return [entry for entry in entries if entry.seal == self._seal]
+        host = endpoint.this_host()
+        # One person may have different ids on different hosts.
+        return [e for e in entries if e.seal == self._seal and (e.user == self._user or e.card.host != host)]
 
     async def _settle(self, outcome: Outcome) -> Outcome:
         """The round's outcome, which is `outcome` if it has none yet."""
@@ -219,12 +230,12 @@ class Rendezvous:
 
     async def _check_token(self, earlier: Sequence[Entry]) -> None:
         """The latecomer is the one refused, and the others pass over its entry."""
-        if earlier and all(entry.seal != self._seal for entry in earlier):
+        if earlier and not self._ours(earlier):
             for entry in earlier:
                 with contextlib.suppress(OSError):
                     async with within(_PROBE_SECONDS):
                         (await endpoint.connect(entry.card, entry.card.host == endpoint.this_host())).close()
-                    raise wrong_token(self._request.name)
+                    raise (other_user if entry.seal == self._seal else wrong_token)(self._request.name)
 
     async def _check_rank_is_free(self, seat: Seat, previous: int) -> None:
         for entry in self._ours(await self._read_entries(previous)):

@@ -10,6 +10,7 @@ from aiocomm.diagnostics import printable
 from aiocomm.errors import RendezvousError
 from aiocomm.membership import directory
 from aiocomm.membership.roster import Card
+from aiocomm.net import SHARE_A_TOKEN
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -18,6 +19,8 @@ class Entry(msgspec.Struct, frozen=True):
     rank: int | None
     world_size: int
     card: Card
+    #: With no token, the only user of its host that it will link with.
+    user: int | None = None
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -65,6 +68,10 @@ def duplicate(name: str, holder: Entry, card: Card) -> str:
 
 def wrong_token(name: str) -> RendezvousError:
     return RendezvousError(f"wrong token for group {name!r}: give every process the same AIOCOMM_TOKEN")
+
+
+def other_user(name: str) -> RendezvousError:
+    return RendezvousError(f"group {name!r} belongs to another user: {SHARE_A_TOKEN}")
 
 
 def loopback_only(name: str) -> RendezvousError:

@@ -31,23 +31,35 @@ from aiocomm.net.sockets import (
     ready,
     tune,
 )
-from aiocomm.net.trust import check_exposure, find_token, trusted_network
+from aiocomm.net.trust import (
+    SHARE_A_TOKEN,
+    OtherUserError,
+    TokenlessSecret,
+    check_exposure,
+    check_user,
+    find_token,
+    trusted_network,
+)
 from aiocomm.net.watchdog import Watchdog
 
 __all__ = [
     "ANSWER_SIZE",
     "CHALLENGE_SIZE",
     "CONFIRMATION_SIZE",
+    "SHARE_A_TOKEN",
     "Address",
     "AddressInUseError",
     "AddressNotLocalError",
     "AuthenticationError",
     "Challenger",
+    "OtherUserError",
     "Readers",
     "Responder",
+    "TokenlessSecret",
     "Watchdog",
     "bare_host",
     "check_exposure",
+    "check_user",
     "chosen_interface_address",
     "descriptor_limit",
     "dial",

@@ -1,12 +1,28 @@
-"""Who may reach a store: anyone with its token or, if it has none, this host alone."""
+"""Who may reach a job: anyone with its token or, if it has none, only the same user."""
 
 from __future__ import annotations
 
 import os
+import socket
 
 from aiocomm.errors import RendezvousError
 from aiocomm.net.addresses import is_loopback
+from aiocomm.net.owners import UNKNOWN, peer_user
 from aiocomm.runtime import variables
+
+SHARE_A_TOKEN = "with no token, a job admits only its own user. To share one, give all the same AIOCOMM_TOKEN"
+
+
+class OtherUserError(PermissionError):
+    """The other end of a connection is on this host, and is not known to be this user's."""
+
+
+class TokenlessSecret(bytes):
+    """A group's secret that no token went into. Whoever can read the store has it, so users are checked."""
+
+    def __init__(self, _: bytes) -> None:
+        #: Kept so that ranks which drop their privileges still know the sockets that they made before.
+        self.user = os.geteuid()
 
 
 def find_token(token: str | None) -> str:
@@ -21,6 +37,13 @@ def find_token(token: str | None) -> str:
 
 def trusted_network() -> bool:
     return variables.flag("AIOCOMM_TRUSTED_NETWORK")
+
+
+def check_user(sock: socket.socket, earlier_user: int | None = None) -> None:
+    """Refuse a peer on this host that is another user's. Other OSErrors mean that it has hung up."""
+    if not trusted_network() and (user := peer_user(sock)) not in (None, os.geteuid(), earlier_user):
+        whose = "a user whom the kernel does not name" if user == UNKNOWN else f"another user (uid {user})"
+        raise OtherUserError(f"belongs to {whose}: {SHARE_A_TOKEN}")
 
 
 def check_exposure(ip: str, token: str | None) -> None:

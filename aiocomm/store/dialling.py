@@ -131,6 +131,8 @@ class Route:
                 f"the store at {self.address} has too few file descriptors for another client: "
                 "raise `ulimit -n` on its host"
             )
+        elif verdict == wire.OTHER_USER:
+            raise self._other_users(f"belongs to another user: {net.SHARE_A_TOKEN}")
         elif verdict not in (wire.NUMBERED, wire.HELLO):
             raise self._not_a_store(f"its answer begins {verdict!r}")
         elif self.token and not self.allow_tokenless:
@@ -138,8 +140,23 @@ class Route:
                 f"the store at {self.address} has no token, but we have one, so it may not be our job's: "
                 "give every process the same AIOCOMM_TOKEN, or none"
             )
+        else:
+            self._check_owner(sock)
         self.authenticated = verdict == wire.CHALLENGE
         return verdict != wire.HELLO
+
+    def _check_owner(self, sock: socket.socket) -> None:
+        try:
+            net.check_user(sock)
+        except net.OtherUserError as error:
+            raise self._other_users(str(error)) from None
+        except OSError:
+            raise _HungUp("it hung up") from None
+
+    def _other_users(self, reason: str) -> net.AuthenticationError:
+        return net.AuthenticationError(
+            f"the store at {self.address} {reason}. If it is another job's, choose another port"
+        )
 
     async def _prove_token(self, sock: socket.socket, deadline: float) -> None:
         if not self.token:

@@ -14,6 +14,7 @@ import time
 from dataclasses import dataclass
 
 from aiocomm import net
+from aiocomm.errors import RendezvousError
 from aiocomm.runtime import monitor
 from aiocomm.runtime.forking import keep_from_children
 from aiocomm.store import wire
@@ -40,6 +41,18 @@ class _Seat:
     events: int = select.EPOLLIN
 
 
+def _refusal(sock: socket.socket) -> bytes | None:
+    """What to say before hanging up, unless the connection is this user's."""
+    try:
+        net.check_user(sock)
+    except RendezvousError:
+        return wire.NO_DESCRIPTORS
+    except OSError as error:
+        log.debug("the store refused a connection: %s", error)
+        return wire.OTHER_USER if isinstance(error, net.OtherUserError) else b""
+    return None
+
+
 class Server:
     """Construct it, `attach` and `stop` from any thread. The rest belongs to the monitor thread.
 
@@ -50,6 +63,7 @@ class Server:
     def __init__(self, listener: socket.socket, token: str) -> None:
         self._listener = listener
         self._secret = os.fsencode(token)
+        self._checks_user = not (token or net.trusted_network())
         self._table = Table()
         self._epoll = select.epoll()
         self._epoll.register(listener, select.EPOLLIN)
@@ -179,6 +193,10 @@ class Server:
             sock.setblocking(False)
             if sock.fileno() > limit - _HEADROOM and net.raise_descriptor_limit():
                 limit = net.descriptor_limit()
+            if self._checks_user and (refusal := _refusal(sock)) is not None:
+                with sock, contextlib.suppress(OSError):
+                    sock.send(refusal, socket.MSG_NOSIGNAL)
+                continue
             while self._crowded(limit):
                 self._drop(next(iter(self._strangers)))
             self._seat(sock, False)

@@ -69,7 +69,7 @@ class TCPStore(Store):
     ) -> Self:
         """Host a store on `host` alone, until the client that this returns is closed.
 
-        `token` defaults to AIOCOMM_TOKEN; with none, only a loopback address is allowed.
+        `token` defaults to AIOCOMM_TOKEN; with none, only this user is admitted, on a loopback address.
         Cancelling leaves nothing open.
         """
         address, token, limit = checked_address(host, port, 0), net.find_token(token), seconds(timeout)

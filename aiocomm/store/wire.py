@@ -70,6 +70,7 @@ CHALLENGE = b"aio?"
 WRONG_TOKEN = b"aio-"
 WRONG_VERSION = b"aiov"
 NO_DESCRIPTORS = b"aiof"
+OTHER_USER = b"aiou"
 
 _U8, _U32, _U64, _I64 = map(struct.Struct, ("<B", "<I", "<Q", "<q"))
 _REPLY = struct.Struct("<IBq")

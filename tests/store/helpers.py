@@ -2,10 +2,12 @@ import asyncio
 import contextlib
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from tests.offline import offline
@@ -73,6 +75,14 @@ async def until(condition):
     async with asyncio.timeout(30):
         while not condition():
             await asyncio.sleep(0.002)
+
+
+@contextlib.asynccontextmanager
+async def stopped(process):
+    process.send_signal(signal.SIGSTOP)
+    await until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+    yield
+    process.send_signal(signal.SIGCONT)
 
 
 async def started(store, coroutine):

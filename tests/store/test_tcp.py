@@ -3,17 +3,15 @@ import contextlib
 import gc
 import logging
 import random
-import signal
 import socket
 import time
 
-import psutil
 import pytest
 
 from aiocomm import net
 from aiocomm.errors import CommTimeoutError, RendezvousError
 from aiocomm.store import NoStoreError, StoreConnectionError, TCPStore, dialling, wire
-from tests.store.helpers import python, server_process, started, until
+from tests.store.helpers import python, server_process, started, stopped, until
 
 
 async def test_a_client_may_start_before_the_server(unused_port, caplog):
@@ -132,23 +130,23 @@ async def test_a_run_of_requests_lets_other_tasks_in():
 
 
 async def test_a_late_loop_is_not_a_timeout(host):
-    reading = await started(host, host.get("a", timeout=0.3))
     with socket.create_connection(("127.0.0.1", host.port)) as sock:
-        sock.sendall(wire.VALIDATE + b"".join(wire.encode_request(wire.Op.SET, [b"/a", b"1"], 0)))
-    time.sleep(0.3)
+        reading = asyncio.create_task(host.get("a", timeout=0.01))
+        await asyncio.sleep(0)  # Its request goes out in its first step.
+        sock.sendall(wire.VALIDATE + b"".join(wire.encode_torch_request(wire.Op.SET, [b"/a", b"1"], 0)))
+        assert sock.recv(4) == wire.HELLO  # The write has landed.
+    time.sleep(0.01)  # The loop stays blocked until the deadline has passed.
     assert await reading == b"1"
 
 
 async def test_a_stopped_server_times_out_and_a_dead_one_is_lost():
     with server_process() as (process, port):
         async with await TCPStore.connect("127.0.0.1", port, timeout=30) as store:
-            process.send_signal(signal.SIGSTOP)
-            await until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
-            store.timeout = 0.01
-            outcomes = await asyncio.gather(store.add("n", 1), store.get("a"), return_exceptions=True)
-            assert [type(outcome) for outcome in outcomes] == [CommTimeoutError] * 2
+            async with stopped(process):
+                store.timeout = 0.01
+                outcomes = await asyncio.gather(store.add("n", 1), store.get("a"), return_exceptions=True)
+                assert [type(outcome) for outcome in outcomes] == [CommTimeoutError] * 2
             store.timeout = 30
-            process.send_signal(signal.SIGCONT)
             assert await store.add("n", 1) == 2
             reading = await started(store, store.get("a"))
             process.kill()
