@@ -11,11 +11,13 @@ import math
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from aiocomm.cli.launch import guard, supervisor
 from aiocomm.cli.launch.plan import Plan
 from aiocomm.net import Address, bare_host, parse_address
+from aiocomm.runtime import variables
 
 _EXAMPLES = """\
 examples:
@@ -23,21 +25,36 @@ examples:
   aiocomm run -n 4 --on-failure respawn -m package.module
   AIOCOMM_TOKEN=SECRET aiocomm run -n 8 --nnodes 2 --node-rank 0 --master-addr node0 train.py
 
-Options go before the script. As in torchrun, their names may be written with underscores."""
+Options go before the script. As in torchrun, their names may be written with underscores,
+and PET_NNODES and the like give the defaults of those that describe the hosts."""
 
 _DEFAULT_PORT = 29500
 _DEFAULT_ENDPOINT_PORT = 29400
 _MOST_LOCAL_RANKS = 4096
+#: As for torchrun, PET_NNODES and so on give their defaults. That is how Kubeflow describes a job.
+_FROM_VARIABLES = (
+    "nnodes",
+    "nproc_per_node",
+    "node_rank",
+    "master_addr",
+    "master_port",
+    "rdzv_endpoint",
+    "rdzv_id",
+    "rdzv_backend",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] [-m] SCRIPT [ARGS ...]"
     parser.epilog = _EXAMPLES
-    parser.set_defaults(refuse=parser.error)
+    readers: dict[str, Callable[[str], object]] = {}
+    parser.set_defaults(refuse=parser.error, readers=readers)
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help="what ranks run")
 
     def option(section: argparse._ActionsContainer, *names: str, help: str, **details: Any) -> None:
         action = section.add_argument(*names, help=help, **details)
+        if action.dest in _FROM_VARIABLES:
+            readers[action.dest] = details["type"]
         if "-" in names[-1][2:]:
             section.add_argument(f"--{action.dest}", help=argparse.SUPPRESS, **details)
 
@@ -47,7 +64,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-n",
         "--nproc-per-node",
         type=_local_size,
-        default=1,
         metavar="N",
         help="ranks on this host, or cpu, gpu or auto for one on each (default: 1)",
     )
@@ -88,7 +104,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     hosts = parser.add_argument_group("several hosts")
-    option(hosts, "--nnodes", type=_host_count, default=1, metavar="N", help="number of hosts (default: 1)")
+    option(hosts, "--nnodes", type=_host_count, metavar="N", help="number of hosts (default: 1)")
     option(
         hosts,
         "--node-rank",
@@ -115,7 +131,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         hosts,
         "--rdzv-id",
         type=str.strip,
-        default="",
         metavar="NAME",
         help="hosts with different names do not meet",
     )
@@ -127,7 +142,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="time to wait for the other hosts, at the start and the end (default: 600)",
     )
-    option(hosts, "--rdzv-backend", type=_word, choices=["static", "c10d"], help="as in torchrun; no effect")
+    option(hosts, "--rdzv-backend", type=_backend, metavar="{static,c10d}", help="as in torchrun; no effect")
     option(hosts, "--standalone", action="store_true", help="one host on a free port, whatever else is given")
 
 
@@ -147,25 +162,50 @@ def _plan(args: argparse.Namespace) -> Plan:
         raise ValueError(
             "--max-restarts needs --on-failure respawn, which restarts only the rank that failed"
         )
-    hosts, node_rank = (1, 0) if args.standalone else (args.nnodes, args.node_rank)
+    _read_variables(args)
+    if args.nnodes is None and not args.standalone:
+        _check_alone()
+    hosts, node_rank = (1, 0) if args.standalone else (args.nnodes or 1, args.node_rank)
     if node_rank is not None and node_rank >= hosts:
         raise ValueError(f"--node-rank is {node_rank}, but with --nnodes {hosts} the highest is {hosts - 1}")
     host, port = _address(args, hosts)
     return Plan(
         command=_command(args, words),
         program=words[0],
-        local_size=args.nproc_per_node,
+        local_size=args.nproc_per_node or 1,
         hosts=hosts,
         node_rank=0 if hosts == 1 else node_rank,
         host=host,
         port=port,
-        job=args.rdzv_id,
+        job=args.rdzv_id or "",
         on_failure=args.on_failure or "stop",
         max_restarts=3 if args.max_restarts is None else args.max_restarts,
         grace=args.grace,
         shutdown_timeout=args.shutdown_timeout,
         timeout=args.timeout,
     )
+
+
+def _read_variables(args: argparse.Namespace) -> None:
+    for option, read in args.readers.items():
+        name = f"PET_{option.upper()}"
+        wanted = option == "nproc_per_node" or not args.standalone
+        if wanted and getattr(args, option) is None and (value := variables.text(name)):
+            try:
+                setattr(args, option, read(value))
+            except (argparse.ArgumentTypeError, ValueError) as error:
+                raise ValueError(f"{name}: {error}") from None
+
+
+def _check_alone() -> None:
+    """One launcher on each host, none told of the others, would make as many separate jobs."""
+    hosts = variables.text("SLURM_STEP_NUM_NODES") or "1"
+    # Under `srun --pty bash` the variables describe tasks that do not run this.
+    if hosts != "1" and not variables.text("SLURM_PTY_PORT"):
+        raise ValueError(
+            f"srun has started this on {hosts} hosts: add --nnodes {hosts} and --master-addr to make one job "
+            "of them, or --standalone for a job on each"
+        )
 
 
 def _command(args: argparse.Namespace, words: list[str]) -> list[str]:
@@ -195,6 +235,12 @@ def _address(args: argparse.Namespace, hosts: int) -> Address:
 
 def _word(text: str) -> str:
     return text.strip().lower()
+
+
+def _backend(text: str) -> str:
+    if _word(text) not in ("static", "c10d"):
+        raise argparse.ArgumentTypeError(f"invalid choice: {text!r} (choose from static, c10d)")
+    return _word(text)
 
 
 def _count(text: str, lowest: int = 0, highest: int = 2**31 - 1) -> int:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import hmac
 import itertools
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection, Iterable
 from typing import Literal, TypeVar
 from urllib.parse import quote
 
 import msgspec
 
-from aiocomm.errors import RendezvousError
+from aiocomm.errors import CommTimeoutError, RendezvousError
 from aiocomm.membership.messages import PROTOCOL_VERSION
 from aiocomm.membership.roster import Lineup
 from aiocomm.net import TokenlessSecret
@@ -61,6 +61,10 @@ def folder(job: str, name: str) -> str:
     return f"aiocomm/group/{quote(job, safe='')}/{quote(name, safe='', errors='surrogatepass')}"
 
 
+def salt_key(where: str) -> str:
+    return f"{where}/salt"
+
+
 def parse(data: bytes | bytearray, kind: type[T]) -> T:
     try:
         return msgspec.msgpack.decode(data, type=kind)
@@ -93,12 +97,52 @@ async def is_listed(store: Store, where: str) -> bool:
     return await store.check([f"{where}/listing"])
 
 
+async def retract(store: Store, where: str) -> None:
+    """Remove a listing for good. If cancelled, it may still go."""
+    await store.delete_key(f"{where}/listing")
+    await store.append(_INDEX, f"-{where}\n")
+    # One attempt is enough, since the next retraction makes another.
+    index = await store.get(_INDEX)
+    await store.compare_set(_INDEX, index, "".join(f"{place}\n" for place in _places(index)))
+
+
+async def sign_out(store: Store, where: str, generation: int, expected: int) -> None:
+    """The last of `expected` members removes the group's keys. If cancelled, some may stay."""
+    if await store.add(f"{where}/left/{generation}", 1) >= expected:
+        for each in range(generation + 1):
+            await store.delete_key(f"{where}/left/{each}")
+        await retract(store, where)
+
+
+async def keep_only(store: Store, keys: Iterable[str], folders: Collection[str]) -> None:
+    """Delete those of `keys` that are not in one of the groups' `folders`. If cancelled, some may stay."""
+    for key in keys:
+        where = "/".join(key.split("/")[:4])
+        if key != _INDEX and where not in folders:
+            await (retract(store, where) if key == f"{where}/listing" else store.delete_key(key))
+
+
+def _places(index: bytes) -> list[str]:
+    places: dict[str, None] = {}
+    for line in index.decode(errors="replace").split():
+        if line.startswith("-"):
+            places.pop(line[1:], None)
+        else:
+            places[line] = None
+    return list(places)
+
+
 async def all_listings(store: Store) -> list[Listing]:
-    """Of the groups that have closed, too. Cancelling changes nothing."""
-    if not await store.check([_INDEX]):
-        return []
-    places = dict.fromkeys((await store.get(_INDEX)).decode(errors="replace").split())
-    return [await read_listing(store, where, 0) for where in places if await is_listed(store, where)]
+    """Of the top-level groups that have closed, too. Cancelling changes nothing."""
+    listings = []
+    for where in _places(await store.get(_INDEX)) if await store.check([_INDEX]) else ():
+        try:
+            if await is_listed(store, where):
+                listings.append(await read_listing(store, where, 0))
+        except (CommTimeoutError, RendezvousError):
+            if await is_listed(store, where):  # Otherwise it has just been retracted.
+                raise
+    return listings
 
 
 async def post(store: Store, news: News) -> None:

@@ -9,10 +9,12 @@ import math
 import operator
 import socket
 import time
+from collections.abc import Awaitable
+from typing import TypeVar
 
 from aiocomm import net
 from aiocomm.diagnostics import Recorder
-from aiocomm.errors import CommTimeoutError
+from aiocomm.errors import CommTimeoutError, RendezvousError
 from aiocomm.membership import directory, environment
 from aiocomm.membership.member import Member, settle_in
 from aiocomm.membership.newcomer import Admission
@@ -20,8 +22,10 @@ from aiocomm.membership.rendezvous import Rendezvous, Request
 from aiocomm.membership.seat import Seat
 from aiocomm.membership.venue import Venue, normal_url
 from aiocomm.runtime import variables
-from aiocomm.store import Store
+from aiocomm.store import Store, etcd
 from aiocomm.store.base import within
+
+T = TypeVar("T")
 
 LONGEST_NAME = 256
 #: A round's entries must fit in one value of the store.
@@ -50,7 +54,7 @@ async def join(
     deadline = time.monotonic() + timeout
     found = None
     if url in (None, "env://") and store is None and not _stays_alone(world_size):
-        found = await _detect(timeout)
+        found = await _from_launcher(environment.detect(world_size), timeout)
     if found is not None:
         url = net.Address(found.host, found.port).url
     elif store is not None or url == "env://":
@@ -64,7 +68,14 @@ async def join(
     told = join is None and variables.flag("AIOCOMM_JOIN") and findable and (url, folder) not in _entered
     replacement, join = told and variables.text("AIOCOMM_RUN_ID") is not None, told or bool(join)
     if rank is None or world_size is None:
-        rank, world_size = _fill_in(rank, world_size, found or environment.position())
+        place: environment.Position | None = found
+        if place is None and world_size != 1:
+            place = await _from_launcher(environment.locate(), timeout)
+        if place is not None and place.doubt and world_size is None and not join:
+            raise RendezvousError(place.doubt)
+        rank, world_size = _fill_in(rank, world_size, place or environment.position())
+    if url is not None and url.startswith("etcd://"):
+        url = await _from_launcher(_with_namespace(url, world_size), timeout)
     if (rank, world_size, join) == (None, None, False) and (found is not None or not findable):
         world_size, url = 1, None
     if not findable and (join or world_size != 1):
@@ -83,10 +94,13 @@ async def join(
         try:
             await _open(venue, request)
             if replacement:
-                return await _replace(request, venue)
-            if join:
-                return await Admission(request, venue, replacement=False).run()
-            return await Rendezvous(request, venue).run()
+                seat = await _replace(request, venue)
+            elif join:
+                seat = await Admission(request, venue, replacement=False).run()
+            else:
+                seat = await Rendezvous(request, venue).run()
+            venue.remember(directory.salt_key(folder), seat.salt, found_here=not join)
+            return seat
         except BaseException:
             venue.close()
             await asyncio.sleep(0)
@@ -147,12 +161,24 @@ def _check(url: str | None, store: Store | None, name: str) -> None:
         raise ValueError(f"name must be at most {LONGEST_NAME} bytes long")
 
 
-async def _detect(timeout: float) -> environment.Environment | None:
+async def _from_launcher(answer: Awaitable[T], timeout: float) -> T:
     try:
         async with within(timeout):
-            return await environment.detect()
+            return await answer
     except TimeoutError:
         raise CommTimeoutError(f"waited {timeout:g} s for every rank to call init_process_group") from None
+
+
+async def _with_namespace(url: str, world_size: int | None) -> str:
+    """Jobs share an etcd, so a URL with no path gets one from the launcher's job."""
+    address, namespace = etcd.parse_url(url)
+    if namespace is not None:
+        return url
+    place = await environment.locate()
+    # A group of another size than the launcher's may have members from other jobs.
+    ours = place is not None and place.world_size in (None, world_size)
+    job = (await environment.job_id(place.launcher)).strip("/") if place and ours else ""
+    return etcd.url_of(address, etcd.DEFAULT_NAMESPACE + (job and f"/jobs/{job.replace('/', '-')}"))
 
 
 def _fill_in(

@@ -114,7 +114,7 @@ class Rendezvous:
 
     async def _take_part(self) -> bool:
         request, store = self._request, self._store
-        salt = await store.compare_set(f"{request.folder}/salt", b"", os.urandom(32))
+        salt = await store.compare_set(directory.salt_key(request.folder), b"", os.urandom(32))
         ip = self._venue.local_ip(self._elsewhere)
         seat = self.seat = Seat(request.name, request.folder, self._venue, salt, ip, top_level=True)
         self._seal = directory.seal_of(seat.endpoint.secret)

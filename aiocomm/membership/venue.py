@@ -14,11 +14,12 @@ from urllib.parse import unquote
 from aiocomm import net
 from aiocomm import store as stores
 from aiocomm.errors import RendezvousError
+from aiocomm.membership import environment
 from aiocomm.membership.lease import Lease, hosted, serve_until_gone
 from aiocomm.membership.messages import StoreAddress
 from aiocomm.membership.roster import Card
 from aiocomm.membership.tasks import log
-from aiocomm.store import NoStoreError, Store, TCPStore
+from aiocomm.store import NoStoreError, Store, TCPStore, etcd
 
 LOOPBACK = "127.0.0.1"
 #: How long a port may stay bound after its store has stopped answering.
@@ -39,7 +40,7 @@ def normal_url(init_method: str) -> str:
         case "file":
             raise ValueError(f"{init_method!r} has no absolute path: write file:///path, with three slashes")
         case "etcd":
-            return f"etcd://{net.parse_address(init_method, 'etcd', 2379)}"
+            return etcd.url_of(*etcd.parse_url(init_method))
         case _ if rest and scheme.lower() != "tcp":
             raise ValueError(f"init_method must begin tcp://, file://, etcd:// or env://, not {scheme!r}")
     return net.parse_address(init_method).url
@@ -65,6 +66,8 @@ class Venue:
         #: The address that this member came by, once the store has moved.
         self.first_url: str | None = None
         self.key_prefix = b""
+        self._record: tuple[str, bytes] | None = None
+        self._examined: tuple[Store, bool] | None = None
         self._tokenless = tokenless
         self._lease: Lease | None = None
         self._connecting = asyncio.Lock()
@@ -97,13 +100,16 @@ class Venue:
         Cancelling leaves nothing open.
         """
         self.disconnect()
-        if self.given is not None:
+        # Not a clone of a given one, as the group may meet in its job's namespace.
+        if self.url is not None and self.url.startswith("etcd://"):
+            address, namespace = etcd.parse_url(self.url)
+            namespace = etcd.DEFAULT_NAMESPACE if namespace is None else namespace
+            client = await stores.EtcdStore.connect(*address, namespace=namespace, timeout=seconds)
+            self._hold(Lease(client, self.token))
+        elif self.given is not None:
             self._hold(Lease(await self.given.clone(), self.token))
         elif self.url is not None and self.url.startswith("file://"):
             self._hold(Lease(stores.FileStore(unquote(self.url.removeprefix("file://"))), self.token))
-        elif self.url is not None and self.url.startswith("etcd://"):
-            etcd = await stores.EtcdStore.connect(*net.parse_address(self.url, "etcd"), timeout=seconds)
-            self._hold(Lease(etcd, self.token))
         elif host is False and not self._is_hosted_here():
             await self._connect(seconds, wait)
         else:
@@ -124,6 +130,20 @@ class Venue:
                 if self._lease is None:
                     await self.open(self.timeout, wait=False)
         return self.store
+
+    def remember(self, key: str, value: bytes, *, found_here: bool) -> None:
+        """Note a record that only the store through which the group formed has."""
+        self._record = key, value
+        self._examined = (self.store, False) if found_here else None
+
+    async def is_replacement(self, store: Store) -> bool:
+        """Whether `store` has taken the place of the group's first. Cancelling changes nothing."""
+        if self._record is None or not self.is_tcp:
+            return False
+        if self._examined is None or self._examined[0] is not store:
+            key, value = self._record
+            self._examined = store, not (await store.check([key]) and await store.get(key) == value)
+        return self._examined[1]
 
     def meet(self, address: StoreAddress | None, card: Card) -> None:
         """Note which member hosts the store that the group has formed through."""
@@ -160,6 +180,9 @@ class Venue:
         """The address for a member to listen on. `others` are on other hosts, and must reach it."""
         if chosen := net.chosen_interface_address():
             return chosen
+        # torchrun's store is open to the network even then, and would give the group's secret away.
+        if environment.on_one_host() and not (others or self.token or net.trusted_network()):
+            return LOOPBACK
         store = self.store
         while isinstance(store, stores.PrefixStore):
             store = store.store

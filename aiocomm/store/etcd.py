@@ -5,9 +5,12 @@ from __future__ import annotations
 import asyncio
 import importlib
 import importlib.util
+import re
 import warnings
 from typing import TYPE_CHECKING, Any, Self
+from urllib.parse import quote, unquote
 
+from aiocomm import net
 from aiocomm.errors import CommTimeoutError
 from aiocomm.runtime import forking, monitor
 from aiocomm.store.arguments import Timeout, checked_address
@@ -17,6 +20,26 @@ from aiocomm.store.wire import Op
 
 if TYPE_CHECKING:
     from aiocomm.store.etcd_table import EtcdTable
+
+DEFAULT_NAMESPACE = "/aiocomm"
+#: Spells a namespace that is not a plain path.
+_QUERY = "?namespace="
+
+
+def parse_url(url: str) -> tuple[net.Address, str | None]:
+    """The address and the namespace, if there is one, in `etcd://host:port/namespace`. Raises ValueError."""
+    url, query, spelled = url.strip().partition(_QUERY)
+    host, _, path = url.partition("://")[2].partition("/")
+    if "?" in path or "#" in path or (query and path):
+        raise ValueError("an etcd address takes no query or fragment: write etcd://host:port/JOB")
+    address, path = net.parse_address(host, "etcd", 2379), path.strip("/")
+    return address, unquote(spelled) if query else f"/{unquote(path)}" if path else None
+
+
+def url_of(address: net.Address, namespace: str | None) -> str:
+    if namespace is None:
+        return f"etcd://{address}"
+    return f"etcd://{address}{'' if re.fullmatch('(/[^/]+)+', namespace) else _QUERY}{quote(namespace)}"
 
 
 class EtcdStore(MonitoredStore):
@@ -32,7 +55,7 @@ class EtcdStore(MonitoredStore):
         host: str = "127.0.0.1",
         port: int = 2379,
         *,
-        namespace: str = "/aiocomm",
+        namespace: str = DEFAULT_NAMESPACE,
         timeout: Timeout = DEFAULT_TIMEOUT,
     ) -> None:
         if importlib.util.find_spec("aetcd") is None:
@@ -41,12 +64,12 @@ class EtcdStore(MonitoredStore):
         self._address = checked_address(host, port)
         self.host, self.port = self._address
         self.namespace = namespace
-        self.url = f"etcd://{self._address}"
+        self.url = url_of(self._address, None if namespace == DEFAULT_NAMESPACE else namespace)
         self._pid = forking.pid
 
     @classmethod
     async def connect(
-        cls, host: str, port: int, *, namespace: str = "/aiocomm", timeout: Timeout = DEFAULT_TIMEOUT
+        cls, host: str, port: int, *, namespace: str = DEFAULT_NAMESPACE, timeout: Timeout = DEFAULT_TIMEOUT
     ) -> Self:
         """A store whose etcd has answered. Cancelling leaves nothing open."""
         store = cls(host, port, namespace=namespace, timeout=timeout)

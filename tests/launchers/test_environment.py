@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+import aiocomm
 from aiocomm.errors import RendezvousError
 from aiocomm.membership.environment import detect, flag, position
 
@@ -21,6 +22,8 @@ SLURM = {
     "SLURM_JOB_ID": "4242",
     "SLURM_STEP_ID": "0",
 }
+PRTERUN = {"PMIX_RANK": "1", "PMIX_NAMESPACE": "prterun-node-77@1"}
+KUBEFLOW = {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "1", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": "pod0"}
 HYDRA = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1"}
 
 
@@ -48,6 +51,18 @@ def given(monkeypatch):
         ({**SLURM, **TORCHRUN}, ("torchrun", 1, 4, "node0", False)),
         ({**SLURM, **OPEN_MPI}, ("openmpi", 2, 3, "127.0.0.1", False)),
         ({**TORCHRUN, "AIOCOMM_RUN_ID": "outer"}, ("torchrun", 1, 4, "node0", False)),
+        (
+            {**SLURM, "PMIX_RANK": "5", "PMIX_NAMESPACE": "slurm.pmix.4242.0"},
+            ("slurm", 5, 8, "node001", False),
+        ),
+        ({**SLURM, "PALS_RANKID": "5"}, ("slurm", 5, 8, "node001", False)),
+        ({**SLURM, **PRTERUN, "WORLD_SIZE": "3", "MASTER_ADDR": "node0"}, ("pmix", 1, 3, "node0", False)),
+        (
+            {**BY_HAND, "RANK": "", "FLUX_TASK_RANK": "2", "FLUX_JOB_SIZE": "3"},
+            ("other", 2, 3, "node0", False),
+        ),
+        (KUBEFLOW, ("kubeflow", 1, 2, "pod0", False)),
+        ({**KUBEFLOW, **TORCHRUN}, ("torchrun", 1, 4, "node0", False)),
     ],
 )
 async def test_the_innermost_launcher_is_read(given, variables, expected):
@@ -62,12 +77,41 @@ async def test_the_innermost_launcher_is_read(given, variables, expected):
         {},
         {"RANK": "0", "WORLD_SIZE": "1"},
         {"MASTER_ADDR": "node0"},
+        {"PET_NNODES": "1", "PET_NPROC_PER_NODE": "auto"},
         {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_JOB_NODELIST": "node[1-2]"},  # a batch script
     ],
 )
 async def test_a_process_alone_has_nobody_to_meet(given, variables):
     given(variables)
     assert await detect() is None
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        (PRTERUN, "PMIX_RANK is set.*WORLD_SIZE"),
+        ({**PRTERUN, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}, "PMIX_RANK is set"),
+        ({**PRTERUN, "WORLD_SIZE": "2"}, "set MASTER_ADDR .*prterun -x"),
+        ({"PMI_ID": "0"}, "PMI_ID is set"),
+        ({"PALS_RANKID": "0"}, "PALS_RANKID is set"),
+        ({"ALPS_APP_PE": "0"}, "ALPS_APP_PE is set"),
+        ({"SLURM_PROCID": "1", "SLURM_NTASKS": "2"}, "one of 2 ranks"),
+        ({"MV2_COMM_WORLD_RANK": "0", "MV2_COMM_WORLD_SIZE": "2"}, "one of 2 ranks"),
+        ({"HOROVOD_RANK": "0", "HOROVOD_SIZE": "2"}, "one of 2 ranks"),
+        ({"JSM_NAMESPACE_RANK": "0", "JSM_NAMESPACE_SIZE": "2"}, "one of 2 ranks"),
+        ({"AWS_BATCH_JOB_NODE_INDEX": "0", "AWS_BATCH_JOB_NUM_NODES": "2"}, "one of 2 ranks"),
+        ({**KUBEFLOW, "PET_NPROC_PER_NODE": "8"}, "aiocomm run"),
+        ({**KUBEFLOW, "PET_NPROC_PER_NODE": "Auto"}, "aiocomm run"),
+        ({**KUBEFLOW, "PET_NNODES": "1:4"}, "aiocomm run"),
+        ({"PET_NPROC_PER_NODE": "2"}, "aiocomm run"),
+    ],
+)
+async def test_one_of_several_is_a_group_of_one_only_if_it_asks_to_be(given, variables, message):
+    given(variables)
+    with pytest.raises(RendezvousError, match=message):
+        await aiocomm.init_process_group()
+    async with aiocomm.init_process_group(world_size=1) as pg:
+        assert await pg.allgather_object("alone") == ["alone"]
 
 
 def test_the_position_needs_no_address(given):

@@ -59,8 +59,57 @@ def test_torchrun_across_a_restart(tmp_path, options, variables):
     assert run_all(tmp_path, (command, variables)) == 2
 
 
-def test_mpich(tmp_path):
-    assert run_all(tmp_path, (offline([program("mpiexec.hydra"), "-n", 3, sys.executable, PROGRAM]), {})) == 3
+def test_with_no_token_torchruns_ranks_on_one_host_listen_on_loopback(tmp_path):
+    pytest.importorskip("torch")
+    script = tmp_path / "listening.py"
+    script.write_text(
+        "import aiocomm.blocking, psutil\n"
+        "with aiocomm.blocking.init_process_group():\n"
+        "    print({c.laddr.ip for c in psutil.Process().net_connections() if c.status == 'LISTEN'})\n"
+    )
+    with hosts(1) as (host,):
+        command = host.command([*TORCHRUN, f"--master-addr={host.ip}", "--master-port=29500", script])
+        with Launch(command, env=environment(tmp_path)) as job:
+            assert job.finish().out.count("{'127.0.0.1'}") == 2, job.out + job.err
+
+
+@pytest.mark.parametrize("options", [[], ["-pmi-port"]])
+def test_mpich(tmp_path, options):
+    mpiexec = [program("mpiexec.hydra"), *options, "-n", 3]
+    assert run_all(tmp_path, (offline([*mpiexec, sys.executable, PROGRAM]), {})) == 3
+
+
+@pytest.mark.parametrize(
+    ("launcher", "each"), [([sys.executable], 1), ([*AIOCOMM, "run"], 2)], ids=["python", "aiocomm run"]
+)
+def test_kubeflow(tmp_path, launcher, each):
+    with hosts(2) as network:
+        job = {"PET_NNODES": "2", "PET_NPROC_PER_NODE": str(each), "AIOCOMM_TOKEN": "secret"}
+        job |= {"PET_MASTER_ADDR": network[0].ip, "PET_MASTER_PORT": "23456"}
+        pods = [
+            (pod.command([*launcher, PROGRAM]), {**job, "PET_NODE_RANK": str(index)})
+            for index, pod in enumerate(network)
+        ]
+        assert run_all(tmp_path, *pods) == 2 * each
+
+
+def test_options_come_before_kubeflows_variables(tmp_path):
+    job = {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "many"}
+    assert run_all(tmp_path, ([*AIOCOMM, "run", "--standalone", "-n", 2, PROGRAM], job)) == 2
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"PET_NPROC_PER_NODE": "many"}, "PET_NPROC_PER_NODE: 'many'"),
+        ({"PET_NNODES": "1:4"}, "PET_NNODES: give one number"),
+        ({"SLURM_STEP_NUM_NODES": "2"}, "add --nnodes 2"),
+    ],
+)
+def test_aiocomm_run_refuses_to_start_a_part_of_a_job_alone(tmp_path, variables, message):
+    with Launch([*AIOCOMM, "run", PROGRAM], env=environment(tmp_path, **variables)) as job:
+        assert message in job.finish().err
+        assert job.returncode == 2
 
 
 def test_mpich_carries_the_address_and_a_token_between_hosts(tmp_path):

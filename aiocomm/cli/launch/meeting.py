@@ -37,7 +37,9 @@ class Meeting:
         threads = max(1, len(os.sched_getaffinity(0)) // local_size)
         defaults = {"PYTHONUNBUFFERED": 1} | ({"OMP_NUM_THREADS": threads} if local_size > 1 else {})
         inherited = {
-            name: value for name, value in os.environ.items() if not name.startswith("TORCHELASTIC_")
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("TORCHELASTIC_", "PET_"))
         }
         ours = {
             "RANK": rank,
