@@ -1,7 +1,8 @@
 """The publisher and the subscriber.
 
 Each subscriber shares a group of two with the publisher, so one that dies or stalls delays no other.
-It asks for its group by putting a name on a queue in the publisher's store.
+It asks for its group by putting a name on a queue in the publisher's store. An empty name has the
+publisher delete the keys of those that have gone.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from aiocomm.diagnostics import printable
 from aiocomm.errors import AbortedError, CommError, Error
 from aiocomm.group import ProcessGroup, init_process_group
 from aiocomm.group.settings import seconds
+from aiocomm.membership import directory
 from aiocomm.publishing.recycling import Recycler
 from aiocomm.store import Store, StoreConnectionError, TCPStore
 
@@ -107,6 +109,7 @@ class Publisher(_End):
         super().__init__(token, timeout, options)
         #: Once entered, it has the real port in place of 0.
         self.address = address
+        self._folders: set[str] = set()
 
     async def __aenter__(self) -> Self:
         self._store = await TCPStore.serve(*net.parse_address(self.address), token=self._token)
@@ -143,15 +146,25 @@ class Publisher(_End):
         return sorted(_name_in(key) for key, error in zip(sends, errors, strict=True) if error is None)
 
     async def _accept(self) -> None:
+        untidy = False
         while True:
-            key = await self._store.queue_pop(_QUEUE, timeout=math.inf)
-            self._start(self._serve(key.decode(errors="replace")))
+            if key := (await self._store.queue_pop(_QUEUE, timeout=math.inf)).decode(errors="replace"):
+                self._folders.add(directory.folder("", key))
+                self._start(self._serve(key))
+            if (untidy := untidy or not key) and not await self._store.queue_len(_QUEUE):
+                keys = await self._store.list_keys()
+                # A subscriber queues before it writes, so we now know of all whose keys are listed.
+                if not await self._store.queue_len(_QUEUE):
+                    await directory.keep_only(self._store, keys, self._folders)
+                    untidy = False
 
     async def _serve(self, key: str) -> None:
         try:
             await self._keep_group(self._store, key, _PUBLISHER)
         except (Error, ValueError) as error:
             _log.log(_level(error), "subscriber %s is gone: %s", printable(_name_in(key)), error)
+        self._folders.discard(directory.folder("", key))
+        await self._store.queue_push(_QUEUE, "")
 
 
 class Subscriber(_End):

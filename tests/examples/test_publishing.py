@@ -11,6 +11,7 @@ import pytest
 
 import aiocomm
 from aiocomm import Publisher, Subscriber
+from aiocomm.net import parse_address
 from tests.helpers import sample, until
 
 LARGE = 8 << 20
@@ -49,6 +50,26 @@ async def process(source, *args):
         if child.returncode is None:
             child.kill()
         await child.communicate()
+
+
+async def test_subscribers_that_have_gone_leave_no_keys():
+    async def contents():
+        keys = await store.list_keys()
+        return len(keys), await store.get("aiocomm/groups")
+
+    async with Publisher() as publisher, Subscriber(publisher.address, name="stays") as staying:
+        async with await aiocomm.TCPStore.connect(*parse_address(publisher.address)) as store:
+            await publisher.wait_for_subscribers(1)
+            before = await contents()
+            for number in range(5):
+                async with Subscriber(publisher.address, name=f"goes/{number}"):
+                    await until(lambda name=f"goes/{number}": name in publisher.subscribers)
+            async with process(SUBSCRIBER, publisher.address):
+                await until(lambda: "process" in publisher.subscribers)
+            async with asyncio.timeout(30):
+                while await contents() != before:
+                    await asyncio.sleep(0.001)
+        assert await asyncio.gather(publisher.publish("x"), staying.receive()) == [["stays"], "x"]
 
 
 async def test_each_subscriber_gets_its_own_copy_of_each_object():
