@@ -6,8 +6,9 @@ import _thread
 import asyncio
 import concurrent.futures
 import threading
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Iterable
 from functools import partial
+from time import monotonic
 from typing import Any, Self, TypeVar, cast
 
 from aiocomm import work
@@ -44,6 +45,8 @@ class Future(concurrent.futures.Future[T]):
         self._condition = _Guard()  # type: ignore[assignment]
         self._thread = thread
         self._gate = closed_gate()
+        #: One for each wait with a timeout. A signal could come between taking `_gate` and releasing it.
+        self._timed_gates: list[threading.Lock] = []
 
     def result(self, timeout: float | None = None) -> T:
         """Wait for the result. Ctrl-C or `timeout` ends only the wait."""
@@ -75,14 +78,23 @@ class Future(concurrent.futures.Future[T]):
                 return _Base.add_done_callback(self, lambda _: line.add(partial(fn, self)))
         return _Base.add_done_callback(self, fn)  # type: ignore[arg-type]
 
+    def _watch(self, timeout: float | None) -> None:
+        """Wait for the end, without seeing a failure."""
+        if self.done():
+            return
+        self._thread.check_process()
+        if timeout is None:
+            with self._gate:
+                return
+        self._timed_gates.append(gate := closed_gate())
+        try:
+            if not self.done():
+                gate.acquire(timeout=min(max(timeout, 0), threading.TIMEOUT_MAX))
+        finally:
+            self._timed_gates.remove(gate)
+
     def _wait(self, timeout: float | None) -> None:
-        if not self.done():
-            self._thread.check_process()
-            if timeout is None:
-                with self._gate:
-                    pass
-            elif self._gate.acquire(timeout=min(max(timeout, 0), threading.TIMEOUT_MAX)):
-                self._gate.release()
+        self._watch(timeout)
         if self._exception is not None and self._source is not None:
             self._source.exception()  # now it has been seen
 
@@ -122,12 +134,20 @@ class Future(concurrent.futures.Future[T]):
         else:
             self.set_result(source.result())
         self._done_callbacks.clear()  # type: ignore[attr-defined]  # they refer back to us and our arrays
-        self._gate.release()
+        for gate in (self._gate, *self._timed_gates):
+            gate.release()
 
     def _cancel(self, source: asyncio.Future[T]) -> None:
         source.cancel()
         if source.done():
             self._settle(source)
+
+
+def wait_for_all(futures: Iterable[Future[Any]], timeout: float | None = None) -> None:
+    """A signal's exception in `concurrent.futures.wait` can leave locks taken, and the loop stuck on them."""
+    deadline = None if timeout is None else monotonic() + timeout
+    for future in futures:
+        future._watch(None if deadline is None else deadline - monotonic())
 
 
 class Task(Future[T]):
@@ -148,7 +168,7 @@ class Task(Future[T]):
 
     def cancel(self) -> bool:
         super().cancel()
-        concurrent.futures.wait([self])  # it may have something to undo
+        self._watch(None)  # it may have something to undo
         return self.cancelled()
 
     def result_or_cancel(self) -> T:

@@ -6,7 +6,6 @@ success. Only an exception raised in a `then` callback fails a future for them, 
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import threading
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from aiocomm import blocking
+from aiocomm.blocking.future import wait_for_all
 from aiocomm.errors import CommTimeoutError, Error
 from aiocomm.torch.errors import for_torch
 
@@ -54,7 +54,7 @@ class Work(dist.Work):  # type: ignore[misc]
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Wait for success. Passing `timeout` breaks the group, as passing the group's would."""
         if timeout and timeout.total_seconds() > 0:
-            concurrent.futures.wait(self._parts, timeout.total_seconds())
+            wait_for_all(self._parts, timeout.total_seconds())
             for part in self._parts:
                 part._expire()
         elif self._wait_on_stream:
@@ -74,7 +74,7 @@ class Work(dist.Work):  # type: ignore[misc]
                 return
         except RuntimeError:  # a message or an uneven collective, which is launched only once matched
             pass
-        concurrent.futures.wait(self._parts)
+        wait_for_all(self._parts)
         self._take_steps()
 
     def synchronize(self) -> None:
@@ -142,7 +142,7 @@ class Work(dist.Work):  # type: ignore[misc]
         """On whichever thread gets here first. It waits for the parts, but leaves a failure unseen."""
         if not self._steps:
             return
-        concurrent.futures.wait(self._parts)
+        wait_for_all(self._parts)
         with self._stepping:
             if self._steps and not any(part._exception for part in self._parts):
                 stream = contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
@@ -153,6 +153,6 @@ class Work(dist.Work):  # type: ignore[misc]
                             step()
                     if self._stream is not None:
                         self._stream.synchronize()
-                except Exception as error:
+                except (RuntimeError, ValueError) as error:  # after a signal's exception, they run again
                     self._step_error = error
             self._steps = []

@@ -3,8 +3,10 @@
 The arguments name the scenarios to run.
 """
 
+import contextlib
 import datetime
 import io
+import itertools
 import logging
 import multiprocessing
 import os
@@ -27,6 +29,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import aiocomm
 import aiocomm.torch
+from tests.signals import Alarm, Interruption, in_modules
 
 forking = multiprocessing.get_context("fork")
 
@@ -267,6 +270,27 @@ def distributed_tensors():
             pg.broadcast({"weight": spread})
         assert unfinished.wait().tolist() == [2, 2, 2]
         assert pg.broadcast_object(spread.full_tensor(), allow_pickle=True).result().equal(whole)
+        dist.destroy_process_group()
+
+    run(main, 0, 0)
+
+
+def signal_in_a_wait():
+    def main(rank, folder):
+        join(rank, folder, seconds=10)
+        for timeout in (None, datetime.timedelta(seconds=10)):
+            for skip in itertools.count():
+                outputs = [torch.zeros(1), torch.zeros(1)]
+                work = dist.all_gather(outputs, torch.tensor([rank + skip + 1.0]), async_op=True)
+                interruption = Interruption(skip, in_modules("aiocomm", "concurrent", "threading"))
+                with contextlib.suppress(Alarm), interruption.armed():
+                    work.wait(timeout)
+                work.wait()
+                assert torch.cat(outputs).tolist() == [skip + 1, skip + 2], interruption.fired
+                dist.all_reduce(fired := torch.tensor(bool(interruption.fired)))
+                if not fired:
+                    break
+            assert skip > 5
         dist.destroy_process_group()
 
     run(main, 0, 0)

@@ -31,6 +31,7 @@ SCENARIOS = [
     "recovery_with_the_same_members",
     "empty_lists_of_keys",
     "distributed_tensors",
+    "signal_in_a_wait",
     "late_rank",
     "mismatch",
     "failure_that_nobody_waited_for",
@@ -70,7 +71,7 @@ def test_ddp_and_fsdp2_match_one_process_under_torchrun():
 
 
 def test_starting_and_failing():
-    assert python(HERE / "scenarios.py", *SCENARIOS).count("passed ") == len(SCENARIOS)
+    assert python("-m", "tests.torch_backend.scenarios", *SCENARIOS).count("passed ") == len(SCENARIOS)
 
 
 def test_a_sample_of_torchs_suite():
