@@ -12,12 +12,34 @@ import contextlib
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 INTERFACE = "eth0"
 
 _PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/sbin"])
+
+# Many kernels lack netem, so a process stands in for the bridge. PACKET_VNET_HDR keeps the offloads working.
+_SLOW_HUB = """
+import asyncio, socket, sys
+
+def forward(port):
+    frame, (_, _, kind, *_) = port.recvfrom(1 << 17)
+    for other in ports:
+        if other is not port and kind != socket.PACKET_OUTGOING:
+            loop.call_later(float(sys.argv[1]), other.send, frame)
+
+SOL_PACKET, PACKET_VNET_HDR, ETH_P_ALL = 263, 15, 3
+loop, ports = asyncio.new_event_loop(), []
+for name in sys.argv[2:]:
+    ports.append(port := socket.socket(socket.AF_PACKET, socket.SOCK_RAW))
+    port.setsockopt(SOL_PACKET, PACKET_VNET_HDR, 1)
+    port.bind((name, ETH_P_ALL))
+    loop.add_reader(port, forward, port)
+print(flush=True)
+loop.run_forever()
+"""
 
 
 def _program(name):
@@ -53,16 +75,32 @@ class Namespace:
 class Network(list):
     """The hosts. Each has `ip` and `ip6` on INTERFACE, and loopback."""
 
-    def cut(self, side, other_side=None):
-        """Silently drop every packet between the hosts numbered `side` and `other_side` (or the rest)."""
+    def cut(self, side, other_side=None, how="drop"):
+        """Stop packets between the hosts numbered `side` and `other_side` (or the rest), as nft says."""
         if other_side is None:
             other_side = [index for index in range(len(self)) if index not in side]
         for these, those in (side, other_side), (other_side, side):
-            drops = "".join(f"ip saddr {self[i].ip} drop; ip6 saddr {self[i].ip6} drop; " for i in those)
+            sources = [text for i in those for text in (f"ip saddr {self[i].ip}", f"ip6 saddr {self[i].ip6}")]
+            # The other side's rejections must pass.
+            rule = how if how == "drop" else f"tcp flags & rst == 0 {how}"
+            drops = "".join(f"{source} {rule}; " for source in sources)
             for index in these:
                 self[index].filter(
                     f"table inet cut {{ chain input {{ type filter hook input priority 0; {drops}}}; }}"
                 )
+
+    @contextlib.contextmanager
+    def delaying(self, seconds):
+        """Have every packet take `seconds` to arrive."""
+        ports = [f"port{index}" for index in range(len(self))]
+        command = self.switch.command([sys.executable, "-c", _SLOW_HUB, seconds, *ports])
+        self.switch.configure(*(f"link set {port} nomaster" for port in ports))
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as hub:
+            try:
+                assert hub.stdout.readline()
+                yield
+            finally:
+                hub.kill()
 
     def heal(self):
         for host in self:
@@ -75,6 +113,7 @@ def hosts(count):
     with contextlib.ExitStack() as stack:
         switch = Namespace(stack)
         network = Network(Namespace(stack, f"10.77.0.{n}", f"fd77::{n}") for n in range(1, count + 1))
+        network.switch = switch
         switch.configure("link add switch type bridge", "link set switch up")
         for index, host in enumerate(network):
             switch.configure(

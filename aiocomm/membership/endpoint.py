@@ -1,7 +1,7 @@
 """A member's listening sockets, and dialling another's. Nothing passes without the group's secret.
 
-A member listens from joining to leaving and never again under the same card, so a refused
-connection proves that it is gone for good.
+A member listens from joining to leaving and never again under the same card, so a connection that its
+own host refuses shows that it is gone for good. Between hosts, a firewall can refuse in its place.
 """
 
 from __future__ import annotations
@@ -39,6 +39,7 @@ class Purpose(enum.IntEnum):
     AGREE = 2
     KNOCK = 3
     VISIT = 4
+    WITNESS = 5
 
 
 class Hello(NamedTuple):
@@ -52,7 +53,7 @@ class Hello(NamedTuple):
 
 
 class GoneError(ConnectionRefusedError):
-    """The member has died or left."""
+    """The connection was refused: the member has died or left, or a firewall rejects."""
 
 
 def this_host() -> str:
@@ -72,7 +73,7 @@ def _unix_address(card: Card) -> str:
     return f"\0aiocomm/{card.id}"
 
 
-def _check_user(sock: socket.socket, secret: bytes) -> None:
+def check_user(sock: socket.socket, secret: bytes) -> None:
     if isinstance(secret, net.TokenlessSecret):
         net.check_user(sock, secret.user)
 
@@ -169,7 +170,7 @@ class Endpoint:
             answer += data
             if len(answer) < size:
                 return
-            _check_user(sock, self.secret)
+            check_user(sock, self.secret)
             sock.send(challenger.verify(bytes(answer)), socket.MSG_NOSIGNAL)
         except BlockingIOError:
             return
@@ -201,7 +202,7 @@ class Endpoint:
 async def dial(card: Card, secret: bytes, hello: Hello, *, local: bool) -> socket.socket:
     """Connect to a member, waiting for as long as its process is stopped.
 
-    GoneError proves that it is gone; any other OSError proves nothing. Cancelling closes the socket.
+    If `local`, GoneError proves that it is gone; nothing else does. Cancelling closes the socket.
     """
     claim = _CLAIM.pack(hello.purpose, bytes.fromhex(hello.lineup), *hello[2:])
     delay = 0.0
@@ -211,7 +212,7 @@ async def dial(card: Card, secret: bytes, hello: Hello, *, local: bool) -> socke
                 sock = undo.enter_context(await connect(card, local, bulk=hello.purpose == Purpose.DATA))
                 responder = net.Responder(secret, card.id.encode())
                 challenge = await _receive(sock, net.CHALLENGE_SIZE)
-                _check_user(sock, secret)
+                check_user(sock, secret)
                 sock.send(responder.answer(challenge, claim), socket.MSG_NOSIGNAL)
                 responder.verify(await _receive(sock, net.CONFIRMATION_SIZE))
                 undo.pop_all()

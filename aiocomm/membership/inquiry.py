@@ -3,6 +3,8 @@
 A summons floods the mesh, and each answer goes back the way its summons came. Of the ranks that
 start an inquiry into one failure, the lowest carries on. Any rank can write a report by itself,
 so one always comes.
+
+A rank that does not answer in time is blamed. So one that finds its links slow has everyone wait longer.
 """
 
 from __future__ import annotations
@@ -15,9 +17,10 @@ from typing import TYPE_CHECKING
 
 from aiocomm import diagnostics
 from aiocomm.diagnostics import Absence, Cause, Report, Snapshot
+from aiocomm.membership import lag
 from aiocomm.membership.link import Link
 from aiocomm.membership.mesh import neighbours
-from aiocomm.membership.messages import Summons, Testimony, Verdict
+from aiocomm.membership.messages import Delay, Summons, Testimony, Verdict
 from aiocomm.membership.tasks import Tasks, finished
 
 if TYPE_CHECKING:
@@ -31,10 +34,17 @@ _LAUNCHER_PATIENCE, _TAKEOVER_PATIENCE = 0.015, 0.1
 _PAUSE_BEFORE_ASKING_AGAIN = 0.03
 _DEFERENCE = 0.01
 _MOST_ROUTES = 256
+#: A delay is worth passing on if it is longer than this many seconds, and than the last by this factor.
+_LEAST_DELAY, _LONGER = 0.03, 1.25
 
 
 def _names_culprits(cause: Cause) -> bool:
     return cause.kind in ("died", "left", "abort", "exception")
+
+
+def _blames_silence(cause: Cause) -> bool:
+    """Whether an answer that comes too late can change who is blamed."""
+    return cause.kind in ("timeout", "cancelled", "mismatch")
 
 
 class Inquiry:
@@ -50,6 +60,7 @@ class Inquiry:
         self._answers: dict[int, tuple[dict[int, Snapshot], asyncio.Event]] = {}
         self._leading: Summons | None = None
         self._deadline = 0.0
+        self._delay = 0.0
         self._first_snapshot: asyncio.Task[Snapshot] | None = None
 
     def open(self, cause: Cause, *, ours: bool) -> None:
@@ -58,6 +69,8 @@ class Inquiry:
         history = diagnostics.history_to_save(self._mesh.size)
         self._first_snapshot = self._tasks.start(self._session.snapshot(history))
         self._tasks.start(self._fall_back(cause, self._first_snapshot))
+        if _blames_silence(cause):
+            self._watch_network(self.report.done)
         if ours or self._is_first_witness(cause):
             self._gathering.start(self._volunteer(cause))
 
@@ -73,6 +86,8 @@ class Inquiry:
             link.send(Verdict(self.report.result()))
         elif self._leading is not None:
             link.send(self._leading)
+        if self._delay:
+            link.send(Delay(self._delay))
 
     def fate_known(self, rank: int) -> None:
         for _, changed in self._answers.values():
@@ -82,8 +97,12 @@ class Inquiry:
             self._deadline = max(self._deadline, self._loop.time() + _TAKEOVER_PATIENCE)
             self._gathering.start(self._gather(cause, (leading.attempt or 0) + 1))
 
-    def received(self, link: Link | None, message: Summons | Testimony | Verdict) -> None:
-        if isinstance(message, Verdict):
+    def received(self, link: Link | None, message: Summons | Testimony | Verdict | Delay) -> None:
+        if isinstance(message, Delay):
+            if message.seconds > max(_LEAST_DELAY, _LONGER * self._delay):
+                self._delay = message.seconds
+                self._mesh.flood(message, link)
+        elif isinstance(message, Verdict):
             self._conclude(message.report, link)
         elif isinstance(message, Summons):
             self._summoned(link, message)
@@ -97,7 +116,7 @@ class Inquiry:
     async def survey(self) -> Report:
         """The report on a group that works. Cancelling is harmless."""
         with self._summoning(None) as (answers, changed):
-            await self._wait(changed, lambda: not self._unheard(answers), self._loop.time() + _PATIENCE)
+            await self._hear_all(answers, changed, self._loop.time() + _PATIENCE, patient=True)
         return self._judge(None, answers, self._absences(None, answers, blame_silence=True))
 
     def _summoned(self, link: Link | None, summons: Summons) -> None:
@@ -114,6 +133,19 @@ class Inquiry:
             del self._routes[next(iter(self._routes))]
         self._mesh.flood(summons, link)
         self._tasks.start(self._testify(summons))
+        if summons.attempt is None:
+            until = self._loop.time() + _PATIENCE
+            self._watch_network(lambda: self._loop.time() > until + self._delay)
+
+    def _watch_network(self, enough: Callable[[], bool]) -> None:
+        async def watch() -> None:
+            meter = lag.Lag(self._mesh)
+            while not enough():
+                self.received(None, Delay(meter.measure()))
+                await asyncio.sleep(lag.PERIOD)
+
+        if not self._session.lineup.on_one_host:
+            self._tasks.start(watch())
 
     async def _testify(self, summons: Summons) -> None:
         first = self._first_snapshot
@@ -148,6 +180,14 @@ class Inquiry:
             # This thread may have been the late one, with answers waiting unread.
             await asyncio.sleep(0.002)
 
+    async def _hear_all(
+        self, answers: dict[int, Snapshot], changed: asyncio.Event, deadline: float, *, patient: bool
+    ) -> None:
+        granted = -1.0
+        while self._unheard(answers) and granted < (delay := self._delay if patient else 0.0):
+            granted = delay
+            await self._wait(changed, lambda: not self._unheard(answers), deadline + delay)
+
     def _unheard(self, answers: dict[int, Snapshot]) -> bool:
         fates = self._session.fates
         return len(answers) + sum(rank not in answers for rank in fates) < self._mesh.size
@@ -172,7 +212,7 @@ class Inquiry:
         word_due = self._loop.time() + _LAUNCHER_PATIENCE
         while not self.report.done():
             with self._summoning(attempt, fresh=bool(snapshots)) as (answers, changed):
-                await self._wait(changed, lambda: not self._unheard(answers), self._deadline)
+                await self._hear_all(answers, changed, self._deadline, patient=_blames_silence(cause))
                 await self._wait(changed, lambda: not self._session.awaits_launcher(), word_due)
             snapshots |= answers
             absences = self._absences(cause, snapshots, blame_silence=not _names_culprits(cause))
@@ -185,6 +225,10 @@ class Inquiry:
 
     async def _fall_back(self, cause: Cause, own: asyncio.Task[Snapshot]) -> None:
         if not await finished(self.report, _BRIEF_FALLBACK if _names_culprits(cause) else _FALLBACK):
+            granted = 0.0
+            while _blames_silence(cause) and granted < self._delay:
+                more, granted = self._delay - granted, self._delay
+                await finished(self.report, 1.5 * more)
             await finished(self.report, 0.002)
         if not self.report.done():
             snapshots = {self._mesh.rank: own.result()} if own.done() and not own.exception() else {}

@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import fcntl
 import socket
+import struct
+import termios
 from collections.abc import Callable
-from typing import Self
+from typing import Literal, NamedTuple, Self
 
 from aiocomm.membership import messages
 from aiocomm.membership.messages import Message, ProtocolError
@@ -19,6 +22,17 @@ from aiocomm.membership.tasks import log
 _READ_SIZE = 1 << 16
 _LARGEST_BACKLOG = 4 * messages.LARGEST_MESSAGE
 _LINGER_SECONDS = 0.25
+# From struct tcp_info: rtt, total_retrans, min_rtt.
+_TCP_INFO = struct.Struct("68xI28xI44xI")
+#: A kernel may hold an acknowledgement back for this many seconds, which counts in the smoothed round trip.
+_DELAYED_ACK = 0.04
+
+
+class Health(NamedTuple):
+    round_trip: float
+    #: How many of the bytes written the peer's host has taken.
+    delivered: int
+    retransmitted: bool
 
 
 class Link:
@@ -32,9 +46,11 @@ class Link:
         peer: int = -1,
     ) -> None:
         self.peer = peer
-        #: Whether the link ended because the peer's host stopped answering.
-        self.fell_silent = False
+        #: How the link ended: closed in good order; reset, by the peer's host or by anything on the way;
+        #: or silent, because that host stopped answering.
+        self.ending: Literal["closed", "reset", "silent"] | None = None
         self.heard = False
+        self.written = 0
         self._loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self._sock, self._on_message, self._on_end = sock, on_message, on_end
@@ -42,6 +58,11 @@ class Link:
         self._linger: asyncio.TimerHandle | None = None
         self._closing = False
         self._loop.add_reader(sock.fileno(), self._read)
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether part of a message has come, and not the rest."""
+        return bool(self._received)
 
     def send(self, message: Message | bytes) -> None:
         """Queue a message, or one already encoded. A failure shows as the link's end."""
@@ -63,18 +84,39 @@ class Link:
             if not self._unsent:
                 self._half_close()
 
+    def has_room(self, size: int) -> bool:
+        """Whether the kernel would take `size` bytes at once, and a last word after them."""
+        buffer = self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
+        return not self._unsent and self._queued() + size <= buffer // 4
+
+    def health(self) -> Health:
+        if self._sock.family == socket.AF_UNIX or self.closed.done():
+            return Health(0.0, self.written, False)
+        info = self._sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        smoothed, retransmissions, least = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
+        round_trip = max(min(least, smoothed) / 1e6, smoothed / 1e6 - _DELAYED_ACK)
+        return Health(round_trip, self.written - self._queued(), retransmissions > 0)
+
+    def _queued(self) -> int:
+        return int(struct.unpack("i", fcntl.ioctl(self._sock, termios.TIOCOUTQ, bytes(4)))[0])
+
     def _write(self, data: bytes | bytearray) -> int:
         try:
-            return self._sock.send(data, socket.MSG_NOSIGNAL)
+            sent = self._sock.send(data, socket.MSG_NOSIGNAL)
         except BlockingIOError:
             return 0
         except OSError as error:
             # The kernel reports an error once, so the read that follows may see a plain end.
             self._note(error)
             return len(data)
+        self.written += sent
+        return sent
 
     def _note(self, error: OSError) -> None:
-        self.fell_silent |= not isinstance(error, ConnectionError)
+        if (
+            self.ending is None and self._sock.family != socket.AF_UNIX
+        ):  # Only its owner can end one of those.
+            self.ending = "reset" if isinstance(error, ConnectionError) else "silent"
 
     def _flush(self) -> None:
         del self._unsent[: self._write(self._unsent)]
@@ -99,6 +141,7 @@ class Link:
             self._note(error)
             data = b""
         if not data:
+            self.ending = self.ending or "closed"
             return self._end()
         if self._closing:
             return

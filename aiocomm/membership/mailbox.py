@@ -20,7 +20,7 @@ class Events(Protocol):
         """The group is broken. It comes again if `doomed_from` is lowered."""
 
     def on_report(self, report: Report) -> None:
-        """Comes once, within 500 ms of `on_cause`."""
+        """Comes once, within 500 ms of `on_cause` unless the network is slow or cut."""
 
     def on_left(self, peer: int, collectives_done: int) -> None:
         """A control neighbour or a watched peer has closed the group."""

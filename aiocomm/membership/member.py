@@ -79,7 +79,11 @@ class Member:
 
     def amend(self, progress: int, min_size: int, grace: float | None) -> None:
         """Give other arguments to the `admit` under way, if it is not too late."""
-        monitor.call(self._seat.amend, progress, min_size, grace)
+
+        async def amend() -> None:  # As a task, so that it cannot overtake the call that it amends.
+            self._seat.amend(progress, min_size, grace)
+
+        monitor.submit(amend())
 
     async def admit(self, progress: int) -> None:
         """The same, for a group that works. Every rank must call it."""

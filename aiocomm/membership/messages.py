@@ -10,11 +10,11 @@ import msgspec
 
 from aiocomm.diagnostics import Report, Snapshot
 from aiocomm.diagnostics.cause import Cause
-from aiocomm.membership.agreement import Commit, Dismiss, Poll, Propose, Refusal, Status
-from aiocomm.membership.roster import Lineup, Newcomer
+from aiocomm.membership.agreement import Ballot, Commit, Dismiss, Poll, Propose, Refusal, Relay, Status
+from aiocomm.membership.roster import Card, Lineup, Newcomer
 
 #: Ranks that differ in this refuse to form a group.
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 LARGEST_MESSAGE = 16 << 20
 
 _LENGTH = struct.Struct("<I")
@@ -31,14 +31,12 @@ class StoreAddress(msgspec.Struct, frozen=True):
 
 
 class Fate(msgspec.Struct, frozen=True):
-    """Why a rank is no longer there."""
+    """Why a rank seems to be no longer there. It proves nothing to a recovery."""
 
     rank: int
     kind: Literal["died", "left", "unreachable"]
     detail: str = ""
     collectives_done: int = 0
-    #: It is certain never to come back. A reset connection alone could be a partition that healed.
-    proved: bool = False
 
 
 class Linked(_Message, frozen=True):
@@ -85,6 +83,20 @@ class Testimony(_Message, frozen=True):
 
 class Verdict(_Message, frozen=True):
     report: Report
+
+
+class Delay(_Message, frozen=True):
+    """The network is slow: wait this much longer for the answers to a summons."""
+
+    seconds: float
+
+
+class Announcement(_Message, frozen=True):
+    """A ballot that its sender is about to cast."""
+
+    card: Card
+    generation: int
+    ballot: Ballot
 
 
 class Share(_Message, frozen=True):
@@ -146,6 +158,8 @@ Message: TypeAlias = (
     | Summons
     | Testimony
     | Verdict
+    | Delay
+    | Announcement
     | Share
     | Question
     | Reply
@@ -161,6 +175,7 @@ Message: TypeAlias = (
     | Propose
     | Commit
     | Refusal
+    | Relay
 )
 
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)

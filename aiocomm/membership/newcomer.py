@@ -141,6 +141,8 @@ class Admission:
                     raise
                 self._trying[card.id] = math.inf
                 with Conversation(sock) as sponsor:
+                    # Without a witness, a death just after the welcome could not be proved.
+                    await seat.witnesses.add_now(card)
                     sponsor.send(Knock(Newcomer(seat.card, self._request.rank)))
                     while message := await sponsor.receive():
                         if isinstance(message, Welcome) and not self._welcome.done():

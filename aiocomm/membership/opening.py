@@ -13,21 +13,27 @@ from aiocomm.membership.link import Link
 from aiocomm.membership.mesh import Mesh, children, neighbours_below, parent
 from aiocomm.membership.messages import Linked, Release, StoreAddress
 from aiocomm.membership.tasks import Tasks
+from aiocomm.membership.witnesses import Witnesses
+
+#: A group can work without its witnesses, so one that is out of reach holds it up for no longer.
+_WITNESS_SECONDS = 1.0
 
 
 class Opening:
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh, witnesses: Witnesses) -> None:
         self.released: Release | None = None
         #: Done once released, or once the generation has broken.
         self.settled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         #: What kept this rank from making its links, if trying again would not help.
         self.obstacle: RendezvousError | None = None
-        self._mesh = mesh
+        self._mesh, self._witnesses = mesh, witnesses
         self._tasks = Tasks()
         self._unheard = {mesh.rank, *children(mesh.rank, mesh.size)}
         self._stores: dict[int, StoreAddress] = {}
         for peer in neighbours_below(mesh.rank, mesh.size):
-            mesh.connect(peer)
+            # Two ranks that face each other across the ring need only one link.
+            if mesh.size == 2 or peer - mesh.rank != mesh.size / 2:
+                mesh.connect(peer)
 
     @property
     def store(self) -> StoreAddress | None:
@@ -63,6 +69,7 @@ class Opening:
 
     async def _arrive(self, store: StoreAddress | None) -> None:
         await self._mesh.dialled()
+        await self._witnesses.dialled(_WITNESS_SECONDS)
         self._heard(self._mesh.rank, store)
 
     def _heard(self, rank: int, store: StoreAddress | None) -> None:

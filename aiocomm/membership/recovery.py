@@ -11,18 +11,23 @@ from aiocomm.diagnostics import Recorder, name_ranks
 from aiocomm.errors import CommTimeoutError, RendezvousError
 from aiocomm.membership.agreement import (
     BLAMED_GRACE,
+    LINK_GRACE,
     SILENCE,
     Agreement,
+    Ballot,
     Commit,
     Dismiss,
     Ready,
     Refusal,
     Vote,
 )
+from aiocomm.membership.connectivity import counterparts
 from aiocomm.membership.endpoint import GoneError, Purpose
+from aiocomm.membership.lag import round_trip
 from aiocomm.membership.link import Link
-from aiocomm.membership.mesh import Mesh
+from aiocomm.membership.mesh import Mesh, neighbours
 from aiocomm.membership.messages import Goodbye, Message
+from aiocomm.membership.probes import Probes
 from aiocomm.membership.roster import Card, Lineup, Newcomer, reseat
 from aiocomm.membership.session import Session
 from aiocomm.membership.tasks import detached
@@ -53,8 +58,16 @@ class Recovery:
         self._loop = asyncio.get_running_loop()
         rank = session.roster.rank
         self.mesh = Mesh(seat.endpoint, self._lineup, rank, Purpose.AGREE, self)
-        self._agreement = Agreement(rank, self.mesh.size, self._draft, self._loop.time())
+        self._on_one_host = self._lineup.on_one_host
+        hosts = [card.host for card in self._lineup.cards]
+        self._agreement = Agreement(rank, hosts, self._draft, self._announce, self._loop.time())
+        # A handshake takes three round trips, and each may have to be repeated.
+        self._agreement.silence += 6 * round_trip(session.mesh)
+        peers = counterparts(hosts, rank) | neighbours(rank, len(hosts)) | session.dialled
+        afar = {peer: self._lineup.cards[peer] for peer in peers if hosts[peer] != hosts[rank]}
+        self._probes = Probes(afar, self.advance_soon)
         self._agreement.set_newcomers(seat.newcomers.values())
+        seat.ballot_box.collect(self._lineup.generation)  # Anyone on the host can fill it with rubbish.
         self._call: Call | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._timer: asyncio.Handle | None = None
@@ -70,8 +83,9 @@ class Recovery:
         self._call = call
         if self._waiter is None or self._waiter.done():
             self._waiter = self._loop.create_future()
+        links = frozenset(self._probes.unreached), LINK_GRACE + self._agreement.silence - SILENCE
         self._agreement.become_ready(
-            Ready(call.progress, call.min_size, *patience, self._blamed()), self._called
+            Ready(call.progress, call.min_size, *patience, self._blamed(), *links), self._called
         )
         waiter = self._waiter
         self._advance()
@@ -83,7 +97,7 @@ class Recovery:
 
     def newcomers_changed(self) -> None:
         self._agreement.set_newcomers(self._seat.newcomers.values())
-        self._advance_soon()
+        self.advance_soon()
 
     def abandon(self, error: Exception) -> None:
         self._stop()
@@ -98,18 +112,44 @@ class Recovery:
                 self._exclude("the others have gone on without it")
         elif isinstance(message, Vote):
             self._agreement.receive(-1 if link is None else link.peer, message, self._loop.time())
-            self._advance_soon()
+            self.advance_soon()
 
     def link_ended(self, link: Link) -> None:
-        # Only a refusal proves that the peer is gone.
+        # A refusal will tell more than the end did.
         self.mesh.connect(link.peer)
 
     def dial_failed(self, peer: int, error: Exception) -> None:
         if isinstance(error, GoneError):
-            self._agreement.mark_gone([peer])
-            self._advance_soon()
-        elif isinstance(error, OSError):
+            if self._on_one_host:
+                self._agreement.mark_gone([peer], Ballot(), self._loop.time())
+            else:
+                fate, here = (
+                    self._session.fates.get(peer),
+                    self._lineup.cards[peer].host == self._seat.card.host,
+                )
+                self._agreement.mark_refusing(
+                    peer, absent=here or (fate is not None and fate.kind != "unreachable")
+                )
+            self.advance_soon()
+        if isinstance(error, OSError):
             self._unreachable.add(peer)
+
+    def _announce(self, ballot: Ballot) -> Ballot | None:
+        if not self._on_one_host:
+            self._seat.witnesses.announce(ballot)
+        elif self._agreement.leader == self.mesh.rank:
+            others = (card for card in self._lineup.cards if card.id != self._seat.card.id)
+            return self._seat.ballot_box.exchange(others, self._lineup.generation, ballot)
+        return ballot
+
+    def _find_gone(self, now: float) -> None:
+        if self._on_one_host:
+            # The ballot box makes up for the ballots that are not known here.
+            ended = (fate.rank for fate in self._session.fates.values() if fate.kind != "unreachable")
+            return self._agreement.mark_gone(ended, Ballot(), now)
+        for rank, card in enumerate(self._lineup.cards):
+            if (ballot := self._seat.witnesses.last_ballot(card, self._lineup.generation)) is not None:
+                self._agreement.mark_gone([rank], ballot, now)
 
     def _draft(self, progress: Mapping[int, int], newcomers: Sequence[Newcomer]) -> Lineup:
         seated, membership = reseat(self._lineup.cards, progress, newcomers)
@@ -131,7 +171,7 @@ class Recovery:
             blamed.update(report.culprits)
         return frozenset(blamed | self._unreachable)
 
-    def _advance_soon(self) -> None:
+    def advance_soon(self) -> None:
         """Take in everything that has arrived in this turn of the loop before acting on any of it."""
         self._schedule(self._loop.call_soon(self._advance))
 
@@ -144,8 +184,8 @@ class Recovery:
         if self._over:
             return
         agreement, now = self._agreement, self._loop.time()
-        agreement.mark_gone(fate.rank for fate in self._session.fates.values() if fate.proved)
-        agreement.blame(self._blamed())
+        self._find_gone(now)
+        agreement.revise(self._blamed(), frozenset(self._probes.unreached))
         for peer, vote in agreement.advance(now):
             if peer >= 0:
                 self.mesh.send(peer, vote, replace=True)
@@ -183,7 +223,10 @@ class Recovery:
 
     def _commit(self, lineup: Lineup) -> None:
         if self._call is None or lineup.rank_of(self._seat.card) is None:
-            return self._exclude(f"the others formed generation {lineup.generation} without it")
+            reason = f"the others formed generation {lineup.generation} without it"
+            if apart := sorted(self._probes.unreached.keys() & set(lineup.membership.previous)):
+                reason += f", and it cannot connect to {name_ranks(apart)}: check the network between them"
+            return self._exclude(reason)
         self._stop()
         self._seat.move_to(lineup, self._call.recorder)
         detached.start(self._seat.reopen()).add_done_callback(lambda _: self._answer(None))
@@ -202,4 +245,5 @@ class Recovery:
     def _stop(self) -> None:
         self._over = True
         self._schedule(None)
+        self._probes.close()
         self.mesh.close()

@@ -66,6 +66,10 @@ class Lineup(msgspec.Struct, frozen=True):
     def first(cls, cards: Sequence[Card]) -> Lineup:
         return cls(cards[0].id, 0, tuple(cards), Membership.unchanged(len(cards)))
 
+    @property
+    def on_one_host(self) -> bool:
+        return len({card.host for card in self.cards}) == 1
+
     def rank_of(self, card: Card) -> int | None:
         return next((rank for rank, other in enumerate(self.cards) if other.id == card.id), None)
 

@@ -11,6 +11,7 @@ from aiocomm.diagnostics import Cause, Recorder, Report
 from aiocomm.errors import RendezvousError
 from aiocomm.membership import directory, messages
 from aiocomm.membership.agreement import Commit
+from aiocomm.membership.ballot_box import BallotBox
 from aiocomm.membership.directory import Listing, News
 from aiocomm.membership.endpoint import Endpoint, Hello, Purpose
 from aiocomm.membership.keeper import Keeper
@@ -21,6 +22,7 @@ from aiocomm.membership.roster import Card, Lineup, Newcomer
 from aiocomm.membership.session import Session
 from aiocomm.membership.tasks import Tasks, detached, finished
 from aiocomm.membership.venue import Venue
+from aiocomm.membership.witnesses import Witnesses
 
 #: How long the store, or a member that has just stopped, may hold up a new generation.
 _STORE_SECONDS, _OPENING_SECONDS = 1.0, 3.0
@@ -33,6 +35,12 @@ class Seat:
         self.name, self.folder, self.venue, self.salt = name, folder, venue, salt
         self.endpoint = Endpoint(ip, directory.secret_of(venue.token, salt), self._connected, self._starved)
         self.card = self.endpoint.card
+        try:
+            self.ballot_box = BallotBox(self.card, self.endpoint.secret)
+        except BaseException:
+            self.endpoint.close()
+            raise
+        self.witnesses = Witnesses(self.endpoint, self._proved_gone)
         self.group_id = ""
         self.session: Session | None = None
         self.newcomers: dict[Link, Newcomer] = {}
@@ -54,6 +62,8 @@ class Seat:
         rank = lineup.rank_of(self.card)
         assert rank is not None
         self.group_id = group_id
+        self.ballot_box.collect(lineup.generation)
+        self.witnesses.install(lineup, rank)
         self.session = Session(self, lineup, rank, recorder, tentative)
         early, self._early = self._early, []
         for hello, sock in early:
@@ -141,6 +151,7 @@ class Seat:
         if self.session is not None:
             await self.session.conclude()
         self.endpoint.close()
+        self.ballot_box.close()
         for _, sock in self._early:
             sock.close()
         for guest in self._guests:
@@ -149,6 +160,7 @@ class Seat:
         if self.session is not None:
             await self.session.close(collectives_done)
         endings = [self._parting, *self._keeper.close(), *(guest.closed for guest in self._guests)]
+        endings += self.witnesses.close()
         if unfinished := [ending for ending in endings if ending is not None]:
             await asyncio.wait(unfinished, timeout=0.5)
 
@@ -165,6 +177,8 @@ class Seat:
             self._guests.add(link)
             opened = session is not None and (session.opening.released or session.lineup.generation)
             link.send(Presence("broken" if session and session.cause else "healthy" if opened else "joining"))
+        elif hello.purpose == Purpose.WITNESS:
+            self.witnesses.accept(sock)
         elif session is None or hello.generation > session.lineup.generation:
             self._early.append((hello, sock))
         elif hello.lineup == session.lineup.id and 0 <= hello.rank < session.mesh.size:
@@ -183,6 +197,10 @@ class Seat:
             link.send(Goodbye(None))
             link.close()
 
+    def _proved_gone(self) -> None:
+        if self._recovery is not None:
+            self._recovery.advance_soon()
+
     def _starved(self, error: RendezvousError) -> None:
         if self.session is not None:
             self.session.starve(error)
@@ -198,7 +216,7 @@ class Seat:
             self._tasks.start(self._inspected(link, session, message.history))
         elif isinstance(message, messages.Obituary):
             ranks = [rank for rank, card in enumerate(session.lineup.cards) if card.worker == message.worker]
-            session.liveness.learn(Fate(rank, "died", message.detail, proved=True) for rank in ranks)
+            session.liveness.learn(Fate(rank, "died", message.detail) for rank in ranks)
 
     def _guest_left(self, link: Link) -> None:
         self._guests.discard(link)

@@ -28,6 +28,7 @@ from aiocomm.membership.messages import Fate, Goodbye, Message, Notice
 from aiocomm.membership.opening import Opening
 from aiocomm.membership.roster import Lineup, Roster
 from aiocomm.membership.tasks import Tasks, detached, finished, log
+from aiocomm.membership.witnesses import Witnesses
 from aiocomm.runtime import monitor
 
 T = TypeVar("T")
@@ -47,6 +48,7 @@ class Owner(Protocol):
     name: str
     group_id: str
     endpoint: Endpoint
+    witnesses: Witnesses
 
     def committed(self, previous: Lineup, lineup: Lineup) -> None: ...
 
@@ -65,10 +67,12 @@ class Session:
         #: Answers peers' `ask`, on the monitor thread.
         self.answer: Callable[[str], bool] = lambda _: False
         self.mesh = Mesh(owner.endpoint, lineup, rank, Purpose.CONTROL, self)
-        self.opening = Opening(self.mesh)
+        self.opening = Opening(self.mesh, owner.witnesses)
         self.inquiry = Inquiry(self, lambda report: owner.blame(lineup, report))
-        self.liveness = Liveness(self.mesh, self._meet_fate)
+        self.liveness = Liveness(self.mesh, self._meet_fate, self._vouched)
         self.fates = self.liveness.fates
+        #: The peers that this rank has needed a data link to.
+        self.dialled: set[int] = set()
         self._owner, self._tentative = owner, tentative
         self._exchange = Exchange(self.mesh, lambda question: self.answer(question))
         self._mailbox = Mailbox(recorder.loop)
@@ -220,7 +224,7 @@ class Session:
                 self.liveness.learn(fates)
             case Goodbye(collectives_done):
                 self.liveness.said_goodbye(link.peer, collectives_done)
-            case messages.Summons() | messages.Testimony() | messages.Verdict():
+            case messages.Summons() | messages.Testimony() | messages.Verdict() | messages.Delay():
                 self.inquiry.received(link, message)
             case messages.Share() | messages.Question() | messages.Reply():
                 self._exchange.received(link.peer, message)
@@ -240,6 +244,11 @@ class Session:
     def _provisional(self) -> bool:
         """While the first generation may still be given up, a failure only sends ranks to a new round."""
         return self._tentative and self.opening.released is None
+
+    def _vouched(self, peer: int) -> bool:
+        # A first round's entries may be those of ranks long dead, whose hosts refuse as a matter of course.
+        card, owner = self.lineup.cards[peer], self._owner
+        return self._provisional or card.host == owner.endpoint.card.host or owner.witnesses.saw_end(card)
 
     def _adopt(self, cause: Cause) -> Cause:
         with self._first_cause:
@@ -305,6 +314,7 @@ class Session:
         self, peer: int, channel: int, local: bool, result: concurrent.futures.Future[socket.socket]
     ) -> None:
         hello = Hello(Purpose.DATA, self.lineup.id, self.lineup.generation, self.mesh.rank, channel)
+        self.dialled.add(peer)
         card, secret = self.lineup.cards[peer], self._owner.endpoint.secret
         try:
             sock = await self._unless_over(endpoint.dial(card, secret, hello, local=local), even_broken=True)

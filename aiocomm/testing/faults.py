@@ -46,6 +46,7 @@ async def _hang_up(member: Member) -> None:
     seat = member._seat
     assert seat.session is not None
     seat.endpoint.close()
+    seat.witnesses.close()
     seat.session.mesh.close()
     detached.start(discard(seat))  # with no links left, its goodbye reaches nobody
 

@@ -53,6 +53,8 @@ async def crash(member):
     async def drop():
         seat = member._seat
         seat.endpoint.close()
+        seat.ballot_box.close()
+        seat.witnesses.close()
         seat.session.mesh.close()
         for guest in seat._guests:
             guest.close()

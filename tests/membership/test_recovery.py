@@ -7,6 +7,7 @@ from aiocomm.diagnostics import Cause
 from aiocomm.errors import CommTimeoutError, RendezvousError
 from aiocomm.membership import Membership, join
 from aiocomm.store import MemoryStore, TCPStore
+from tests.helpers import until
 from tests.membership.support import Events, crash, group, leave
 from tests.store.helpers import running_etcd
 
@@ -22,6 +23,10 @@ async def assert_works(members, generation):
     values = [b"%d" % rank for rank in range(len(members))]
     calls = (member.session.exchange("check", value) for member, value in zip(members, values, strict=True))
     assert await asyncio.gather(*map(asyncio.wrap_future, calls)) == [values] * len(members)
+
+
+def is_ready(member):
+    return member._seat._recovery is not None and member._seat._recovery._call is not None
 
 
 async def until_waiting(members, count=1):
@@ -49,7 +54,8 @@ async def test_a_death_during_recovery_is_not_waited_for():
     async with group(4, timeout=60) as members:
         await crash(members[3])
         recovering = asyncio.ensure_future(recover(members[1:3]))
-        assert not (await asyncio.wait([recovering], timeout=0.1))[0]
+        await until(lambda: all(is_ready(member) for member in members[1:3]))
+        assert not recovering.done()
         await crash(members[0])
         await recovering
         assert members[1].membership.lost == (0, 3)
@@ -102,8 +108,9 @@ async def test_min_size_times_out_and_can_be_lowered():
 async def test_a_cancelled_recovery_goes_on_and_is_taken_up_again():
     async with group(2) as members:
         members[0].session.fail(Cause("abort", 0))
-        with pytest.raises(TimeoutError):
-            await asyncio.wait_for(members[0].recover(0), 0.02)
+        recovering = asyncio.ensure_future(members[0].recover(0))
+        await until(lambda: is_ready(members[0]))
+        assert recovering.cancel()
         await members[1].recover(0)
         await members[0].recover(0)
         await assert_works(members, 1)
@@ -156,7 +163,7 @@ async def test_one_recovery_can_follow_another_at_once():
 @pytest.mark.parametrize("kind", ["file", "etcd"])
 async def test_a_newcomer_finds_the_group_in_a_store_that_no_rank_hosts(kind, tmp_path):
     with running_etcd(tmp_path) if kind == "etcd" else contextlib.nullcontext((None, None)) as (_, port):
-        address = f"etcd://127.0.0.1:{port}" if port else f"file://{tmp_path}/meeting place"
+        address = f"etcd://127.0.0.1:{port}/job" if port else f"file://{tmp_path}/meeting place"
         async with group(2, address) as members:
             await crash(members[0])
             newcomer, _ = await asyncio.gather(join(address, join=True), members[1].recover(0, min_size=2))

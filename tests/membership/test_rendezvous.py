@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import math
 import re
 import socket
@@ -15,7 +16,7 @@ from aiocomm.errors import CommTimeoutError, PeerLostError, RendezvousError
 from aiocomm.membership import directory, join, messages, outside
 from aiocomm.membership.roster import Card
 from aiocomm.membership.rounds import Entry
-from aiocomm.membership.venue import listening_host
+from aiocomm.membership.venue import Venue, listening_host
 from aiocomm.runtime import monitor
 from aiocomm.store import MemoryStore, PrefixStore, TCPStore
 from tests.membership.support import free_address, free_port, group, leave
@@ -217,9 +218,10 @@ async def test_a_duplicate_that_comes_late_is_refused_alone(monkeypatch):
 async def test_differing_protocol_versions_are_named(store, monkeypatch):
     first = joining(store.url, 0, 2)
     await until_entered(store, 1)
+    version = messages.PROTOCOL_VERSION
     monkeypatch.setattr(messages, "PROTOCOL_VERSION", 99)
     for error in await failures(first, joining(store.url, 1, 2)):
-        assert "protocol versions 1 and 99" in str(error)
+        assert f"protocol versions {version} and 99" in str(error)
 
 
 async def test_an_entry_of_unknown_layout_is_taken_for_another_version(store):
@@ -232,7 +234,13 @@ async def test_an_entry_of_unknown_layout_is_taken_for_another_version(store):
 async def test_a_wrong_token_is_refused_and_disturbs_nobody(kind, tmp_path):
     address = free_address() if kind == "tcp" else f"file://{tmp_path}/meeting"
     first = joining(address, 0, 2, token="right-secret")
-    await asyncio.sleep(0.1)
+
+    async def until_first_has_entered():
+        with contextlib.closing(Venue(address, "right-secret", 20)) as venue:
+            await venue.open(20)
+            await until_entered(venue.store, 1)
+
+    await monitor.run(until_first_has_entered())
     with pytest.raises(RendezvousError, match="token") as caught:
         await joining(address, 1, 2, token="wrong-secret")
     assert "-secret" not in str(caught.value)

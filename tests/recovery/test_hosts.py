@@ -9,14 +9,14 @@ import pytest
 import aiocomm
 from aiocomm.net import parse_address
 from aiocomm.testing import local_groups, run_ranks, start_ranks
+from tests.helpers import until
 from tests.namespaces import INTERFACE, hosts
 
 
 async def outlast_a_partition(pg, cut):
     await pg.barrier()
     print("ready")
-    while not cut.exists():
-        await asyncio.sleep(0.01)
+    await until(cut.exists)
     with pytest.raises(aiocomm.CommTimeoutError):
         await pg.allreduce(np.zeros(10), timeout=0.5)
     await pg.recover(grace=1.5)
@@ -35,8 +35,7 @@ async def test_a_partition_leaves_one_working_group(cut_off, going_on, tmp_path)
         async with start_ranks(
             outlast_a_partition, size, tmp_path / "cut", wrap=wrap, init_method=address
         ) as ranks:
-            while not all("ready" in rank.output for rank in ranks):
-                await asyncio.sleep(0.01)
+            await until(lambda: all("ready" in rank.output for rank in ranks))
             network.cut(cut_off)
             (tmp_path / "cut").touch()
             expected = (1, going_on, sum(range(len(going_on) + 1)), f"tcp://{network[going_on[0]].ip}:29500")
