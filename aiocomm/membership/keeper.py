@@ -46,6 +46,17 @@ class Keeper:
 
         self._run(post())
 
+    def sign_out(self, generation: int, expected: int) -> None:
+        """Count this member as gone. The last of `expected` removes the listing."""
+        earlier = list(self._errands)
+
+        async def sign_out() -> None:
+            if earlier:
+                await asyncio.wait(earlier)  # One of them may be about to list the group.
+            await directory.sign_out(await self._venue.connected(), self._folder, generation, expected)
+
+        self._run(sign_out())
+
     def close(self) -> list[asyncio.Task[None]]:
         """Gives the errands that are still under way."""
         self._closed = True

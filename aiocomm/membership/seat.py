@@ -159,6 +159,10 @@ class Seat:
         self.newcomers.clear()
         if self.session is not None:
             await self.session.close(collectives_done)
+            # A top-level group's listing stays, to tell a restarted rank that the group has ended.
+            if not self._top_level and self.exclusion is None:
+                lineup, lost = self.session.lineup, sum(f.kind != "left" for f in self.session.fates.values())
+                self._keeper.sign_out(lineup.generation, len(lineup.cards) - lost)
         endings = [self._parting, *self._keeper.close(), *(guest.closed for guest in self._guests)]
         endings += self.witnesses.close()
         if unfinished := [ending for ending in endings if ending is not None]:
