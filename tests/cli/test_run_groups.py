@@ -38,8 +38,9 @@ def recovering(fault, min_size):
 
 
 SLOW_CULPRIT = in_group("""
+    victim = os.pidfd_open(await pg.broadcast_object(os.getpid()))
     if rank == 1:
-        import atexit; atexit.register(time.sleep, 0.3)
+        import atexit, select; atexit.register(select.select, [victim], [], [])
         sys.exit(3)
     await pg.barrier()
 """)

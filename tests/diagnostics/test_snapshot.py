@@ -132,8 +132,9 @@ def test_a_live_loop_says_where_its_tasks_wait(run):
     async def main():
         recorder = Recorder()
         workers = [asyncio.create_task(worker()) for _ in range(500)]
-        await asyncio.sleep(0.1)
-        loop = await asyncio.to_thread(lambda: time.sleep(0.05) or look(recorder).result().loop)
+        all_wait = threading.Event()
+        asyncio.get_running_loop().call_soon(all_wait.set)
+        loop = await asyncio.to_thread(lambda: all_wait.wait() and look(recorder).result().loop)
         return loop, workers
 
     loop, _ = run(main())

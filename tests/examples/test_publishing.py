@@ -26,17 +26,15 @@ async def main():
 asyncio.run(main())
 """
 
-# Dies a few turns of the loop into a push.
+# Its second push is long enough to be killed in.
 DYING_PUBLISHER = """
-import asyncio, signal, numpy, aiocomm
+import asyncio, numpy, aiocomm
 async def main():
     async with aiocomm.Publisher() as publisher:
         print(publisher.address, flush=True)
         await publisher.wait_for_subscribers()
         await publisher.publish("whole")
-        push = asyncio.create_task(publisher.publish(numpy.zeros(1 << 30, "u1")))
-        await asyncio.sleep(0.01)
-        signal.raise_signal(signal.SIGKILL)
+        await publisher.publish(numpy.zeros(1 << 30, "u1"))
 asyncio.run(main())
 """
 
@@ -125,7 +123,10 @@ async def test_a_push_cut_short_is_never_seen_and_the_next_publisher_is_found():
         address = (await dying.stdout.readline()).decode()
         async with Subscriber(address) as subscriber:
             assert await subscriber.receive() == "whole"
-            receiving = asyncio.create_task(subscriber.receive())
+            memory = psutil.Process().memory_info
+            before, receiving = memory().rss, asyncio.create_task(subscriber.receive())
+            await until(lambda: memory().rss > before + LARGE)
+            dying.kill()
             assert await dying.wait() == -signal.SIGKILL
             async with Publisher(address) as publisher:
                 await publisher.wait_for_subscribers()

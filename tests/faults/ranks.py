@@ -64,6 +64,7 @@ async def one_fails(pg, operation, culprit, conduct, timeout):
         elif conduct == "abort":
             pg.abort("out of disk")
         elif conduct == "sleep":
+            say("dawdling")
             await dawdle()
         return
     first = min({0, 1} - {culprit})
@@ -122,27 +123,32 @@ async def cancels(pg):
 async def gives_up(pg):
     await check_sum(pg)
     if pg.rank == 0:
+        await cue()
         try:
             await asyncio.wait_for(pg.allreduce(values(pg)), 0.3)
         except TimeoutError:
             return
-    await (dawdle() if pg.rank == 2 else pg.allreduce(values(pg)))
+    waiting = dawdle() if pg.rank == 2 else pg.allreduce(values(pg))
+    say("ready")
+    await waiting
 
 
 async def deadlocks(pg, shape):
-    x, rank = values(pg), pg.rank
+    x, rank, timeout = values(pg), pg.rank, None if pg.rank else 0.5
     side = await pg.new_group([1, 2]) if shape == "groups" and rank else None
     await pg.barrier()
     say("ready")
     await cue()
     calls = {
-        "receives": lambda: pg.recv(x, (rank + 1) % 3, timeout=0.5),
-        "sends": lambda: pg.send(x, (rank + 1) % 3, timeout=0.5),
-        "mixed": lambda: pg.recv(x, 2, timeout=0.5) if rank == 1 else pg.allreduce(x, timeout=0.5),
-        "tags": lambda: pg.allreduce(x, tag=rank, timeout=0.5),
-        "groups": lambda: side.barrier() if rank == 2 else pg.allreduce(x, timeout=0.5),
+        "receives": lambda: pg.recv(x, (rank + 1) % 3, timeout=timeout),
+        "sends": lambda: pg.send(x, (rank + 1) % 3, timeout=timeout),
+        "mixed": lambda: pg.recv(x, 2, timeout=timeout) if rank == 1 else pg.allreduce(x, timeout=timeout),
+        "tags": lambda: pg.allreduce(x, tag=rank, timeout=timeout),
+        "groups": lambda: side.barrier() if rank == 2 else pg.allreduce(x, timeout=timeout),
     }
-    await calls[shape]()
+    work = calls[shape]()
+    say("issued")
+    await work
 
 
 async def blocks_and_returns(pg):

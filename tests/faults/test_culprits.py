@@ -28,6 +28,13 @@ async def issue(ranks):
     await ranks.hear("issued")
 
 
+async def issue_on_rank_0_last(ranks):
+    """Only it has a short timeout."""
+    await issue(ranks.without(0))
+    ranks[0].proceed()
+    await ranks[0].hear("issued")
+
+
 @EVERY_OPERATION
 async def test_killed(operation, culprit):
     async with job(3, "one_fails", operation, culprit, "sleep", None) as ranks:
@@ -62,6 +69,7 @@ async def test_skipped_and_busy_with_something_else(operation, culprit):
     async with job(3, "one_fails", operation, culprit, "sleep", SHORT) as ranks:
         await ranks.hear("ready")
         ranks[culprit].proceed()
+        await ranks[culprit].hear("dawdling")
         await issue(others := ranks.without(culprit))
         await assert_all_blame(others, "CommTimeoutError", [culprit], "a task waits at ranks.py", "in dawdle")
 
@@ -157,6 +165,8 @@ async def test_cancelling_at_once_is_the_cancellers_fault():
 
 async def test_giving_up_on_a_late_rank_blames_that_rank():
     async with job(3, "gives_up") as ranks:
+        await ranks.without(0).hear("ready")
+        ranks[0].proceed()
         await assert_all_blame([ranks[1]], "CommTimeoutError", [2], "rank 0 cancelled it", "in dawdle")
 
 
@@ -167,12 +177,12 @@ async def test_giving_up_on_a_late_rank_blames_that_rank():
 async def test_deadlock(shape, culprits):
     async with job(3, "deadlocks", shape) as ranks:
         await ranks.hear("ready")
-        ranks.proceed()
+        await issue_on_rank_0_last(ranks)
         await assert_all_blame(ranks, "CommTimeoutError", culprits, "deadlock")
 
 
 async def test_deadlock_across_groups():
     async with job(3, "deadlocks", "groups") as ranks:
         await ranks.hear("ready")
-        ranks.proceed()
+        await issue_on_rank_0_last(ranks)
         await assert_all_blame([ranks[0]], "CommTimeoutError", [1, 2], "deadlock", "barrier #0 of group")

@@ -190,10 +190,12 @@ async def test_an_abort_during_recovery_breaks_the_next_generation():
 
 async def test_close_finishes_what_a_handler_issues_meanwhile():
     async with local_groups(2) as (first, second):
-        chain = first.barrier().then(lambda _: first.allgather_object("first"))
+        issued = asyncio.Event()
+        chain = first.barrier().then(lambda _: issued.set() or first.allgather_object("first"))
         closing = asyncio.create_task(first.close())
         await second.barrier()
-        await asyncio.sleep(0.1)
+        await issued.wait()
+        assert (await second.diagnose()).culprits == (1,) and not closing.done()
         assert await second.allgather_object("second") == await chain == ["first", "second"]
         await closing
 
@@ -201,8 +203,7 @@ async def test_close_finishes_what_a_handler_issues_meanwhile():
 async def test_a_rank_that_announces_a_tag_and_vanishes_unclosed():
     async with local_groups(2) as (first, second):
         abandoned = second.barrier(tag="t")
-        await until(lambda: first._generation.engine.mailbox.channel.receivers)
-        await asyncio.sleep(0.01)
+        await asyncio.gather(second.send_object("after the tag", 0), first.recv_object(1))
         second._generation.engine.halt()
         work = first.barrier(tag="t")
         await until(lambda: first._generation.engine.tagged.ticket)
