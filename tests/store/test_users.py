@@ -1,7 +1,6 @@
 """With no token, a job admits only its own user. The other user here is `nobody`."""
 
 import asyncio
-import contextlib
 import errno
 import os
 import socket
@@ -14,7 +13,7 @@ from aiocomm import net
 from aiocomm.errors import RendezvousError
 from aiocomm.membership import directory, endpoint
 from aiocomm.store import FileStore, TCPStore, wire
-from tests.store.helpers import hung_up_on, python, server_process, stopped
+from tests.store.helpers import python, server_process, stopped
 
 NOBODY = 65534
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as another user")
@@ -78,14 +77,10 @@ def kernel(request, monkeypatch):
 async def test_a_store_serves_its_own_user_alone(kernel, listens_on, dialled):
     async with await TCPStore.serve(listens_on) as host, await TCPStore.connect(dialled, host.port) as client:
         await client.set("a", "private")
-        sock = nobodys_socket(socket.AF_INET6 if ":" in dialled else socket.AF_INET)
-        sock.connect((dialled, host.port))
-        reader, writer = await asyncio.open_connection(sock=sock)
-        writer.write(wire.VALIDATE + b"".join(wire.encode_request(wire.Op.GET, [b"/a"], 0)))
-        with contextlib.suppress(ConnectionError):
-            writer.write_eof()
-        assert b"private" not in await hung_up_on(reader)
-        writer.transport.abort()
+        with nobodys_socket(socket.AF_INET6 if ":" in dialled else socket.AF_INET) as sock:
+            sock.connect((dialled, host.port))
+            sock.send(wire.VALIDATE + b"".join(wire.encode_request(wire.Op.GET, [b"/a"], 0)))
+            assert sock.recv(100) == wire.OTHER_USER
         assert await host.get("a") == b"private"
 
 
