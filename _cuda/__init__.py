@@ -1,21 +1,22 @@
 """The only code that calls CUDA, CuPy or NCCL. Importing it loads none of them.
 
-Streams, events and memory are plain integers. Callers reach everything through this module's
-attributes (`_cuda.open_device`), so that the tests can put a simulation in its place.
+Streams, events and memory are plain integers.
 """
 
-from _cuda.arrays import current_device, device_of, empty, from_dlpack, to_device
+from _cuda.arrays import empty, from_dlpack, to_device
 from _cuda.description import Description, describe
-from _cuda.device import PENDING, Device, Mark, Origin, open_device
+from _cuda.device import Device, Mark, Origin, open_device, preload
+from _cuda.driver import PENDING, current_device, device_of, error_text, installed
 from _cuda.kernels import MAX_SEGMENTS, MAX_SOURCES, Kernels, Strided
 from _cuda.libraries import CudaUnavailableError
-from _cuda.nccl import NCCL_DTYPES, Communicator, connect, unique_id
+from _cuda.nccl import NCCL_DTYPES, ClosedError, Communicator, connect, unique_id
 
 __all__ = [
     "MAX_SEGMENTS",
     "MAX_SOURCES",
     "NCCL_DTYPES",
     "PENDING",
+    "ClosedError",
     "Communicator",
     "CudaUnavailableError",
     "Description",
@@ -29,8 +30,11 @@ __all__ = [
     "describe",
     "device_of",
     "empty",
+    "error_text",
     "from_dlpack",
+    "installed",
     "open_device",
+    "preload",
     "to_device",
     "unique_id",
 ]

@@ -1,41 +1,26 @@
-"""Memory for new results, and where a foreign array's memory is."""
+"""CuPy arrays for new results."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from _cuda.device import open_device
-from _cuda.libraries import cupy_module, runtime
+from _cuda.libraries import cupy_module
 
 
-def empty(shape: tuple[int, ...], dtype: Any, device: int) -> Any:
-    """An uninitialised array from CuPy's pool, ready on CuPy's current stream."""
+def empty(shape: tuple[int, ...], dtype: Any, device: int, stream: Any) -> Any:
+    """An uninitialised array from CuPy's pool, ready on that CuPy stream, or with None on the default one."""
     cupy = cupy_module("cupy")
-    gpu = open_device(device)
-    previous = gpu.enter()
-    try:
+    with open_device(device).current(), stream or cupy.cuda.Stream.null:
         return cupy.empty(shape, dtype)
-    finally:
-        gpu.leave(previous)
 
 
 def to_device(values: Any, device: int) -> Any:
-    """A copy of a C-contiguous NumPy array."""
-    array = empty(values.shape, values.dtype, device)
-    with array.device:
-        array.set(values)
-    return array
-
-
-def device_of(pointer: int) -> int:
-    """The GPU that holds that address. An empty array, which has none, is on the current one."""
-    return int(runtime().pointerGetAttributes(pointer).device) if pointer else current_device()
-
-
-def current_device() -> int:
-    """The GPU that this thread chose, through any library."""
-    return int(runtime().getDevice())
+    """A copy of a NumPy array."""
+    with open_device(device).current():
+        return cupy_module("cupy").asarray(values)
 
 
 def from_dlpack(array: Any) -> Any:
+    """The array's GPU must be current."""
     return cupy_module("cupy").from_dlpack(array)

@@ -179,3 +179,20 @@ extern "C" __global__ void combine(const Reduction job) {
     COMBINE(13, ComplexProduct<double>)
   }
 }
+
+// Half precision to float32 and back, around a reduction by NCCL.
+
+struct Conversion { u64 target, source, count, bfloat, widen, divisor; };
+
+template <typename Kind>
+__device__ void convert_all(Conversion job) {
+  EACH(i, job.count) {
+    if (job.widen) ((float*)job.target)[i] = Kind::load(((const u16*)job.source)[i], job.divisor);
+    else ((u16*)job.target)[i] = Kind::store(((const float*)job.source)[i], job.divisor);
+  }
+}
+
+extern "C" __global__ void convert(const Conversion job) {
+  if (job.bfloat) convert_all<Bfloat>(job);
+  else convert_all<Half>(job);
+}

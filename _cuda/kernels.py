@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from _cuda import compiler, libraries
+from _cuda import compiler, driver, libraries
 
 #: Limits of one launch, whose arguments must fit in 4 KiB.
 MAX_SEGMENTS = 128
@@ -20,10 +20,9 @@ _DTYPES = (
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
 )
 _OPS = ("sum", "prod", "min", "max", "band", "bor", "bxor")
-_NAMES = ("copy_segments", "copy_strided", "combine")
+_NAMES = ("copy_segments", "copy_strided", "combine", "convert")
 _THREADS = 256
 _MAX_BLOCKS = 4096
-_COMPUTE_CAPABILITY = (75, 76)  # cudaDevAttrComputeCapabilityMajor and Minor
 
 
 class Strided(NamedTuple):
@@ -75,6 +74,12 @@ class Kernels:
         fields = [target, count, _DTYPES.index(dtype), _OPS.index(op), divisor, len(sources), step, *listed]
         self._run("combine", count, 1, fields, stream)
 
+    def convert(
+        self, target: int, source: int, count: int, dtype: str, widen: bool, divisor: int, stream: int
+    ) -> None:
+        """Half precision to float32, or else back. Widening, adding and narrowing divides by `divisor`."""
+        self._run("convert", count, 1, [target, source, count, dtype == "bfloat16", widen, divisor], stream)
+
     def _run(self, name: str, threads: int, rows: int, fields: list[int], stream: int) -> None:
         argument = ctypes.create_string_buffer(4096)
         struct.pack_into(f"{len(fields)}Q", argument, 0, *fields)
@@ -82,15 +87,18 @@ class Kernels:
 
 
 def load_kernels(device: int) -> Kernels:
-    runtime, driver = libraries.runtime(), libraries.driver()
-    major, minor = (runtime.deviceGetAttribute(attribute, device) for attribute in _COMPUTE_CAPABILITY)
-    module = driver.moduleLoadData(compiler.compile_apart(major * 10 + minor))
+    major, minor = (
+        driver.fetch(ctypes.c_int, "cuDeviceGetAttribute", attribute, device)
+        for attribute in (driver.COMPUTE_CAPABILITY_MAJOR, driver.COMPUTE_CAPABILITY_MINOR)
+    )
+    binding = libraries.cupy_driver()
+    module = binding.moduleLoadData(compiler.compiled(major * 10 + minor))
     # All at once: CUDA loads a function lazily, and may wait for running kernels when it does.
-    functions = {name: driver.moduleGetFunction(module, name) for name in _NAMES}
+    functions = {name: binding.moduleGetFunction(module, name) for name in _NAMES}
 
     def launch(name: str, blocks: int, rows: int, argument: ctypes.Array[ctypes.c_char], stream: int) -> None:
         arguments = ctypes.c_void_p(ctypes.addressof(argument))
-        driver.launchKernel(
+        binding.launchKernel(
             functions[name], blocks, rows, 1, _THREADS, 1, 1, 0, stream, ctypes.addressof(arguments), 0
         )
 

@@ -1,12 +1,11 @@
 """Loads CuPy's bindings late, and says what to install when they are missing.
 
-`cupy_backends` holds the modules that `cupy.cuda` re-exports. It imports in 5 ms where `cupy` takes
-half a second, which a program that only uses torch would otherwise spend on its event loop.
+`cupy_backends` holds the modules that `cupy.cuda` re-exports. It imports in a tenth of the time that
+`cupy` takes, which a program that only uses torch is thus spared.
 """
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import importlib
 from typing import Any
@@ -22,7 +21,6 @@ def _missing(library: str, error: Exception) -> CudaUnavailableError:
     return CudaUnavailableError(f"GPU arrays need {library}, which did not load ({error}): {INSTALL}")
 
 
-@functools.cache
 def cupy_module(name: str) -> Any:
     try:
         return importlib.import_module(name)
@@ -30,11 +28,7 @@ def cupy_module(name: str) -> Any:
         raise _missing("CuPy", error) from error
 
 
-def runtime() -> Any:
-    return cupy_module("cupy_backends.cuda.api.runtime")
-
-
-def driver() -> Any:
+def cupy_driver() -> Any:
     return cupy_module("cupy_backends.cuda.api.driver")
 
 
@@ -47,20 +41,3 @@ def library(name: str) -> Any:
     except pathfinder.DynamicLibNotFoundError as error:
         raise _missing(name.upper(), error) from error
     return cupy_module(f"cupy_backends.cuda.libs.{name}")
-
-
-class IpcHandle(ctypes.Structure):
-    _fields_ = (("reserved", ctypes.c_ubyte * 64),)
-
-
-@functools.cache
-def libcuda() -> ctypes.CDLL:
-    """The driver itself, for calls that CuPy lacks or makes with the GIL held.
-
-    One that blocked behind a stuck kernel with the GIL held would stop the thread that aborts it.
-    """
-    loaded = ctypes.CDLL("libcuda.so.1")
-    loaded.cuEventQuery.argtypes = (ctypes.c_void_p,)
-    loaded.cuIpcOpenMemHandle_v2.argtypes = (ctypes.c_void_p, IpcHandle, ctypes.c_uint)
-    loaded.cuIpcCloseMemHandle.argtypes = (ctypes.c_void_p,)
-    return loaded

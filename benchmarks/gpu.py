@@ -194,10 +194,10 @@ async def bare_recovery(pg, x, device):
 
     async def connect(size):
         identifier = await pg.broadcast_object(_cuda.unique_id() if pg.rank == 0 else None)
-        return _cuda.connect(identifier, pg.rank, size, stream) if pg.rank < size else None
+        return _cuda.connect(identifier, pg.rank, size) if pg.rank < size else None
 
     def allreduce(communicator, wait=True):
-        communicator.bind("allreduce", x.size, "float32", "sum", 0)(x.data.ptr, x.data.ptr)
+        communicator.bind("allreduce", x.size, "float32", "sum", 0, stream)(x.data.ptr, x.data.ptr)
         if wait:
             gpu.record(event, stream)
             gpu.synchronize(event)

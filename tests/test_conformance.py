@@ -9,11 +9,9 @@ import uvloop
 
 from aiocomm.membership import endpoint
 from aiocomm.testing import ArrayKind, check_conformance, local_groups, run_ranks
-from tests.cuda.simulation import simulated_cuda
 from tests.helpers import on_all
 
 SIZES = [1, 2, 3, 4, 7]
-GPU_LAYOUTS = ("contiguous", "strided", "transposed", "reversed")
 
 
 class NumPy(ArrayKind):
@@ -54,34 +52,6 @@ class Torch(ArrayKind):
         return array.cpu().numpy()
 
 
-class Simulated(NumPy):
-    layouts = GPU_LAYOUTS
-
-    def __init__(self, gpus, device):
-        self.gpus, self.device = gpus, device
-
-    def array(self, values):
-        return self.gpus.array(values, device=self.device)
-
-    def viewed(self, array, view):
-        return array.viewed(view)
-
-    def read(self, array):
-        return array.get()
-
-
-class CuPy(ArrayKind):
-    layouts = GPU_LAYOUTS
-
-    def array(self, values):
-        import cupy
-
-        return cupy.array(values)
-
-    def read(self, array):
-        return array.get()
-
-
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("backend", ["auto", "tcp"])
 async def test_cpu(backend, size):
@@ -111,15 +81,6 @@ async def test_torch(size):
         await on_all(groups, lambda pg: check_conformance(pg, Torch(), seed=40 + size))
 
 
-@pytest.mark.parametrize(("path", "size"), [("nccl", size) for size in SIZES] + [("ipc", 2), ("ipc", 3)])
-async def test_simulated_cuda(path, size):
-    with simulated_cuda(seed=size) as gpus:
-        async with local_groups(size) as groups:
-            kinds = [Simulated(gpus, rank if path == "nccl" else 0) for rank in range(size)]
-            await on_all(groups, lambda pg: check_conformance(pg, kinds[pg.rank], seed=50 + size))
-    assert not gpus.leaks()
-
-
 def test_on_uvloop():
     async def main():
         async with local_groups(3) as groups:
@@ -129,9 +90,7 @@ def test_on_uvloop():
 
 
 async def conform(pg, library, seed):
-    kind = {"numpy": NumPy, "shared": lambda: Shared(pg), "cupy": CuPy, "cuda": lambda: Torch("cuda")}[
-        library
-    ]()
+    kind = Shared(pg) if library == "shared" else NumPy()
     await check_conformance(pg, kind, seed)
     return pg.rank
 
@@ -142,26 +101,6 @@ async def conform(pg, library, seed):
 )
 async def test_real_processes(size, backend, library):
     assert await run_ranks(conform, size, library, 70 + size, backend=backend) == list(range(size))
-
-
-def posing_as_hosts(rank, command):
-    """NCCL refuses ranks that share a GPU, unless each seems to be on a host of its own."""
-    settings = f"NCCL_HOSTID=host{rank} NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_RAS_ENABLE=0"
-    return ["env", *settings.split(), *command]
-
-
-@pytest.mark.gpu
-@pytest.mark.timeout(400)
-@pytest.mark.parametrize(
-    ("backend", "library", "size"),
-    [("nccl", "cupy", size) for size in SIZES]
-    + [("nccl", "cuda", 2), ("auto", "cupy", 3), ("auto", "cuda", 2)],
-)
-async def test_real_gpu(backend, library, size):
-    ranks = await run_ranks(
-        conform, size, library, 80 + size, backend=backend, wrap=posing_as_hosts, timeout=90
-    )
-    assert ranks == list(range(size))
 
 
 async def test_the_suite_notices_a_wrong_element():

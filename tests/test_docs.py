@@ -4,6 +4,7 @@ A block runs under `aiocomm run -n 2`, in an empty folder and with loopback only
 lines change that: `# Run with: COMMAND` (python, pytest or aiocomm run ...) and `# Needs a GPU.`
 """
 
+import contextlib
 import itertools
 import os
 import re
@@ -16,6 +17,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from markdown_it import MarkdownIt
 
+from tests.cuda.simulation import simulated_processes
 from tests.offline import offline
 
 ROOT = Path(__file__).parents[1]
@@ -35,27 +37,30 @@ def samples():
                 )
                 commands = [note.partition(":")[2] for note in notes if note.startswith("# Run with:")]
                 needs_gpu = any(note.startswith("# Needs a GPU") for note in notes)
-                yield pytest.param(
-                    token.content,
-                    shlex.split(commands[0] if commands else "aiocomm run -n 2"),
-                    id=f"{page.name}:{token.map[0] + 1}",
-                    marks=[pytest.mark.gpu] * needs_gpu,
-                )
+                for gpus in ("simulated", "real") if needs_gpu else (None,):
+                    yield pytest.param(
+                        token.content,
+                        shlex.split(commands[0] if commands else "aiocomm run -n 2"),
+                        gpus,
+                        id=f"{page.name}:{token.map[0] + 1}{f'-{gpus}' if gpus else ''}",
+                        marks=[pytest.mark.gpu] * (gpus == "real"),
+                    )
 
 
-@pytest.mark.parametrize(("source", "command"), list(samples()))
-def test_sample_runs(source, command, tmp_path):
+@pytest.mark.parametrize(("source", "command", "gpus"), list(samples()))
+def test_sample_runs(source, command, gpus, tmp_path):
     (tmp_path / "sample.py").write_text(source)
     program = command[1:] if command[0] == "python" else ["-m", *command]
-    done = subprocess.run(
-        offline([sys.executable, *program, "sample.py"]),
-        cwd=tmp_path,
-        env={**os.environ, "TMPDIR": str(tmp_path)},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=100,
-    )
+    with simulated_processes() if gpus == "simulated" else contextlib.nullcontext({}) as variables:
+        done = subprocess.run(
+            offline([sys.executable, *program, "sample.py"]),
+            cwd=tmp_path,
+            env={**os.environ, "TMPDIR": str(tmp_path), **variables},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=100,
+        )
     assert done.returncode == 0, done.stdout + done.stderr
     assert not re.search("never awaited|never retrieved", done.stderr), done.stderr
 

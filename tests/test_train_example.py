@@ -11,9 +11,10 @@ from tests.cli.command import AIOCOMM, Launch, environment
 EXAMPLE = Path(__file__).parents[1] / "docs" / "examples" / "train.py"
 
 
-def train(directory, ranks, *arguments):
+def train(directory, ranks, *arguments, **variables):
     launcher = [*AIOCOMM, "run", "-n", ranks] if ranks else [sys.executable]
-    with Launch([*launcher, EXAMPLE, *arguments], env=environment(directory, OMP_NUM_THREADS="1")) as job:
+    variables = environment(directory, OMP_NUM_THREADS="1", **variables)
+    with Launch([*launcher, EXAMPLE, *arguments], env=variables) as job:
         return job.finish()
 
 
@@ -22,10 +23,12 @@ def losses(job):
     return [float(loss) for loss in re.findall(r"loss (\S+)", job.out)]
 
 
-def weights(directory, ranks, *arguments):
+def weights(directory, ranks, *arguments, **variables):
     path = directory / "weights.npz"
     # No number of ranks here divides the batch, so their shares differ in size.
-    losses(train(directory, ranks, "--steps", 40, "--batch-size", 49, "--save", path, *arguments))
+    losses(
+        train(directory, ranks, "--steps", 40, "--batch-size", 49, "--save", path, *arguments, **variables)
+    )
     with np.load(path) as saved:
         return dict(saved)
 
@@ -47,11 +50,6 @@ def test_several_ranks_reach_the_weights_of_one_process(tmp_path):
     assert abs(alone["output_bias"]).max() > 0.1  # It began at zero.
     for ranks in (2, 3):
         assert_same(weights(tmp_path, ranks), alone)
-
-
-@pytest.mark.gpu
-def test_the_gpu_reaches_the_weights_of_the_cpu(tmp_path):
-    assert_same(weights(tmp_path, 2, "--device", "cuda"), weights(tmp_path, None))
 
 
 def test_the_gradients_are_those_of_the_loss():

@@ -2,6 +2,7 @@
 
 from aiocomm.arrays.decode import decode_object
 from aiocomm.arrays.describe import view_of
+from aiocomm.arrays.device import Place, current_place
 from aiocomm.arrays.dtypes import DType, dtype_of
 from aiocomm.arrays.encode import Encoded, encode_object
 from aiocomm.arrays.kernels import Kernel, ReduceOp, check_reduction, kernel_for, reduce_op
@@ -17,6 +18,7 @@ __all__ = [
     "DType",
     "Encoded",
     "Kernel",
+    "Place",
     "ReduceOp",
     "Stream",
     "Table",
@@ -28,6 +30,7 @@ __all__ = [
     "check_output",
     "check_outputs",
     "check_reduction",
+    "current_place",
     "decode_object",
     "dtype_of",
     "encode_object",

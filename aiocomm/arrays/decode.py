@@ -111,7 +111,8 @@ class _Reader:
         if kind == "jax":
             _library("jax")
             dtype = _parse_dtype(block.dtype)
-            return to_jax(self._array(block, dtype_of(dtype).storage if block.on_gpu else dtype), dtype)
+            array = self._array(block, dtype_of(dtype).storage if block.on_gpu else dtype)
+            return to_jax(array, dtype, stream=None if self._device is None else self._device.stream)
         if block.on_gpu != (kind == "cupy"):
             raise ValueError("an array on the wrong device")
         if kind in ("numpy", "cupy"):

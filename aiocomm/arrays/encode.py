@@ -14,6 +14,7 @@ import numpy as np
 
 from aiocomm.arrays import layout
 from aiocomm.arrays.describe import is_instance, view_of
+from aiocomm.arrays.device import current_place
 from aiocomm.arrays.dtypes import dtype_of
 from aiocomm.arrays.layout import Block, Kind, Skeleton, Tag, padded
 from aiocomm.arrays.overlap import identity
@@ -121,7 +122,8 @@ class _Blocks:
         # An empty array takes room too, or the receiver might have no memory on the GPU to put it in.
         room = padded(view.nbytes or 1)
         if gap := room - view.nbytes:
-            spare = self._device_padding = self._device_padding or new_bytes(ALIGNMENT, view.device)
+            spare = self._device_padding or new_bytes(ALIGNMENT, current_place(view.device))
+            self._device_padding = spare
             self.blobs.device.append(view_of(spare.owner[:gap]))
         self.blobs.device_bytes += room
         return offset

@@ -26,17 +26,22 @@ _HUGE_PAGE = 2 << 20
 _libc = ctypes.CDLL(None)
 
 
-def new_bytes(nbytes: int, device: int | None) -> View:
-    """Uninitialised uint8 memory, aligned to 64 bytes."""
-    if device is None:
+def new_bytes(nbytes: int, place: gpu.Place | None) -> View:
+    """Uninitialised uint8 memory, aligned to 64 bytes: on a GPU, or with None on the host."""
+    if place is None:
         return view_of(aligned_bytes(nbytes))
-    return gpu.allocate_bytes(nbytes, device)
+    return gpu.allocate_bytes(nbytes, place)
 
 
-def new_like(view: View, shape: Sequence[int]) -> View:
-    """An uninitialised, plain array on `view`'s device. `finish` gives it as the caller's kind."""
+def new_like(view: View, shape: Sequence[int], place: gpu.Place | None = None) -> View:
+    """An uninitialised, plain array on `view`'s device. `finish` gives it as the caller's kind.
+
+    `place` is the caller's, if this is after the call.
+    """
     library, owner, dtype = view.library, view.owner, view.dtype
     if library == "torch":
+        if place is not None:
+            return gpu.allocate_tensor(sys.modules["torch"], tuple(shape), dtype, owner.dtype, place)
         result = tensor_view(sys.modules["torch"].empty(shape, dtype=owner.dtype, device=owner.device))
         if result.device is None and result.nbytes >= 2 * _HUGE_PAGE:
             _ask_for_huge_pages(result.pointer, result.nbytes)
@@ -48,11 +53,11 @@ def new_like(view: View, shape: Sequence[int]) -> View:
         memory = aligned_bytes(math.prod(shape) * dtype.itemsize)  # JAX copies what is less aligned
         result = view_of(np.ndarray(shape, numpy_dtype(dtype), memory))
     elif view.immutable:
-        result = gpu.allocate(shape, dtype.storage, view.device)
+        result = gpu.allocate(shape, dtype.storage, gpu.Place(view.device))
         result.dtype = dtype
     else:
-        result = gpu.allocate(shape, numpy_dtype(dtype), view.device)
-    result.convert = view.convert or _converter(view)
+        result = gpu.allocate(shape, numpy_dtype(dtype), place or gpu.cupy_place(view.device))
+    result.convert = view.convert or _converter(view, result.stream)
     return result
 
 
@@ -62,11 +67,11 @@ def _ask_for_huge_pages(pointer: int, nbytes: int) -> None:
     _libc.madvise(ctypes.c_void_p(pointer + skip), ctypes.c_size_t(nbytes - skip), mmap.MADV_HUGEPAGE)
 
 
-def _converter(view: View) -> Callable[[Any], object] | None:
+def _converter(view: View, stream: int | None) -> Callable[[Any], object] | None:
     owner = view.owner
     if view.library == "jax":
         (place,) = owner.devices()
-        return functools.partial(to_jax, dtype=owner.dtype, place=place)
+        return functools.partial(to_jax, dtype=owner.dtype, place=place, stream=stream)
     if view.library == "dlpack" and hasattr(owner, "__array_namespace__"):
         return owner.__array_namespace__().from_dlpack  # type: ignore[no-any-return]
     if isinstance(owner, memoryview):
@@ -89,15 +94,15 @@ def to_typed_array(typecode: str, data: memoryview) -> array.array[Any]:
     return result
 
 
-def to_jax(result: Any, dtype: np.dtype[Any], place: object = None) -> object:
-    """A JAX array with the bits of a NumPy or CuPy array, sharing its memory where JAX can."""
+def to_jax(result: Any, dtype: np.dtype[Any], place: object = None, stream: int | None = None) -> object:
+    """A JAX array with the bits of a NumPy array, or of a CuPy array that was allocated on `stream`."""
     jax = importlib.import_module("jax")
     # JAX would silently narrow 64-bit types unless they are switched on.
     narrows = jax.dtypes.canonicalize_dtype(dtype) != dtype
     with jax.enable_x64(True) if narrows else contextlib.nullcontext():
         if isinstance(result, np.ndarray):
             return jax.device_put(result, place or jax.local_devices(backend="cpu")[0], may_alias=True)
-        return gpu.to_jax(jax, result, dtype)
+        return gpu.to_jax(jax, result, dtype, stream)
 
 
 def finish(view: View) -> Any:

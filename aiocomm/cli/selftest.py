@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -15,16 +16,21 @@ PATHS = {"shared memory": "auto", "TCP": "tcp", "GPU": "auto"}
 _LENGTHS = (1, 300_001)
 
 
+async def _sum_on_gpu(pg: aiocomm.ProcessGroup, length: int) -> Any:
+    """CuPy compiles the kernels that make the operand, so this needs its compiler and headers too."""
+    cupy = _cuda.libraries.cupy_module("cupy")
+    cupy.cuda.Device(pg.rank % cupy.cuda.runtime.getDeviceCount()).use()
+    operand = (cupy.arange(length, dtype=np.float32) + 1) * (pg.rank + 1)
+    return (await pg.allreduce(operand)).get()
+
+
 async def _try(path: str) -> None:
     async with aiocomm.init_process_group(name=path, backend=PATHS[path], timeout=30) as pg:
         for length in _LENGTHS:
             ramp = np.arange(length, dtype=np.float32) + 1
             total = ramp * (pg.rank + 1)
             if path == "GPU":
-                on_gpu = _cuda.empty(ramp.shape, ramp.dtype, pg.rank % len(_cuda.describe().devices))
-                with on_gpu.device:
-                    on_gpu.set(total)
-                    total = (await pg.allreduce(on_gpu)).get()
+                total = await _sum_on_gpu(pg, length)
             else:
                 await pg.allreduce(total)
             if not np.array_equal(total, ramp * sum(range(pg.world_size + 1))):

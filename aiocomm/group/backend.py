@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import concurrent.futures
+import importlib
 import threading
 from collections.abc import Callable, Sequence
 
+import _cuda
 from aiocomm.backends.protocol import Backend, Operation
 from aiocomm.group.settings import Settings
 from aiocomm.membership import Session
@@ -46,25 +49,23 @@ class BackendHost:
     def when_broken(self, callback: Callable[[], None]) -> None:
         self._session.when_broken(callback)
 
-    def gpu(self) -> int:
-        """The group's GPU, for arrays that arrive before this rank has given one."""
-        if self._settings.device is None:
-            import _cuda
-
-            self._settings.device = _cuda.current_device()
-        return self._settings.device
-
     def prepare(self, operation: Operation) -> None:
         """Any thread."""
         operation.prepared = (self.backend or self._create(operation)).prepare(operation)
 
     def _create(self, operation: Operation) -> Backend:
-        from aiocomm.backends.cuda import CudaBackend
+        from aiocomm.backends.cuda import CudaBackend, Options
 
+        settings, views = self._settings, (*operation.sources, *operation.targets)
         with self._creating:
-            if self._settings.device is None:
-                views = (*operation.sources, *operation.targets)
-                self._settings.device = next((view.device for view in views), None)
             if self.backend is None:
-                self.backend = CudaBackend(self, self.gpu(), self._settings.backend != "nccl")
+                device = settings.choose_device(views[0].device or 0)
+                self.backend = CudaBackend(self, device, Options(settings.backend != "nccl", settings.widen))
             return self.backend
+
+
+async def preload(settings: Settings) -> None:
+    """On a machine with a GPU, do the slow imports and start `device` now, and not in the first operation."""
+    if settings.plugin is None and _cuda.installed() is not None:
+        importlib.import_module("aiocomm.backends.cuda")
+        await asyncio.to_thread(_cuda.preload, settings.device)

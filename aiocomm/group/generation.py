@@ -71,7 +71,7 @@ class Generation:
         self.host = BackendHost(session, settings, events.backend_succeeded, events.backend_failed)
         self.describer = Describer(roster.rank, len(roster.cards), plugin=settings.plugin is not None)
         self.plans = self.describer.plans
-        self.unsized = Unsized(self.describer, self.host.gpu)
+        self.unsized = Unsized(self.describer, settings)
         self._recorder = session.recorder
         self._home = Home()
         self._timeout = settings.timeout

@@ -10,8 +10,9 @@ from typing import Any
 
 from aiocomm import membership
 from aiocomm.backends.plugins import BUILT_IN, find_plugin
+from aiocomm.group.backend import preload
 from aiocomm.group.process_group import ProcessGroup
-from aiocomm.group.settings import ErrorMode, Settings, device_index, seconds
+from aiocomm.group.settings import Accumulate, ErrorMode, Settings, device_index, seconds
 from aiocomm.store import Store
 
 
@@ -53,6 +54,7 @@ def init_process_group(
     backend: str = "auto",
     backend_options: object = None,
     device: object = None,
+    accumulate: Accumulate = "native",
     timeout: float | timedelta = 600.0,
     error_mode: ErrorMode = "raise",
     token: str | None = None,
@@ -63,7 +65,8 @@ def init_process_group(
     `init_method` is "tcp://host:port", "file:///path" or "etcd://host:port". By default the
     launcher's environment says where to meet, and without one this is a group of one. `timeout`
     bounds joining and is the default for every operation. With `join`, wait to be let into a running
-    group. Cancelling leaves nothing behind.
+    group. With `accumulate="float32"`, NCCL adds up half precision in float32, at twice the bytes.
+    Cancelling leaves nothing behind.
     """
     if not isinstance(backend, str):
         raise TypeError(f"backend must be a name, such as {', '.join(map(repr, BUILT_IN))}, not {backend!r}")
@@ -73,11 +76,13 @@ def init_process_group(
     mode: Any = str(error_mode).strip().lower()
     if mode not in ("raise", "exit"):
         raise ValueError(f'error_mode must be "raise" or "exit", not {error_mode!r}')
-    settings = Settings(
-        backend, find_plugin(backend, backend_options), device_index(device), seconds(timeout), mode
-    )
+    if (precision := str(accumulate).strip().lower()) not in ("native", "float32"):
+        raise ValueError(f'accumulate must be "native" or "float32", not {accumulate!r}')
+    plugin = find_plugin(backend, backend_options)
+    settings = Settings(backend, plugin, device_index(device), seconds(timeout), mode, precision == "float32")
 
     async def meet() -> ProcessGroup:
+        await preload(settings)
         member = await membership.join(
             init_method,
             rank=rank,

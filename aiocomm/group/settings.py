@@ -17,6 +17,7 @@ from aiocomm.backends.protocol import Backend, BackendContext
 from aiocomm.diagnostics.recorder import Tag
 
 Timeout: TypeAlias = "float | timedelta | None"
+Accumulate: TypeAlias = Literal["native", "float32"]
 ErrorMode: TypeAlias = Literal["raise", "exit"]
 
 _LONGEST_TAG = 1024
@@ -33,7 +34,15 @@ class Settings:
     device: int | None
     timeout: float
     error_mode: ErrorMode
+    #: Whether NCCL adds up half precision in float32.
+    widen: bool = False
     arena: Arena = field(default_factory=Arena)
+
+    def choose_device(self, device: int) -> int:
+        """The group's GPU, which becomes this one if it has none yet."""
+        if self.device is None:
+            self.device = device
+        return self.device
 
 
 def seconds(timeout: object, name: str = "timeout", *, zero: bool = False) -> float:

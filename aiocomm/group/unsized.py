@@ -14,24 +14,23 @@ from typing import Any
 import numpy as np
 
 from aiocomm import arrays
-from aiocomm.arrays import Bytes, View, decode_object, encode_object, new_bytes, view_of
+from aiocomm.arrays import Bytes, Place, View, current_place, decode_object, encode_object, new_bytes, view_of
 from aiocomm.backends.cpu.link import NOTHING, Array
 from aiocomm.backends.cpu.receiving import Receive
 from aiocomm.backends.protocol import Operation, Primitive
 from aiocomm.diagnostics import Signature
 from aiocomm.group.describe import Describer
 from aiocomm.group.requests import Request, array_signature, bare_signature
-from aiocomm.group.settings import rank_in
+from aiocomm.group.settings import Settings, rank_in
 
 
 class Unsized:
-    def __init__(self, describer: Describer, gpu: Callable[[], int]) -> None:
-        """`gpu` gives the device that arriving GPU arrays go to."""
+    def __init__(self, describer: Describer, settings: Settings) -> None:
         self._describer = describer
         self._rank, self._size = describer.rank, describer.size
-        self._gpu = gpu
+        self._settings = settings
         #: Replaceable by a receiver of large objects that would rather reuse memory than fault in more.
-        self.new_host_bytes: Callable[[int], View] = partial(new_bytes, device=None)
+        self.new_host_bytes: Callable[[int], View] = partial(new_bytes, place=None)
 
     def allgatherv(self, x: Any) -> Request:
         return self._uneven("allgatherv", "allgather", [view_of(x)])
@@ -53,10 +52,11 @@ class Unsized:
         signature = array_signature(op, first.dtype, (-1, *row), first.device is not None, None, None, counts)
         operation = Operation(kind, sources, (), send_bytes=[source.nbytes for source in sources])
         on_backend = self._describer.for_backend(first)
+        place = None if first.device is None else current_place(first.device)
 
         def sequel(sizes: Array) -> Request:
             rows = sizes.ravel().tolist()
-            target = arrays.new_like(first, (sum(rows), *row))
+            target = arrays.new_like(first, (sum(rows), *row), place)
             operation.targets = [target]
             operation.recv_bytes = [count * math.prod(row) * first.dtype.itemsize for count in rows]
             return self._describer.collective(signature, operation, partial(arrays.split_rows, target, rows))
@@ -70,12 +70,13 @@ class Unsized:
         encoded = encode_object(obj, allow_pickle) if root == self._rank else None
         on_host = Operation("broadcast", encoded.host if encoded else (), (), None, root)
         on_gpu = Operation("broadcast", encoded.device if encoded else (), (), None, root)
+        place = current_place(self._settings.device)
 
         def sequel(sizes: Array) -> Request:
             host_bytes, gpu_bytes = sizes.tolist()
             decode = None
             if encoded is None:
-                host, gpu = self._allocate(on_host, host_bytes, on_gpu, gpu_bytes)
+                host, gpu = self._allocate(on_host, host_bytes, on_gpu, gpu_bytes, place)
                 decode = partial(decode_object, host, gpu, 0, allow_pickle)
             request = self._describer.on_host(
                 signature, on_host, decode, beside=on_gpu if gpu_bytes else None
@@ -92,11 +93,12 @@ class Unsized:
         signature = bare_signature(op)
         encoded = encode_object(obj, allow_pickle)
         on_host, on_gpu = Operation("allgather", encoded.host, ()), Operation("allgather", encoded.device, ())
+        place = current_place(encoded.device[0].device if encoded.device else self._settings.device)
 
         def sequel(sizes: Array) -> Request:
             on_host.recv_bytes, on_gpu.recv_bytes = sizes.T.tolist()
             ends, gpu_ends = ([0, *accumulate(each.recv_bytes)] for each in (on_host, on_gpu))
-            host, gpu = self._allocate(on_host, ends[-1], on_gpu, gpu_ends[-1])
+            host, gpu = self._allocate(on_host, ends[-1], on_gpu, gpu_ends[-1], place)
 
             def decode() -> list[Any]:
                 parts = zip(ends, ends[1:], gpu_ends, strict=False)
@@ -117,10 +119,11 @@ class Unsized:
         src = None if src is None else rank_in(self._size, src, "src")
         signature = bare_signature("recv_object")
         request = Request(signature, None)
+        place = current_place(self._settings.device)
 
         def allocate(host_bytes: int, gpu_bytes: int) -> Bytes:
             on_host, on_gpu = Operation("recv", (), ()), Operation("recv", (), ())
-            host, gpu = self._allocate(on_host, host_bytes, on_gpu, gpu_bytes)
+            host, gpu = self._allocate(on_host, host_bytes, on_gpu, gpu_bytes, place)
             request.operation = None if gpu is None else on_gpu
             request.finish = partial(decode_object, host, gpu, 0, allow_pickle)
             return arrays.bytes_of(on_host.targets)
@@ -129,11 +132,14 @@ class Unsized:
         return request
 
     def _allocate(
-        self, on_host: Operation, host_bytes: int, on_gpu: Operation, gpu_bytes: int
+        self, on_host: Operation, host_bytes: int, on_gpu: Operation, gpu_bytes: int, place: Place | None
     ) -> tuple[Array, View | None]:
-        """Give both operations a blob of bytes to fill."""
-        host = self.new_host_bytes(host_bytes)
-        gpu = new_bytes(gpu_bytes, self._gpu()) if gpu_bytes > 0 else None
+        """Give both operations a blob of bytes to fill. `place` was the caller's, at the call."""
+        host, gpu = self.new_host_bytes(host_bytes), None
+        if gpu_bytes > 0:
+            place = place or current_place(None) or Place(0)
+            device = self._settings.choose_device(place.device)
+            gpu = new_bytes(gpu_bytes, place if place.device == device else Place(device))
         on_host.targets, on_gpu.targets = [host], [] if gpu is None else [gpu]
         return host.owner, gpu
 

@@ -25,9 +25,14 @@ _sockets: dict[int, int] = {}
 
 def keep_from_children(sock: Socket) -> Socket:
     """Have forked children drop `sock`. Closing it later needs no matching call."""
-    descriptor = sock.fileno()
-    _sockets[descriptor] = os.fstat(descriptor).st_ino
+    keep_descriptor_from_children(sock.fileno())
     return sock
+
+
+def keep_descriptor_from_children(descriptor: int) -> int:
+    """The same for a socket's or a pipe's descriptor."""
+    _sockets[descriptor] = os.fstat(descriptor).st_ino
+    return descriptor
 
 
 def _drop_parents_sockets() -> None:
@@ -41,7 +46,7 @@ def _drop_parents_sockets() -> None:
             status = os.fstat(descriptor)
         except OSError:
             continue
-        if stat.S_ISSOCK(status.st_mode) and status.st_ino == inode:
+        if stat.S_IFMT(status.st_mode) in (stat.S_IFSOCK, stat.S_IFIFO) and status.st_ino == inode:
             os.dup2(null, descriptor, inheritable=False)
     os.close(null)
     _sockets.clear()

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from aiocomm.arrays import view_of
 from aiocomm.arrays.dtypes import Array
 from aiocomm.errors import MismatchError
 from aiocomm.group import ProcessGroup
@@ -78,9 +79,11 @@ class _Case:
                 f"{label} is {got.dtype}{list(got.shape)}, not {wanted.dtype}{list(wanted.shape)}"
             )
         if self.op == "avg":  # dividing and multiplying by the reciprocal differ in the last bit
-            tolerance = 1e-2 if self.dtype.itemsize == 2 else 1e-6
+            half = self.dtype.itemsize == 2
+            # NCCL rounds each operand and each partial sum of halves, and operands go up to 16.
+            absolute = 16 * 2**-7 if half and view_of(array).device is not None else 1e-6
             np.testing.assert_allclose(
-                got.astype("c16"), wanted.astype("c16"), tolerance, 1e-6, err_msg=label
+                got.astype("c16"), wanted.astype("c16"), 1e-2 if half else 1e-6, absolute, err_msg=label
             )
         elif not np.array_equal(got, wanted):
             raise AssertionError(f"{label} differs at {np.argwhere(got != wanted)[:3].tolist()}")

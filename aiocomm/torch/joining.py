@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from aiocomm import blocking
 from aiocomm.errors import Error
-from aiocomm.group.settings import ErrorMode
+from aiocomm.group.settings import Accumulate, ErrorMode
 from aiocomm.membership import environment
 from aiocomm.torch.errors import for_torch
 from aiocomm.torch.launcher import LauncherStore
@@ -27,6 +27,7 @@ class Options:
 
     backend: str = "auto"
     backend_options: object = None
+    accumulate: Accumulate = "native"
     error_mode: ErrorMode = "raise"
     token: str | None = dataclasses.field(default=None, repr=False)
     #: Have `wait` on a CUDA collective order the current stream and return, as NCCL's does. The host
@@ -56,6 +57,7 @@ def _join(request: Any, timeout: Any, options: Options) -> blocking.ProcessGroup
         blocking.init_process_group,
         backend=options.backend,
         backend_options=options.backend_options,
+        accumulate=options.accumulate,
         error_mode=options.error_mode,
         token=options.token,
         timeout=timeout,

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from aiocomm.arrays import (
+    Place,
     check_output,
     check_outputs,
     decode_object,
@@ -62,7 +63,9 @@ def test_objects_keep_arrays_on_their_side(gpus):
     values = [varied((3, 5), "i2"), varied((7,), ml_dtypes.bfloat16), varied((16,))]
     encoded = encode_object({"gpu": [gpus.array(x, device=0) for x in values], "cpu": values[0]}, False)
     assert encoded.device_bytes == 192
-    blob, offset = new_bytes(64 + encoded.device_bytes, 1), 64
+    gpus.gpus[1].start()
+    blob, offset = new_bytes(64 + encoded.device_bytes, Place(1)), 64
+    gpus.run()
     for view in encoded.device:
         ctypes.memmove(blob.pointer + offset, view.pointer, view.nbytes)
         offset += view.nbytes

@@ -14,7 +14,7 @@ def gpus():
         yield machine
 
 
-@pytest.mark.parametrize("devices", [(0, 1), (0, 0)], ids=["nccl", "ipc"])
+@pytest.mark.parametrize("devices", [(1, 2), (1, 1)], ids=["nccl", "ipc"])
 def test_an_operation_follows_the_callers_stream(gpus, join, devices):
     a, b = join(2)
     late, prompt = (gpus.array(np.arange(4.0), device) for device in devices)
@@ -23,7 +23,7 @@ def test_an_operation_follows_the_callers_stream(gpus, join, devices):
         b.allreduce(prompt),
     ]:  # connecting would take long enough to hide a fault
         future.result(30)
-    with gpus.stream(0) as stream:
+    with gpus.stream(1) as stream:
         release = stream.hold()
         stream.launch(lambda: late.host.fill(10))
         futures = [a.allreduce(late)]
@@ -35,12 +35,14 @@ def test_an_operation_follows_the_callers_stream(gpus, join, devices):
 
 def test_the_callers_stream_can_follow_an_operation(gpus, join):
     a, b = join(2)
-    ours, theirs = (gpus.array(np.arange(4.0), device) for device in (0, 1))
+    ours, theirs = (gpus.array(np.arange(4.0), device) for device in (1, 2))
     seen = []
-    with gpus.stream(1) as slow:
+    for future in [a.allreduce(gpus.array(np.ones(4), 1)), b.allreduce(gpus.array(np.ones(4), 2))]:
+        future.result(30)  # loading the kernels would wait for the stream that is held
+    with gpus.stream(2) as slow:
         release = slow.hold()
         b.allreduce(theirs)
-    with gpus.stream(0) as stream:
+    with gpus.stream(1) as stream:
         a.allreduce(ours).block_current_stream()
         stream.launch(lambda: seen.extend(ours.host))
     release()

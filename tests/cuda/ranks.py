@@ -1,28 +1,57 @@
-"""CUDA backends with no group above them, so that a test decides what starts, fails and aborts when."""
+"""Ranks on simulated GPUs. None is on GPU 0, which is where a mistake would put things.
+
+`on_own_loops` runs whole groups. A `World` is CUDA backends with no group above them, so that a test
+decides what starts, fails and aborts when.
+"""
 
 import asyncio
+import collections
 import concurrent.futures
 import contextlib
 import math
+import os
 import threading
+from pathlib import Path
 
 import numpy as np
 
+import aiocomm
 from aiocomm.arrays import reduce_op, view_of
-from aiocomm.backends.cuda import CudaBackend
+from aiocomm.backends.cuda import CudaBackend, Options
 from aiocomm.backends.protocol import Operation
 from aiocomm.runtime import monitor
+from aiocomm.store import MemoryStore
+
+
+def on_own_loops(gpus, devices, function, *, choose=True, **options):
+    """Run `await function(pg, device)` for each device, on a thread and a loop of its own."""
+    options = {"store": MemoryStore(), "world_size": len(devices), "timeout": 60, **options}
+
+    async def main(rank):
+        async with aiocomm.init_process_group(rank=rank, **options) as pg:
+            return await function(pg, devices[rank])
+
+    def run(rank):
+        if choose:
+            gpus.cupy.cuda.Device(devices[rank]).use()
+        return asyncio.run(main(rank))
+
+    with concurrent.futures.ThreadPoolExecutor(len(devices)) as threads:
+        futures = [threads.submit(run, rank) for rank in range(len(devices))]
+    if errors := [future.exception() for future in futures if future.exception()]:
+        raise min(errors, key=lambda error: isinstance(error, aiocomm.CommError))
+    return [future.result() for future in futures]
 
 
 class World:
-    def __init__(self, gpus, devices, allow_ipc):
+    def __init__(self, gpus, devices, options):
         self.gpus, self.size = gpus, len(devices)
         self.loop = asyncio.get_running_loop()
         #: (rank, operation, reason, timed_out) of the first failure.
         self.failure = concurrent.futures.Future()
         self.lock = threading.RLock()
         self.meetings = {}
-        self.ranks = [Rank(self, rank, device, allow_ipc) for rank, device in enumerate(devices)]
+        self.ranks = [Rank(self, rank, device, options) for rank, device in enumerate(devices)]
 
     def __iter__(self):
         return iter(self.ranks)
@@ -56,10 +85,12 @@ class World:
 class Rank:
     """A backend and its context."""
 
-    def __init__(self, world, rank, device, allow_ipc):
+    def __init__(self, world, rank, device, options):
         self.world, self.rank, self.device = world, rank, device
         self.world_size, self.loop = world.size, world.loop
-        self.backend = CudaBackend(self, device, allow_ipc)
+        self._met = collections.Counter()
+        self.gpu = world.gpus.gpus[device].start()
+        self.backend = CudaBackend(self, device, options)
 
     @property
     def broken(self):
@@ -75,8 +106,9 @@ class Rank:
 
     def exchange(self, key, value, ranks):
         with self.world.lock:
-            values, future = self.world.meetings.setdefault(key, ({}, concurrent.futures.Future()))
-            assert self.rank not in values
+            self._met[key] += 1
+            meeting = key, self._met[key]
+            values, future = self.world.meetings.setdefault(meeting, ({}, concurrent.futures.Future()))
             values[self.rank] = value
             if len(values) == len(ranks):
                 future.set_result([values[rank] for rank in ranks])
@@ -110,14 +142,23 @@ class Rank:
 
 
 @contextlib.asynccontextmanager
-async def world_of(gpus, link, size=2, allow_ipc=True):
-    """`link` is "nccl", "ipc", or each rank's device."""
-    devices = link if isinstance(link, list) else [rank if link == "nccl" else 0 for rank in range(size)]
-    world = World(gpus, devices, allow_ipc)
+async def world_of(gpus, link, size=2, **options):
+    """`link` is "nccl" alone, "ipc" on one GPU, "mixed" on two, or each rank's device."""
+    placements = {"nccl": range(1, size + 1), "ipc": [1] * size, "mixed": [1, *[2] * (size - 1)]}
+    devices = link if isinstance(link, list) else placements[link]
+    world = World(gpus, devices, Options(**{"allow_ipc": link != "nccl", **options}))
     try:
         yield world
     finally:
         await asyncio.wait_for(asyncio.gather(*(rank.backend.close() for rank in world)), 30)
+
+
+def pipes_and_sockets():
+    names = []
+    for path in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            names.append(os.readlink(path))
+    return sum(name.startswith(("pipe:", "socket:")) for name in names)
 
 
 async def until(condition):

@@ -1,22 +1,24 @@
 """NCCL's and CUDA's traps, each sprung in the simulation."""
 
 import asyncio
-import sys
 import threading
 import time
 import weakref
 
 import numpy as np
-import psutil
 import pytest
 
 import _cuda
-from aiocomm.backends.cuda import CudaBackend, ipc, lane, watchdog
-from tests.cuda.ranks import until, world_of
+from aiocomm.backends.cuda import ipc, watchdog
+from tests.cuda.ranks import pipes_and_sockets, until, world_of
 from tests.cuda.simulation import nccl
 from tests.cuda.simulation.machine import ILLEGAL_ADDRESS
 
 both_links = pytest.mark.parametrize("link", ["nccl", "ipc"])
+
+
+def backend_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("aiocomm-cuda")]
 
 
 @pytest.fixture(autouse=True)
@@ -43,15 +45,15 @@ async def test_abort_orders_the_caller_after_the_failed_kernel_and_holds_its_arr
         (communicator,) = (each for each in gpus.communicators if each.rank == 0)
         communicator.slow_to_stop = True
         memory, held = x.host, weakref.ref(x)
-        with gpus.stream(0) as stream:
+        with gpus.stream(1) as stream:
             world[0].allreduce(x)
         world[0].fail(None, "abort")
         world[0].backend.abort()
         stream.launch(lambda: memory.fill(5))
         del x
         closing = asyncio.create_task(world[0].backend.close())
-        await until(lambda: communicator.aborted)
-        assert held() is not None and stream.queue and not closing.done()
+        await until(lambda: communicator.stopped)
+        assert held() is not None and stream.busy and not closing.done()
         communicator.slow_to_stop = False
         gpus.block_until(lambda: True)
         await closing
@@ -61,11 +63,12 @@ async def test_abort_orders_the_caller_after_the_failed_kernel_and_holds_its_arr
 async def test_a_first_launch_that_returns_after_the_abort_writes_only_scratch(gpus, monkeypatch):
     connecting, connected = threading.Barrier(3), threading.Event()
 
-    def slow_connect(self, key, ranks):
+    def slow_connect(self, paths):
         connecting.wait()
         connected.wait()
 
-    monkeypatch.setattr(nccl.Communicator, "_connect", slow_connect)
+    monkeypatch.setattr(nccl.Communicator, "connect", slow_connect)
+    monkeypatch.setattr(_cuda.nccl, "LAUNCH_SECONDS", (30, 30))
     async with world_of(gpus, "nccl") as world:
         arrays = [rank.array(np.ones(4)) for rank in world]
         for rank in world:
@@ -74,7 +77,7 @@ async def test_a_first_launch_that_returns_after_the_abort_writes_only_scratch(g
         for rank in world:
             rank.backend.abort()
         connected.set()
-    assert [communicator.launches for communicator in gpus.communicators] == [["allreduce"]] * 2
+    assert [len(communicator.launches) for communicator in gpus.communicators] == [1, 1]
     assert list(arrays[0].host) == [1] * 4
 
 
@@ -98,7 +101,7 @@ async def test_blocking_for_a_launch_that_never_comes_raises_at_the_deadline(gpu
         world[0].start(operation)
         with pytest.raises(RuntimeError, match="never launched"):
             world[0].backend.block_current_stream(operation)
-    assert not gpus.cliques  # NCCL was never left waiting for the absent rank
+    assert not list(gpus.directory.glob("nccl-*"))  # NCCL was never left waiting for the absent rank
 
 
 async def test_work_that_nobody_polled_is_not_aborted(gpus):
@@ -119,40 +122,41 @@ async def test_a_query_that_never_returns_counts_as_stuck(gpus, monkeypatch):
     monkeypatch.setattr(watchdog, "ANSWER_SECONDS", 0.03)
     async with world_of(gpus, "nccl") as world:
         x, _ = await world.allreduce()
-        gpus.open_device(0).answers.clear()
+        gpus.gpus[1].answers.clear()
         world[0].allreduce(x, deadline=0)
         assert world.failure.result(30)[2:] == ("CUDA does not answer", True)
-        gpus.open_device(0).answers.set()
+        gpus.gpus[1].answers.set()
 
 
 async def test_an_asynchronous_nccl_error_reaches_the_oldest_pending_operation(gpus):
     async with world_of(gpus, "nccl") as world:
         _, x = await world.allreduce()
         (communicator,) = (each for each in gpus.communicators if each.rank == 1)
-        communicator.error = "NCCL_ERROR_REMOTE_ERROR"
+        communicator.error = nccl.REMOTE_ERROR
         operations = [world[1].prepare("allreduce", [x], [x], "sum") for _ in range(2)]
         for operation in operations:
             world[1].start(operation)
-        assert await world.failed() == (1, operations[0], "NCCL_ERROR_REMOTE_ERROR", False)
+        assert await world.failed() == (1, operations[0], "NCCL_ERROR_REMOTE_ERROR: simulated", False)
 
 
 @both_links
 async def test_a_cuda_error_is_not_taken_for_pending(gpus, link):
     async with world_of(gpus, link) as world:
         x, _ = await world.allreduce()
-        release = gpus.open_device(0).default_stream.hold()
+        release = gpus.gpus[1].default_stream.hold()
         operation = world[0].prepare("allreduce", [x], [x], "sum")
         world[0].start(operation)
-        gpus.open_device(0).error = ILLEGAL_ADDRESS
+        gpus.gpus[1].error = ILLEGAL_ADDRESS
         release()
         _, failed, reason, timed_out = await world.failed()
         assert failed is operation and "illegal memory access" in reason and not timed_out
-    gpus.allocations.clear()  # such a GPU frees nothing until the process ends
+    await until(lambda: not backend_threads())
+    gpus.held.clear()  # such a GPU frees nothing until the process ends
 
 
 async def test_communicators_are_aborted_at_once_as_one_can_block_another(gpus, monkeypatch):
-    together, close = threading.Barrier(4, timeout=30), nccl.Communicator.close
-    monkeypatch.setattr(nccl.Communicator, "close", lambda *a, **k: (together.wait(), close(*a, **k)))
+    together, close = threading.Barrier(4, timeout=30), nccl.Communicator.free
+    monkeypatch.setattr(nccl.Communicator, "free", lambda *a, **k: (together.wait(), close(*a, **k)))
     async with world_of(gpus, "nccl") as world:
         arrays = await world.allreduce()
         await world.done(rank.allreduce(arrays[rank.rank], channel="tagged") for rank in world)
@@ -160,7 +164,6 @@ async def test_communicators_are_aborted_at_once_as_one_can_block_another(gpus, 
 
 
 async def test_close_does_not_wait_for_ever_for_a_rank_that_died_while_connecting(gpus, monkeypatch):
-    monkeypatch.setattr(lane, "PATIENCE_SECONDS", 0.05)
     entered, peer_came, connect = threading.Barrier(3), threading.Event(), _cuda.connect
     monkeypatch.setattr(_cuda, "connect", lambda *a: (entered.wait(), peer_came.wait(), connect(*a))[2])
     async with world_of(gpus, "nccl") as world:
@@ -169,54 +172,55 @@ async def test_close_does_not_wait_for_ever_for_a_rank_that_died_while_connectin
         await asyncio.to_thread(entered.wait)
         world[0].fail(None, "died")
     peer_came.set()
-    await until(lambda: len(gpus.communicators) == 2 and not gpus.leaks())
+    await until(lambda: len(gpus.communicators) == 2 and not backend_threads())
     assert not any(communicator.launches for communicator in gpus.communicators)
 
 
 @both_links
 async def test_nothing_leaks_across_generations(gpus, link):
-    def threads():
-        return [thread for thread in threading.enumerate() if thread.name.startswith("aiocomm-cuda")]
-
     descriptors = []
     for _ in range(3):
         async with world_of(gpus, link) as world:
             x, _ = await world.allreduce()
             world[0].allreduce(x[::2])
             world[0].issue("send", [x], [], peer=1)
-            await asyncio.sleep(0.005)
+            await until(lambda: any("0>1" in key for key, _ in list(world.meetings)))
             world[1].fail(None, "abort")
         assert not gpus.leaks()
-        await until(lambda: not threads())
-        descriptors.append(psutil.Process().num_fds())
+        await until(lambda: not backend_threads())
+        descriptors.append(pipes_and_sockets())
     assert descriptors[2] <= descriptors[0]
 
 
+@pytest.mark.hardware(gpus_per_host=2)
 @pytest.mark.parametrize(
-    ("devices", "allow_ipc", "message"),
-    [
-        (
-            [0, 0],
-            False,
-            "ranks 0 and 1 share GPU-0, which NCCL refuses: give each rank its own GPU",
-        ),
-        ([0, 1, 1], True, "ranks 1 and 2 share GPU-1, which NCCL refuses: CUDA IPC needs all the ranks"),
-    ],
+    ("devices", "allow_ipc", "remedy"),
+    [([1, 1], False, "give each rank its own GPU"), ([1, 1, 2], True, "CUDA IPC needs all the ranks")],
 )
-async def test_placements_that_nccl_refuses_say_why(gpus, devices, allow_ipc, message):
+async def test_placements_that_nccl_refuses_say_why(gpus, devices, allow_ipc, remedy):
     async with world_of(gpus, devices, allow_ipc=allow_ipc) as world:
         for rank in world:
             rank.allreduce(rank.array(np.ones(2)))
-        assert message in (await world.failed())[2]
+        assert f"ranks 0 and 1 share GPU-{1:032x}, which NCCL refuses: {remedy}" in (await world.failed())[2]
 
 
-async def test_messages_work_in_a_mixed_placement(gpus):
-    async with world_of(gpus, [0, 0, 1]) as world:
+@pytest.mark.parametrize(
+    "communicators",
+    [
+        pytest.param(0, id="one host"),
+        pytest.param(0, id="one process", marks=pytest.mark.hardware(one_process=True)),
+        pytest.param(2, id="two hosts", marks=pytest.mark.hardware(gpus_per_host=2)),
+        pytest.param(2, id="no peer access", marks=pytest.mark.hardware(peer_access=False)),
+        pytest.param(2, id="neither", marks=pytest.mark.hardware(peer_access=False, one_process=True)),
+    ],
+)
+async def test_messages_use_nccl_only_where_ipc_cannot_reach(gpus, communicators):
+    async with world_of(gpus, [1, 1, 2]) as world:
         arrays = [rank.array([rank.rank + 7]) for rank in world]
-        for peer in (1, 2):
-            send = world[0].issue("send", arrays[:1], [], peer=peer)
-            await world.done([send, world[peer].issue("recv", [], [arrays[peer]], peer=0)])
-        assert [array.host[0] for array in arrays] == [7, 7, 7] and len(gpus.communicators) == 2
+        for origin, to in ((0, 1), (1, 2), (2, 1), (0, 1)):
+            send = world[origin].issue("send", [arrays[origin]], [], peer=to)
+            await world.done([send, world[to].issue("recv", [], [arrays[to]], peer=origin)])
+        assert [array.host[0] for array in arrays] == [7, 7, 7] and len(gpus.communicators) == communicators
 
 
 async def test_a_peer_in_another_pid_namespace_is_explained(gpus, monkeypatch):
@@ -227,18 +231,11 @@ async def test_a_peer_in_another_pid_namespace_is_explained(gpus, monkeypatch):
         assert "--pid=host" in (await world.failed())[2]
 
 
-def test_without_the_extra_the_error_has_the_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy_backends.cuda.api.runtime", None)
-    _cuda.libraries.cupy_module.cache_clear()
-    with pytest.raises(ImportError, match=r'pip install "\.\[cuda12\]"'):
-        CudaBackend(None, 99, True)
-
-
 async def test_a_new_size_meets_the_peers_before_nccl_can_wait_for_them(gpus):
     async with world_of(gpus, "nccl") as world:
         await world.allreduce()
         meetings = len(world.meetings)
         world[0].allreduce(world[0].array(np.ones(999, "f4")))
         await until(lambda: len(world.meetings) > meetings)
-        assert [len(communicator._connected) for communicator in gpus.communicators] == [1, 1]
+        assert [len(communicator.connected) for communicator in gpus.communicators] == [1, 1]
         world[0].fail(None, "timeout")

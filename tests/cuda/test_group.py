@@ -11,7 +11,14 @@ import aiocomm
 from aiocomm.backends.cuda.link import Link
 from aiocomm.testing import local_groups
 
-pytestmark = pytest.mark.parametrize("devices", [(0, 1, 2), (0, 0, 0)], ids=["nccl", "ipc"])
+pytestmark = pytest.mark.parametrize(
+    "devices",
+    [
+        pytest.param((1, 2, 3), id="three hosts", marks=pytest.mark.hardware(gpus_per_host=1)),
+        pytest.param((1, 1, 1), id="one GPU"),
+        pytest.param((1, 2, 2), id="mixed"),
+    ],
+)
 
 
 async def test_recovery_after_a_timeout_rebuilds_and_leaks_nothing(gpus, devices):
@@ -52,7 +59,9 @@ async def test_polling_a_receive_loses_no_message(gpus, devices):
         while len(received) < 20:
             work, turns = receiver.recv(x), (turns + 1) % 9
             for _ in range(turns):
-                await asyncio.sleep(0 if turns < 8 else 0.0005)
+                await asyncio.sleep(0)
+            if turns == 8:
+                await asyncio.wait([work])
             if not work.cancel():
                 received.append(int((await work).get()[2]))
         await sending
@@ -61,9 +70,10 @@ async def test_polling_a_receive_loses_no_message(gpus, devices):
 
 async def test_an_object_whose_only_gpu_array_is_empty(gpus, devices):
     async with local_groups(2) as (first, second):
+        gpus.cupy.cuda.Device(devices[0]).use()
         sent = [gpus.array(np.zeros((0, 3)), devices[1])]
         [received], _ = await asyncio.gather(first.recv_object(1), second.send_object(sent, 0))
-        assert received.shape == (0, 3) and received.device.id == 0
+        assert received.shape == (0, 3) and received.device.id == devices[0]
 
 
 async def test_a_message_slower_than_the_polling_still_arrives(gpus, devices, monkeypatch):

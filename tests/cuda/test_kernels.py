@@ -1,52 +1,19 @@
-"""The real kernels' source and argument layouts, built for the CPU, against the simulated kernels."""
-
-import ctypes
-import inspect
-import shutil
-import subprocess
-import types
+"""The real kernels' source and argument layouts, built for the CPU, against NumPy."""
 
 import numpy as np
 import pytest
 
 import _cuda
-from _cuda.compiler import SOURCE, compile_apart
 from aiocomm.testing.samples import UFUNCS
-from tests.cuda import simulation
-from tests.cuda.simulation.kernels import numpy_dtype
-
-AS_PLAIN_CPP = """
-#include <bit>
-#define __device__
-#define __global__
-#define __uint_as_float std::bit_cast<float>
-#define __float_as_uint std::bit_cast<unsigned>
-#define __clzll(x) std::countl_zero((unsigned long long)(x))
-struct { unsigned x, y; } blockIdx, threadIdx, gridDim, blockDim{2, 1};
-float from_half(unsigned short bits) { return std::bit_cast<_Float16>(bits); }
-unsigned short to_half(float value) { return std::bit_cast<unsigned short>((_Float16)value); }
-#include "kernels.cu"
-#define RUN(name, Argument) \\
-extern "C" void run_##name(unsigned blocks, unsigned rows, Argument* argument) { \\
-  gridDim = {blocks, rows}; \\
-  for (blockIdx.y = 0; blockIdx.y < rows; blockIdx.y++) \\
-    for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) \\
-      for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++) name(*argument); }
-RUN(copy_segments, Segments) RUN(copy_strided, Strided) RUN(combine, Reduction)
-"""
+from tests.cuda import reference_kernels
+from tests.cuda.reference_kernels import numpy_dtype
+from tests.cuda.simulation import libraries
 
 
-@pytest.fixture(scope="module")
-def real(tmp_path_factory):
-    if shutil.which("g++") is None:
-        pytest.skip("needs g++")
-    built = tmp_path_factory.mktemp("kernels") / "kernels.so"
-    command = ["g++", "-std=c++20", "-shared", "-fPIC", f"-I{SOURCE.parent}", "-xc++", "-", "-o", built]
-    subprocess.run(command, input=AS_PLAIN_CPP, text=True, check=True)
-    library = ctypes.CDLL(built)
-    return _cuda.Kernels(
-        lambda name, blocks, rows, argument, _: library[f"run_{name}"](blocks, rows, argument)
-    )
+@pytest.fixture
+def real():
+    built = libraries.kernels()
+    return _cuda.Kernels(lambda name, blocks, rows, argument, _: built[f"run_{name}"](blocks, rows, argument))
 
 
 @pytest.fixture
@@ -54,15 +21,10 @@ def both(real):
     """Runs `launch(kernels, base)` on two copies of some bytes, and gives what each became."""
 
     def run(initial, launch):
-        results = []
-        machine = simulation.Machine(0)
-        at_once = types.SimpleNamespace(launch=lambda kernel: kernel())
-        device = types.SimpleNamespace(stream_at=lambda _: at_once)
-        for kernels in (real, simulation.kernels.Kernels(machine, device)):
-            memory = machine.array(initial)
-            launch(kernels, memory.data.ptr)
-            results.append(memory.host)
-        return results
+        ours, expected = initial.copy(), initial.copy()
+        launch(real, ours.ctypes.data)
+        launch(reference_kernels.Kernels(expected), expected.ctypes.data)
+        return ours, expected
 
     return run
 
@@ -128,21 +90,12 @@ def test_reductions_of_any_bits(both):
         np.testing.assert_array_equal(*results, f"{op} of {name}")
 
 
-@pytest.mark.parametrize(
-    ("original", "simulated"),
-    [
-        (_cuda.Device, simulation.machine.Device),
-        (_cuda.Kernels, simulation.kernels.Kernels),
-        (_cuda.Communicator, simulation.nccl.Communicator),
-    ],
-)
-def test_the_simulation_has_the_real_methods(original, simulated):
-    for name, method in inspect.getmembers(original, inspect.isfunction):
-        if not name.startswith("_"):
-            expected = list(inspect.signature(method).parameters)
-            assert list(inspect.signature(getattr(simulated, name)).parameters) == expected
-
-
-def test_a_compiler_that_cannot_run_says_why():
-    with pytest.raises(RuntimeError, match=r"did not compile: .*(pip install|too new for a GPU)"):
-        compile_apart(10)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_every_half_widens_exactly_and_comes_back(real, name):
+    halves = np.arange(1 << 16, dtype="u2").view(numpy_dtype(name))
+    wide, back = np.empty(halves.size, "f4"), np.empty_like(halves)
+    real.convert(wide.ctypes.data, halves.ctypes.data, halves.size, name, True, 1, 0)
+    real.convert(back.ctypes.data, wide.ctypes.data, halves.size, name, False, 1, 0)
+    np.testing.assert_array_equal(wide, halves.astype("f4"))
+    np.testing.assert_array_equal(back.astype("f4"), wide)

@@ -11,7 +11,7 @@ from aiocomm.backends.cuda import transfers
 from aiocomm.testing.samples import UFUNCS
 from tests.cuda.ranks import world_of
 
-PLACEMENTS = [("nccl", 1), ("nccl", 2), ("nccl", 3), ("nccl", 4), ("ipc", 2), ("ipc", 3)]
+PLACEMENTS = [("nccl", 1), ("nccl", 2), ("nccl", 3), ("nccl", 4), ("ipc", 2), ("ipc", 3), ("mixed", 3)]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 EXACT, INEXACT = ["sum", "prod", "min", "max", "band", "bor", "bxor"], ["sum", "avg", "prod", "min", "max"]
 REDUCTIONS = [
@@ -70,7 +70,7 @@ def assert_same(actual, expected):
 @pytest.mark.parametrize(("link", "size"), PLACEMENTS)
 async def test_every_reduction(gpus, link, size):
     random = np.random.default_rng(size)
-    async with world_of(gpus, link, size) as world:
+    async with world_of(gpus, link, size, widen=True) as world:
         for dtype, op in REDUCTIONS:
             count = random.choice([1, 3, 17, 70])
             data = [values(random, count, dtype) for _ in world]
@@ -124,14 +124,14 @@ async def test_moving_bytes(gpus, link, size):
 
 
 @pytest.mark.parametrize(("link", "size"), PLACEMENTS)
-@pytest.mark.parametrize("op", ["sum", "avg", "max"])
-async def test_reduce_scatter(gpus, link, size, op):
-    random = np.random.default_rng(size)
-    async with world_of(gpus, link, size) as world:
+@pytest.mark.parametrize(("op", "dtype"), [("sum", "f4"), ("avg", "f4"), ("max", "f4"), ("avg", BFLOAT16)])
+async def test_reduce_scatter(gpus, link, size, op, dtype):
+    random, dtype = np.random.default_rng(size), np.dtype(dtype)
+    async with world_of(gpus, link, size, widen=True) as world:
         for counts in ([3] * size, [3] * size, [90] * size, [0, 41, 2, 7][:size]):
-            data = [values(random, sum(counts), np.dtype("f4")) for _ in world]
-            targets = [laid_out(random, rank, np.zeros(counts[rank.rank], "f4")) for rank in world]
-            sizes = [4 * count for count in counts]
+            data = [values(random, sum(counts), dtype) for _ in world]
+            targets = [laid_out(random, rank, np.zeros(counts[rank.rank], dtype)) for rank in world]
+            sizes = [dtype.itemsize * count for count in counts]
             await world.done(
                 rank.issue("reduce_scatter", [laid_out(random, rank, mine)], [target], op, send_bytes=sizes)
                 for rank, mine, target in zip(world, data, targets, strict=True)
@@ -175,13 +175,13 @@ async def test_a_tree_is_packed_into_bounded_buckets(gpus, link, monkeypatch):
         await world.done(rank.issue("allreduce", trees[r], trees[r], "sum") for r, rank in enumerate(world))
         for mine, *operands in zip(trees[1], *data, strict=True):
             assert_same(mine.host, reduced(operands, "sum"))
-        assert max(map(len, gpus.allocations.values())) <= 2048
+        assert max(int(each.split()[0]) for each in gpus.held.values() if each.endswith("bytes")) <= 2048
         assert all(len(communicator.launches) < 15 for communicator in gpus.communicators)
 
 
 @pytest.mark.parametrize("link", ["nccl", "ipc"])
-async def test_half_precision_adds_up_in_float32(gpus, link):
-    async with world_of(gpus, link, 4) as world:
+async def test_half_precision_can_add_up_in_float32(gpus, link):
+    async with world_of(gpus, link, 4, widen=link == "nccl") as world:
         for dtype, op, operands, expected in [
             (BFLOAT16, "sum", [256, 1, 1, 1], 260),
             (BFLOAT16, "avg", [2.0**127] * 4, 2.0**127),
@@ -191,6 +191,7 @@ async def test_half_precision_adds_up_in_float32(gpus, link):
             arrays = [rank.array(np.full(99, operands[rank.rank], dtype)) for rank in world]
             await world.done(rank.allreduce(arrays[rank.rank], op) for rank in world)
             assert set(contents(arrays).astype("f8")) == {expected}
+    assert all(call.dtype == "f4" for communicator in gpus.communicators for call in communicator.launches)
 
 
 @pytest.mark.parametrize(("conjugate", "negative"), [(True, False), (False, True), (True, True)])
@@ -211,9 +212,9 @@ async def test_refusals_at_the_call(gpus):
     async with world_of(gpus, "nccl") as world:
         with pytest.raises(TypeError, match="cannot be reduced on a GPU"):
             world[0].allreduce(world[0].array(np.ones(2, np.longdouble)))
-        with pytest.raises(ValueError, match="on GPU 1, and the group's is GPU 0"):
+        with pytest.raises(ValueError, match="on GPU 2, and the group's is GPU 1"):
             world[0].allreduce(world[1].array(np.ones(2)))
-        with gpus.stream(0) as stream, pytest.raises(ValueError, match="capturing a graph"):
+        with gpus.stream(1) as stream, pytest.raises(ValueError, match="capturing a graph"):
             stream.capturing = True
             world[0].allreduce(world[0].array(np.ones(2)))
         await world.allreduce()

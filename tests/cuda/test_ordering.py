@@ -7,11 +7,17 @@ import weakref
 import numpy as np
 import pytest
 
+import _cuda
 from aiocomm.backends.cuda import poller
 from tests.cuda.ranks import until, world_of
 from tests.cuda.simulation.nccl import QUEUE_LENGTH
 
 both_links = pytest.mark.parametrize("link", ["nccl", "ipc"])
+
+
+def load_kernels(device):
+    with _cuda.open_device(device).current():
+        _cuda.open_device(device).kernels()
 
 
 @both_links
@@ -20,8 +26,10 @@ async def test_it_follows_the_stream_that_was_current_at_the_call(gpus, link, wa
     async with world_of(gpus, link) as world:
         if warm:
             await world.allreduce()
+        else:
+            await asyncio.to_thread(load_kernels, 1)  # which would wait for all that is on the GPU
         late, prompt = (rank.array(np.ones(4, "f4")) for rank in world)
-        with gpus.stream(0) as stream:
+        with gpus.stream(1) as stream:
             release = stream.hold()
             stream.launch(lambda: late.host.fill(10))
             operation = world[0].prepare("allreduce", [late], [late], "sum")
@@ -37,7 +45,7 @@ async def test_it_follows_the_stream_that_was_current_at_the_call(gpus, link, wa
 async def test_a_second_prepare_adds_its_stream_to_the_first(gpus):
     async with world_of(gpus, "nccl", 1) as world:
         source, target = world[0].array(np.zeros(2)), world[0].array(np.zeros(2))
-        with gpus.stream() as first:
+        with gpus.stream(1) as first:
             release = first.hold()
             first.launch(lambda: source.host.fill(7))
             earlier = world[0].prepare("allgather", [source], [])
@@ -54,7 +62,7 @@ async def test_a_second_prepare_adds_its_stream_to_the_first(gpus):
 async def test_a_group_of_one_waits_for_the_callers_stream_and_the_poller_backs_off(gpus, monkeypatch):
     monkeypatch.setattr(poller, "EAGER_SECONDS", 0)
     async with world_of(gpus, "nccl", 1) as world:
-        device = gpus.open_device(0)
+        device = gpus.gpus[1]
         release = device.default_stream.hold()
         future = world[0].allreduce(world[0].array(np.ones(2)))
         started = world.loop.time()
@@ -153,7 +161,7 @@ async def test_block_current_stream_gives_order_without_the_loop(gpus, link):
             world[0].backend.block_current_stream(operation)
         futures = [world[0].start(operation), world[1].allreduce(arrays[1])]
         seen = []
-        with gpus.stream(0) as stream:
+        with gpus.stream(1) as stream:
             world[0].backend.block_current_stream(operation)
             stream.launch(lambda: seen.extend(arrays[0].host))
             stream.synchronize()
@@ -169,7 +177,7 @@ async def test_block_current_stream_from_another_thread_waits_for_the_start(gpus
         await until(lambda: operation.prepared.waiter)
         future = world[0].start(operation)
         await blocked
-        assert gpus.open_device(0).default_stream.queue
+        assert gpus.gpus[1].default_stream.busy
         await world.done([future, world[1].allreduce(y)])
 
 
@@ -181,6 +189,6 @@ async def test_arrays_and_events_are_let_go_without_the_garbage_collector(gpus, 
             for _ in range(20):
                 references = [weakref.ref(array) for array in await world.allreduce()]
                 assert not any(reference() for reference in references)
-            assert len(gpus.open_device(0)._happened) < 12
+            assert gpus.gpus[1].events < 16
     finally:
         gc.enable()

@@ -127,7 +127,7 @@ async def test_gpu_arrays_are_refused_at_the_call():
     with simulated_cuda() as gpus:
         async with local_groups(1, backend="unix") as (pg,):
             with pytest.raises(TypeError, match="UnixBackend moves only CPU arrays"):
-                pg.allreduce(gpus.array(sample(0)))
+                pg.allreduce(gpus.array(sample(0), 1))
             await pg.barrier()
 
 

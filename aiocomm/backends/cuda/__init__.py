@@ -1,10 +1,12 @@
-"""Arrays on a GPU: NCCL between GPUs, and CUDA IPC between ranks that share one.
+"""Arrays on a GPU: NCCL for collectives and between hosts, and CUDA IPC for the rest.
 
 `backend` turns each operation into a `job` and gives it to a `lane`: a stream, and a thread for
-whatever can block. The lane's `link` (`nccl`, `ipc` or `local`) carries out the operation's
-`transfers` with the help of a `mover`. The `poller` sees jobs end, and the `watchdog` sees them stuck.
+whatever can block. `placement` chooses the lane's `link` (`nccl`, `messages`, `ipc` or `local`), which
+carries out the operation's `transfers` with the help of a `mover`. The `poller` sees jobs end, and the
+`watchdog` sees them stuck.
 """
 
 from aiocomm.backends.cuda.backend import CudaBackend
+from aiocomm.backends.cuda.placement import Options
 
-__all__ = ["CudaBackend"]
+__all__ = ["CudaBackend", "Options"]

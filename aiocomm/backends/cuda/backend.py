@@ -10,11 +10,11 @@ from collections import deque
 
 import _cuda
 from aiocomm.arrays import View
-from aiocomm.backends.cuda import lane as lanes
 from aiocomm.backends.cuda.job import Job
-from aiocomm.backends.cuda.lane import Lane
+from aiocomm.backends.cuda.lane import PATIENCE_SECONDS, Lane
 from aiocomm.backends.cuda.link import Party
-from aiocomm.backends.cuda.placement import choose_link
+from aiocomm.backends.cuda.messages import Pairs
+from aiocomm.backends.cuda.placement import Options, open_link
 from aiocomm.backends.cuda.poller import Poller
 from aiocomm.backends.cuda.watchdog import Watchdog
 from aiocomm.backends.protocol import BackendContext, Operation
@@ -28,8 +28,9 @@ _TELLING_SECONDS = 0.25
 class CudaBackend:
     """One generation of one group, on one GPU. Lanes are made when first used."""
 
-    def __init__(self, context: BackendContext, device: int, allow_ipc: bool) -> None:
-        self._context, self._allow_ipc = context, allow_ipc
+    def __init__(self, context: BackendContext, device: int, options: Options) -> None:
+        self._context = context
+        self._open_link = functools.partial(open_link, options=options, pairs=Pairs())
         self._device = _cuda.open_device(device)
         self._rank, self._alone = context.rank, context.world_size == 1
         self._lanes: dict[str, Lane] = {}
@@ -67,7 +68,9 @@ class CudaBackend:
             return
         job: Job = operation.prepared
         if job.lane is not None:  # a send again: it follows its first run, and so the caller's stream
+            first_run = job.first_run or job
             job = operation.prepared = self._unmarked_job()
+            job.first_run = first_run
         channel = operation.channel
         if channel == "message":
             if operation.peer == self._rank:
@@ -122,7 +125,7 @@ class CudaBackend:
             monitor.call(lambda: monitor.loop().call_later(_TELLING_SECONDS, self._abort_lanes))
 
     async def close(self) -> None:
-        """Return once all kernels have ended. If it is cancelled, the lanes still free themselves."""
+        """Return once our kernels have ended. The lanes go on to free themselves, even if it is cancelled."""
         if self._context.broken:
             self.abort()
         self._poller.stop()
@@ -132,11 +135,14 @@ class CudaBackend:
                 if lane.jobs:  # a withdrawn receive
                     lane.drop()
                 lane.stop(abort=bool(lane.jobs))
-        closing = {asyncio.wrap_future(lane.freed): lane for lane in self._lanes.values()}
-        while closing:
-            _, pending = await asyncio.wait(closing, timeout=lanes.PATIENCE_SECONDS)
-            # NCCL cannot be stopped while it waits for a rank that died as they connected.
-            closing = {future: closing[future] for future in pending if not closing[future].quiet}
+        # A lane with no link has launched nothing, and NCCL cannot be stopped while it waits for a
+        # rank that died as they connected.
+        lanes = [lane for lane in self._lanes.values() if lane.link is not None]
+        for lane in lanes:
+            await asyncio.wrap_future(lane.ended)
+        if lanes and not self._aborted:
+            await asyncio.wait([asyncio.wrap_future(lane.freed) for lane in lanes], timeout=PATIENCE_SECONDS)
+        await self._poller.stopped()
         for jobs in (*(lane.jobs for lane in self._lanes.values()), *self._to_self.values()):
             while jobs:
                 job = jobs.pop()
@@ -144,10 +150,8 @@ class CudaBackend:
 
     def _lane(self, name: str, members: range | tuple[int, ...]) -> Lane:
         if (lane := self._lanes.get(name)) is None:
-            sends = isinstance(members, range) or members[0] == self._rank
-            choose = functools.partial(choose_link, allow_ipc=self._allow_ipc, sends=sends)
             party = Party(self._context, name, members)
-            lane = Lane(self._context, self._device, party, choose, self._poller.wake_from_thread)
+            lane = Lane(self._context, self._device, party, self._open_link, self._poller.wake_from_thread)
             self._lanes[name] = lane
             if self._stopped:  # the monitor thread has just stopped the others
                 lane.stop(abort=True)
@@ -155,8 +159,7 @@ class CudaBackend:
 
     def _watch(self, job: Job, lane: Lane) -> None:
         self._poller.busy[lane] = None
-        if job.launched:
-            self._poller.wake()
+        self._poller.wake()
         if not self._watchdog.armed:
             self._watchdog.arm()
 
@@ -179,11 +182,8 @@ class CudaBackend:
                 self._watch(each, lane)
 
     def _unmarked_job(self) -> Job:
-        previous = self._device.enter()
-        try:
+        with self._device.current():
             return Job(self._device, self._device.new_event(), [], [])
-        finally:
-            self._device.leave(previous)
 
     def _wait_for_launch(self, job: Job) -> None:
         if job.lane is None and asyncio._get_running_loop() is self._context.loop:

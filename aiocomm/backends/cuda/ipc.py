@@ -1,7 +1,7 @@
-"""Ranks that share a GPU: each packs into a buffer that the others map and read.
+"""Ranks on one host: each packs into a buffer that the others map and read.
 
-Processes take turns on a GPU, so a kernel that waited for a peer would waste its whole turn. All the
-waiting is done on the host instead, where ranks ring each other through pipes.
+No kernel waits for a peer, so nothing can be stuck behind one, and processes that take turns on a GPU
+waste none. All the waiting is done on the host, where ranks ring each other through pipes.
 """
 
 from __future__ import annotations
@@ -15,12 +15,18 @@ from collections.abc import Iterable
 
 import msgspec
 
+import _cuda
 from aiocomm.backends.cuda.link import Link, Party
 from aiocomm.backends.cuda.mover import Mover, StoppedError
 from aiocomm.backends.cuda.transfers import Transfer, share_of_bucket
+from aiocomm.runtime import forking
 
 _RING = struct.Struct("HH")  # what, and from whom
 _FILLED, _TAKEN, _STOP = range(3)
+
+
+class IpcUnavailableError(RuntimeError):
+    """Some rank cannot reach another's buffer. Every rank of the lane raises it."""
 
 
 class _Address(msgspec.Struct):
@@ -31,26 +37,44 @@ class _Address(msgspec.Struct):
 
 
 class IpcLink(Link):
-    def __init__(self, party: Party, mover: Mover, *, sends: bool) -> None:
+    def __init__(self, party: Party, mover: Mover) -> None:
         super().__init__(party, mover)
-        self._sends = sends
         self._buffers: dict[int, int] = {}
-        self._inbox, own_bell = os.pipe()
+        self._handles: dict[int, bytes] = {}
+        self._inbox, own_bell = map(forking.keep_descriptor_from_children, os.pipe())
         self._bells = {party.rank: own_bell}
         self._rung: collections.Counter[tuple[int, int]] = collections.Counter()
         self._closing = threading.Lock()
+        try:
+            self._connect()
+        except BaseException:
+            self.close(abort=True)
+            raise
 
-    def open(self) -> None:
-        party, device, handle = self.party, self.mover.device, b""
-        if self._sends:
-            self._buffers[party.rank], handle = device.share(share_of_bucket(party.size) * party.size)
-        own = _Address(os.getpid(), self._inbox, os.fstat(self._inbox).st_ino, handle)
+    def _connect(self) -> None:
+        party, device, problem = self.party, self.mover.device, ""
+        rank, name = party.rank, f"rank {party.members[party.rank]}"
+        try:
+            if rank == 0 or not party.is_message:
+                nbytes = share_of_bucket(party.size) * party.size
+                self._buffers[rank], self._handles[rank] = device.share(nbytes)
+        except RuntimeError as error:
+            problem = f"{name} could not make a buffer for CUDA IPC ({error}): leave it some GPU memory"
+        own = _Address(os.getpid(), self._inbox, os.fstat(self._inbox).st_ino, self._handles.get(rank, b""))
         for peer, address in enumerate(party.meet("address", own)):
-            if peer != party.rank:
-                self._bells[peer] = _open_bell(address, party.members[peer])
+            if peer == rank or problem:
+                continue
+            try:
+                self._bells[peer] = _open_bell(address)
                 if address.handle:
-                    self._buffers[peer] = device.attach(address.handle)
-        party.meet("attached", True)  # or a rank with nothing to wait for could close too soon
+                    self._buffers[peer], self._handles[peer] = device.attach(address.handle), address.handle
+            except (OSError, RuntimeError) as error:
+                problem = (
+                    f"{name} cannot reach rank {party.members[peer]} by CUDA IPC ({error}). Run both as one "
+                    "user, on GPUs with peer access, and in containers with --pid=host --ipc=host"
+                )
+        if problem := next(filter(None, party.meet("attached", problem)), ""):
+            raise IpcUnavailableError(problem)
 
     def carry(self, transfer: Transfer) -> None:
         mover, rank, size = self.mover, self.party.rank, self.party.size
@@ -78,14 +102,19 @@ class IpcLink(Link):
                 os.write(self._bells[self.party.rank], _RING.pack(_STOP, 0))
 
     def close(self, abort: bool) -> None:
-        with self._closing:
-            for descriptor in (self._inbox, *self._bells.values()):
-                os.close(descriptor)
-            self._bells.clear()
+        device = self.mover.device
+        own = self._handles.pop(self.party.rank, None)
         with contextlib.suppress(RuntimeError):  # a GPU that has met a CUDA error frees nothing
-            self.mover.drain()
-            for pointer in self._buffers.values():
-                self.mover.device.detach(pointer)
+            for peer, handle in self._handles.items():
+                device.detach(handle, self._buffers[peer])
+        with self._closing:
+            while self._bells:
+                os.close(self._bells.popitem()[1])
+        if own is None:
+            os.close(self._inbox)
+        else:
+            arguments = (device, own, self._inbox)
+            threading.Thread(target=_free_last, args=arguments, name="aiocomm-cuda-free", daemon=True).start()
 
     def _ring(self, news: int, ranks: Iterable[int]) -> None:
         """Tell the other ranks, once all that has been launched is done."""
@@ -106,13 +135,18 @@ class IpcLink(Link):
                 self._rung[news, peer] -= 1
 
 
-def _open_bell(address: _Address, rank: int) -> int:
+def _open_bell(address: _Address) -> int:
     path = f"/proc/{address.pid}/fd/{address.descriptor}"
-    with contextlib.suppress(FileNotFoundError, PermissionError):
-        # In another PID namespace that path is somebody else's file.
-        if os.readlink(path) == f"pipe:[{address.inode}]":
-            return os.open(path, os.O_RDWR)  # as a reader too, so that a dead peer raises no SIGPIPE
-    raise RuntimeError(
-        f"rank {rank} shares this GPU, but its process cannot be reached for CUDA IPC: run both as the "
-        "same user and, in containers, with --pid=host --ipc=host"
-    )
+    if os.readlink(path) != f"pipe:[{address.inode}]":
+        raise ProcessLookupError("it is in another PID namespace")
+    # As a reader too, so that a dead peer raises no SIGPIPE.
+    return forking.keep_descriptor_from_children(os.open(path, os.O_RDWR))
+
+
+def _free_last(device: _cuda.Device, handle: bytes, inbox: int) -> None:
+    """Free our buffer once nobody maps it, as CUDA demands. A peer holds our pipe for as long as it does."""
+    with open(inbox, "rb") as pipe:
+        pipe.read()
+    with contextlib.suppress(RuntimeError):
+        device.adopt_thread()
+        device.unshare(handle)

@@ -27,6 +27,8 @@ class Job(msgspec.Struct, eq=False):
     lane: Lane | None = None
     #: For a receive from this rank itself, the send.
     partner: Job | None = None
+    #: For a send that starts again. It has the caller's streams.
+    first_run: Job | None = None
     launched: bool = False
     #: Set at the launch, if `block_current_stream` is waiting for that.
     waiter: threading.Event | None = None

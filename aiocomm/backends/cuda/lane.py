@@ -1,7 +1,7 @@
 """Jobs that run in one order: a stream, a link, and a thread for every call that can block.
 
-Ordered collectives, tagged ones and each direction between two ranks have a lane each, because a
-communicator runs its launches in order and would make them wait for one another.
+Ordered collectives, tagged ones and each direction between two ranks have a lane each, so that none
+waits for another's peers.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ MAX_LOAD = 128
 NOTICE_SECONDS = 0.02
 #: A peer's death also shows as an NCCL error. This long is left for the better explanation to arrive.
 EXPLANATION_SECONDS = 0.1
-#: How long to wait for NCCL to set up or free a communicator that runs no kernel.
+#: How long to wait for NCCL to free a communicator, which can be behind any kernel on the GPU.
 PATIENCE_SECONDS = 2.0
 
 _THREAD_WEIGHT = 16
@@ -45,7 +45,7 @@ class Lane:
         context: BackendContext,
         device: _cuda.Device,
         party: Party,
-        choose_link: Callable[[Party, Mover], Link],
+        open_link: Callable[[Party, Mover], Link],
         on_launch: Callable[[], None],
     ) -> None:
         #: Started and not yet seen to end, oldest first. Only the loop changes it.
@@ -53,12 +53,10 @@ class Lane:
         self.load = 0
         self.mover = Mover(device)
         self.link: Link | None = None
-        #: Whether no kernel of this lane can be running.
-        self.quiet = True
-        self.freed: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self.freed.set_running_or_notify_cancel()
+        #: After `stop`, these say that the lane's kernels have ended, and then that it holds nothing.
+        self.ended, self.freed = _milestone(), _milestone()
         self._context, self._device, self._party = context, device, party
-        self._choose_link, self._on_launch = choose_link, on_launch
+        self._open_link, self._on_launch = open_link, on_launch
         self._shortcuts: dict[Hashable, Shortcut] = {}
         self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._given = self._taken = 0  # each has one writer; when equal, the thread is idle
@@ -96,8 +94,11 @@ class Lane:
             return False
         device, mover = self._device, self.mover
         _, source, target, nbytes = plain
-        previous = device.enter()
+        if not device.launching.acquire(False):
+            return False
+        previous = None
         try:
+            previous = device.enter()
             with mover.gate:
                 if mover.halted:
                     return True
@@ -105,12 +106,13 @@ class Lane:
                     device.wait(mover.stream, event)
                 shortcut(source, target)
                 device.record(job.event, mover.stream)
-        except StoppedError:
+        except _cuda.ClosedError:
             return True
         except RuntimeError as error:
             self._context.fail(operation, str(error))
             return True
         finally:
+            device.launching.release()
             device.leave(previous)
         job.weight = weight_of(nbytes)
         job.launched = True
@@ -126,7 +128,8 @@ class Lane:
         except Exception:
             logger.exception("could not free the GPU resources of lane %s", self._party.name)
         finally:
-            self.quiet = True
+            if not self.ended.done():
+                self.ended.set_result(None)
             self.freed.set_result(None)
 
     def _run_next(self) -> bool:
@@ -154,9 +157,7 @@ class Lane:
         if self.link is None:
             self._device.adopt_thread()
             mover.open()
-            self.link = self._choose_link(self._party, mover)
-            self.link.open()
-            self.quiet = False
+            self.link = self._open_link(self._party, mover)
             if self._party.stopping.done():
                 raise StoppedError
         mover.begin(job)
@@ -173,24 +174,25 @@ class Lane:
         self._on_launch()
 
     def _interrupt(self) -> None:
-        try:
-            if self.jobs:
-                time.sleep(NOTICE_SECONDS)
-            if self.link is not None:
-                self._device.adopt_thread()
-                self.link.interrupt()
-        finally:
-            self._queue.put(None)
+        if self.jobs:
+            time.sleep(NOTICE_SECONDS)
+        self._queue.put(None)
+        if self.link is not None:
+            self._device.adopt_thread()
+            self.link.interrupt()
 
     def _free(self) -> None:
-        abort = self._party.stopping.result()
         self.mover.halt()
-        self.quiet |= not abort
-        try:
-            if self.link is not None:
-                self.link.close(abort)
-        finally:
-            self.mover.close()
+        self.mover.close()
+        self.ended.set_result(None)
+        if self.link is not None:
+            self.link.close(self._party.stopping.result())
+
+
+def _milestone() -> concurrent.futures.Future[None]:
+    future: concurrent.futures.Future[None] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()  # so that no waiter can cancel it
+    return future
 
 
 def _plain_call(operation: Operation) -> tuple[Hashable, int, int, int] | None:

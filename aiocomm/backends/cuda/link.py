@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import concurrent.futures
-from collections.abc import Callable, Sequence
+import contextlib
+import copy
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
 import msgspec
@@ -15,19 +18,40 @@ from aiocomm.backends.protocol import BackendContext
 
 T = TypeVar("T")
 
+_STOP_CHECK_SECONDS = 0.05
+
 #: Given (source, target), repeats an operation on plain arrays without blocking.
 Shortcut: TypeAlias = Callable[[int, int], None]
 
 
 class Party:
-    """The ranks of one lane. Its own numbering follows `members`."""
+    """The ranks of one lane. Its own numbering follows `members`: for messages, (sender, receiver)."""
 
     def __init__(self, context: BackendContext, name: str, members: Sequence[int]) -> None:
         self.name, self.members = name, members
         self.rank, self.size = members.index(context.rank), len(members)
+        self.is_message = isinstance(members, tuple)
         #: Resolved when the lane is told to stop, with whether that is an abort.
         self.stopping: concurrent.futures.Future[bool] = concurrent.futures.Future()
         self._context = context
+
+    def in_rank_order(self) -> Party:
+        """The same ranks, named and numbered alike by both directions between them."""
+        party = copy.copy(self)
+        party.members = sorted(self.members)
+        party.name, party.rank = str(party.members), party.members.index(self._context.rank)
+        return party
+
+    @contextlib.contextmanager
+    def holding(self, lock: threading.Lock) -> Iterator[None]:
+        """Take a lock that another lane may hold for long, unless this one is stopped first."""
+        while not lock.acquire(timeout=_STOP_CHECK_SECONDS):
+            if self.stopping.done():
+                raise StoppedError
+        try:
+            yield
+        finally:
+            lock.release()
 
     def meet(self, topic: str, value: T) -> list[T]:
         """Block until every member has given a value of this type for the topic."""
@@ -42,13 +66,10 @@ class Party:
 
 
 class Link:
-    """Its methods run on the lane's thread, unless they say otherwise."""
+    """Making one connects to the peers. Its methods run on the lane's thread, unless they say otherwise."""
 
     def __init__(self, party: Party, mover: Mover) -> None:
         self.party, self.mover = party, mover
-
-    def open(self) -> None:
-        """Connect to the peers. `close` follows even if this fails."""
 
     def run(self, job: Job) -> Shortcut | None:
         """Launch the job's operation, and say how to repeat it if it came to a single launch."""
@@ -68,4 +89,4 @@ class Link:
         """Stop what waits for peers, on the GPU or in the lane's thread. It gets a thread of its own."""
 
     def close(self, abort: bool) -> None:
-        """Free everything."""
+        """Free everything, once the lane's kernels have ended. It may wait for every kernel on the GPU."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, TypeAlias
@@ -77,9 +78,9 @@ class Mover:
             if len(self._batch_ends) > 1:
                 self._sleep_until(self._batch_ends.pop(0))
 
-    def drain(self) -> None:
-        """Wait for all that has been launched."""
-        self._sleep_until(self._mark())
+    def drain(self, timeout: float = math.inf) -> bool:
+        """Wait for all that has been launched, and say whether it ended in time."""
+        return self._sleep_until(self._mark(), timeout)
 
     def scratch(self, name: Scratch, nbytes: int) -> int:
         """A buffer whose contents last until it is asked for with a greater size."""
@@ -117,6 +118,13 @@ class Mover:
         combine = self.device.kernels().combine
         self.touch(combine, target, sources, nbytes // itemsize, dtype, op, divisor, self.stream)
 
+    def convert(self, target: int, source: int, nbytes: int, reduction: Reduction, *, widen: bool) -> None:
+        """Turn `nbytes` of half precision into float32, or the other way."""
+        convert = self.device.kernels().convert
+        self.touch(
+            convert, target, source, nbytes // 2, reduction.dtype, widen, reduction.divisor, self.stream
+        )
+
     def halt(self) -> None:
         with self.gate:
             self.halted = True
@@ -129,16 +137,14 @@ class Mover:
 
     def fence(self, jobs: Iterable[Job]) -> None:
         """Order the jobs' callers' streams after all that has been launched."""
-        streams = {stream for job in jobs for _, stream, _ in job.marks}
-        previous = self.device.enter()
+        streams = {stream for job in jobs for _, stream, _ in (job.first_run or job).marks}
         # After a CUDA error these calls fail, but so does everything else on the GPU.
-        with self.gate, contextlib.suppress(RuntimeError):
+        with self.gate, contextlib.suppress(RuntimeError), self.device.current():
             if self.stream and streams:
                 event = self._mark()
                 for stream in streams:
                     self.device.wait(stream, event)
                 self.device.spare_events.append(event)
-        self.device.leave(previous)
 
     def close(self) -> None:
         """Wait for the kernels to end, and free everything."""
@@ -159,9 +165,10 @@ class Mover:
         self.device.record(event, self.stream)
         return event
 
-    def _sleep_until(self, event: int) -> None:
-        self.device.synchronize(event)
+    def _sleep_until(self, event: int, timeout: float = math.inf) -> bool:
+        ended = self.device.synchronize(event, timeout)
         self.device.spare_events.append(event)
+        return ended
 
     def _release(self, name: Scratch) -> None:
         if name in self._scratch:

@@ -1,9 +1,11 @@
-"""Ranks on different GPUs: NCCL's own collectives where they give the CPU's answer, else sends."""
+"""Ranks on different GPUs: NCCL's own collectives where they give the right answer, else sends."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Hashable
+import contextlib
+import itertools
+import random
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import TypeAlias
 
 import _cuda
@@ -14,72 +16,82 @@ from aiocomm.backends.cuda.transfers import ALIGNMENT, Reduction, Transfer, Wind
 
 #: (peer, pointer, nbytes)
 Pieces: TypeAlias = list[tuple[int, int, int]]
+#: (name, count, dtype, op, root), as `Communicator.bind` takes them
+Call: TypeAlias = tuple[str, int, str, str, int]
 
 #: Up to this many bytes from all ranks together, one allgather beats exchanging shards twice.
 GATHER_BYTES = 4 << 20
+#: The first and the longest wait for the right to launch, before the ranks give way and try again.
+_PATIENCE_SECONDS = (0.002, 1.0)
 _REMEMBERED_CALLS = 4096
 _BYTES = Reduction("uint8", 1, "")
+_HALVES = ("float16", "bfloat16")
+_jitter = random.SystemRandom()  # ranks often share a seed
 
 
-def native_op(reduction: Reduction, size: int) -> str | None:
-    """The NCCL operator to use, if one agrees with the CPU. After "sum", any division is still to do."""
+def native_op(reduction: Reduction) -> str | None:
+    """The NCCL operator to use, if there is a right one. After "sum", any division is still to do."""
     dtype, _, op, divisor = reduction
     if dtype not in _cuda.NCCL_DTYPES or op in ("band", "bor", "bxor"):
         return None
     if "float" in dtype and op in ("min", "max"):
         return None  # NaN would lose
-    if dtype in ("float16", "bfloat16") and size > 2:
-        return None  # it would be rounded once for each rank
     if divisor == 1:
         return op
-    if dtype == "float16":
-        return None  # halving first underflows, and adding first overflows
-    return "avg" if divisor.bit_count() == 1 else "sum"  # it multiplies each operand by 1 / size
+    # It multiplies each operand by 1 / size. That rounds, but a sum in half precision could overflow.
+    return "avg" if divisor.bit_count() == 1 or dtype in _HALVES else "sum"
+
+
+def connect(party: Party) -> _cuda.Communicator:
+    identifier = party.meet("id", b"" if party.rank else _cuda.unique_id())[0]
+    return _cuda.connect(identifier, party.rank, party.size)
 
 
 class NcclLink(Link):
-    _communicator: _cuda.Communicator
+    """A lane's communicator, and the rule for launches that can wait for a peer."""
 
-    def __init__(self, party: Party, mover: Mover) -> None:
+    def __init__(self, party: Party, mover: Mover, communicator: _cuda.Communicator) -> None:
         super().__init__(party, mover)
-        self._usable = False
-        self._launching = threading.Lock()
-        self._closing = threading.Lock()
-        self._met: set[str] = set()
-        # NCCL connects, and blocks, the first time that it picks an algorithm or reaches a peer. Only
-        # a call exactly like an earlier one is sure not to.
-        self._warm: set[Hashable] = set()
-
-    def open(self) -> None:
-        party = self.party
-        self.mover.device.kernels()  # loading them later could wait for a kernel that waits for us
-        identifier = party.meet("id", b"" if party.rank else _cuda.unique_id())[0]
-        self._communicator = _cuda.connect(identifier, party.rank, party.size, self.mover.stream)
-        self._usable = True
+        self._communicator = communicator
 
     def check(self) -> None:
-        if self._closing.acquire(blocking=False):
-            try:
-                if self._usable:
-                    self._communicator.check()
-            finally:
-                self._closing.release()
+        self._communicator.check()
 
     def interrupt(self) -> None:
         self.close(abort=True)
 
     def close(self, abort: bool) -> None:
-        with self._closing:
-            if self._usable:
-                self._usable = False
-                # A launch that has not returned by then is stuck, and only the abort will end it.
-                if self._launching.acquire(timeout=0.25):
-                    self._launching.release()
-                self._communicator.close(abort=abort)
+        self._communicator.close(abort=abort)
+
+    @contextlib.contextmanager
+    def _trying_together(self, attempt: int, *, probe: bool) -> Iterator[bool]:
+        """Whether every rank now holds its GPU's launch lock and, with `probe`, has a stream that moves.
+
+        If not, all let go and try again: another communicator may have taken the locks in another order.
+        """
+        first, longest = _PATIENCE_SECONDS
+        patience = min(first * 2 ** min(attempt, 20), longest) * _jitter.uniform(0.5, 1)
+        lock = self.mover.device.launching
+        held = lock.acquire(timeout=patience)
+        try:
+            yield all(self.party.meet("launch", held and (not probe or self.mover.drain(patience))))
+        finally:
+            if held:
+                lock.release()
+
+
+class CollectiveLink(NcclLink):
+    def __init__(self, party: Party, mover: Mover, *, widen: bool) -> None:
+        super().__init__(party, mover, connect(party))
+        self._widen = widen
+        self._connected: set[Hashable] = set()
+        # NCCL connects, and blocks, the first time that it picks an algorithm. Only a call exactly
+        # like an earlier one is sure not to.
+        self._warm: set[Call] = set()
 
     def carry(self, transfer: Transfer) -> Shortcut | None:
         kind, reduction = transfer.kind, transfer.reduction
-        op = native_op(reduction, self.party.size) if reduction else ""
+        op = native_op(reduction) if reduction else ""
         blocks = transfer.receives if kind == "allgather" else transfer.sends
         even = len({block.nbytes for block in blocks.values()}) == 1
         if kind in ("allreduce", "reduce") and op is None:
@@ -90,36 +102,40 @@ class NcclLink(Link):
             kind in ("allreduce", "reduce", "broadcast") or (kind in ("allgather", "reduce_scatter") and even)
         ):
             return self._pairwise(transfer)
+        widen = self._widen and reduction is not None and reduction.dtype in _HALVES
         # One array is one call, as NCCL is faster the larger that is. The ends of a broadcast
         # cannot tell whether the others have one array.
         nbytes = max(transfer.source.nbytes, transfer.target.nbytes)
-        whole = kind == "allgather" or (reduction is not None and transfer.single)
-        limit = max(nbytes, 1) if whole else share_of_bucket(1)
+        whole = kind in ("allgather", "reduce_scatter") or (reduction and transfer.single and not widen)
+        limit = max(nbytes, 1) if whole else share_of_bucket(1 + widen)
         shortcut = None
         for offset in range(0, nbytes, limit):
             source, target = transfer.source.piece(offset, limit), transfer.target.piece(offset, limit)
-            shortcut = self._native(transfer, op, source, target)
+            if widen:
+                self._widened(transfer, source, target)
+            else:
+                shortcut = self._native(transfer, op, source, target)
         return shortcut if nbytes <= limit else None
 
     def _native(self, transfer: Transfer, op: str, source: Window, target: Window) -> Shortcut | None:
         mover, reduction = self.mover, transfer.reduction or _BYTES
         nbytes = min(window.nbytes for window in (source, target) if window.nbytes)
         call = (transfer.kind, nbytes // reduction.itemsize, reduction.dtype, op, transfer.root)
-        launch = self._bind(*call)
+        launch = self._communicator.bind(*call, mover.stream)
         read = mover.readable(source) if source.nbytes else 0
         if not target.nbytes:
-            self._launch_aside(call, nbytes, launch, read, read)
+            self._launch_aside(call, nbytes, read, read)
             return launch
 
         written = target.pointer()
         if written and call in self._warm:
-            mover.touch(launch, read or written, written, weight=weight_of(nbytes))
+            self._launch(nbytes, launch, read or written, written)
         else:
             if source.nbytes == target.nbytes and not source.pointer():
                 written = read
             elif not written or target.nbytes <= transfers.BUCKET_BYTES:
                 written = mover.scratch("incoming", target.nbytes)
-            self._launch_aside(call, nbytes, launch, read or written, written)
+            self._launch_aside(call, nbytes, read or written, written)
         if op == "sum" and reduction.divisor > 1:
             mover.combine([written], reduction, target)
             return None
@@ -127,32 +143,49 @@ class NcclLink(Link):
             mover.unpack(written, target)
         return launch
 
+    def _widened(self, transfer: Transfer, source: Window, target: Window) -> None:
+        mover, reduction = self.mover, transfer.reduction
+        assert reduction is not None
+        nbytes = target.nbytes or source.nbytes
+        wide = mover.scratch("incoming", 2 * source.nbytes)
+        mover.convert(wide, mover.readable(source), source.nbytes, reduction, widen=True)
+        result = wide + 2 * nbytes * self.party.rank if transfer.kind == "reduce_scatter" else wide
+        self._launch_aside(
+            (transfer.kind, nbytes // 2, "float32", reduction.op, transfer.root), nbytes, wide, result
+        )
+        if target.nbytes:
+            narrow = target.pointer() or mover.scratch("outgoing", nbytes)
+            mover.convert(narrow, result, nbytes, reduction, widen=False)
+            if not target.pointer():
+                mover.unpack(narrow, target)
+
     def _reduce_by_hand(self, transfer: Transfer, source: Window, target: Window | None) -> None:
         mover, rank, size, nbytes = self.mover, self.party.rank, self.party.size, source.nbytes
         assert transfer.reduction is not None
-        read = mover.readable(source)
         if nbytes * size <= GATHER_BYTES:
             gathered = mover.scratch("incoming", nbytes * size)
-            call = ("allgather", nbytes, "uint8", "", 0)
-            self._launch_aside(call, nbytes, self._bind(*call), read, gathered)
+            self._launch_aside(
+                ("allgather", nbytes, "uint8", "", 0), nbytes, mover.readable(source), gathered
+            )
             if target is not None:
                 mover.combine(range(gathered, gathered + nbytes * size, nbytes), transfer.reduction, target)
             return
 
-        # Each rank reduces one shard, which moves as few bytes as NCCL's ring does.
-        self._meet_once("shards")
+        # Each rank reduces one shard.
+        self._connect_peers("all", range(size), range(size))
+        read = mover.readable(source)
         step = _aligned(-(-nbytes // size))
         shards = [(peer, at, min(step, nbytes - at)) for peer, at in enumerate(range(0, nbytes, step))]
         mine = shards[rank][2] if rank < len(shards) else 0
         gathered, result = mover.scratch("incoming", step * size), mover.scratch("outgoing", nbytes)
         operands = range(gathered, gathered + step * size, step)
-        self._exchange_aside(
+        self._exchange(
             [(peer, read + at, length) for peer, at, length in shards],
             [(peer, pointer, mine) for peer, pointer in enumerate(operands) if mine],
         )
         if mine:
             mover.combine_packed(operands, transfer.reduction, result + rank * step, mine)
-        self._exchange_aside(
+        self._exchange(
             [(peer, result + rank * step, mine) for peer in transfer.sends if mine and peer != rank],
             [(peer, result + at, length) for peer, at, length in shards if target and peer != rank],
         )
@@ -160,35 +193,40 @@ class NcclLink(Link):
             mover.unpack(result, target)
 
     def _pairwise(self, transfer: Transfer) -> Shortcut | None:
-        mover, reduction = self.mover, transfer.reduction
-        message = transfer.kind in ("send", "recv")
-        if not message:  # whose ends have met already
-            self._meet_once(transfer.kind)
-        limit = share_of_bucket(1 if message else self.party.size)
+        mover, reduction, kind = self.mover, transfer.reduction, transfer.kind
+        pattern = (kind, transfer.root) if kind in ("gather", "scatter") else "all"
+        self._connect_peers(pattern, transfer.sends, transfer.receives)
         in_place = any(view in transfer.target.flat.views[:1] for view in transfer.source.flat.views[:1])
-        rounds = 0
-        for sends, receives in transfer.rounds(limit):
-            rounds += 1
+        windows = [
+            window for window in (*transfer.sends.values(), *transfer.receives.values()) if window.nbytes
+        ]
+        direct = not (reduction or in_place) and all(window.pointer() for window in windows)
+        # Staging needs rounds, and both ends of a pair must cut its bytes alike whatever their layouts.
+        rounds = list(transfer.rounds(share_of_bucket(self.party.size)))
+        if direct:
+            outgoing, incoming = (
+                [
+                    (peer, piece.pointer(), piece.nbytes)
+                    for each in rounds
+                    for peer, piece in each[side].items()
+                ]
+                for side in (0, 1)
+            )
+            self._exchange(outgoing, incoming)
+            return self._repeater(transfer, outgoing, incoming)
+        for sends, receives in rounds:
             outgoing = self._outgoing(sends)
-            direct = [(peer, window.pointer(), window.nbytes) for peer, window in receives.items()]
-            if (
-                not (reduction or in_place)
-                and all(pointer for _, pointer, _ in direct)
-                and _call_of(outgoing, direct) in self._warm
-                and mover.touch(self._exchange, outgoing, direct, weight=_weight_of(outgoing + direct))
-            ):
-                continue
             step = _aligned(max((window.nbytes for window in receives.values()), default=1))
             start = mover.scratch("incoming", step * len(receives))
             staged = range(start, start + step * len(receives), step)
             places = list(zip(receives.items(), staged, strict=True))
-            self._exchange_aside(outgoing, [(peer, at, window.nbytes) for (peer, window), at in places])
+            self._exchange(outgoing, [(peer, at, window.nbytes) for (peer, window), at in places])
             if reduction is None:
                 for (_, window), at in places:
                     mover.unpack(at, window)
             elif receives:
                 mover.combine(staged, reduction, receives[0])
-        return None if reduction or in_place or rounds != 1 else self._repeater(transfer)
+        return None
 
     def _outgoing(self, sends: dict[int, Window]) -> Pieces:
         pointers = {window: window.pointer() for window in sends.values()}
@@ -200,63 +238,70 @@ class NcclLink(Link):
             at += _aligned(window.nbytes)
         return [(peer, pointers[window], window.nbytes) for peer, window in sends.items()]
 
-    def _repeater(self, transfer: Transfer) -> Shortcut:
-        sends, receives = (
-            [(peer, window.start, window.nbytes) for peer, window in windows.items() if window.nbytes]
-            for windows in (transfer.sends, transfer.receives)
+    def _repeater(self, transfer: Transfer, sends: Pieces, receives: Pieces) -> Shortcut:
+        read, written = (
+            window.flat.views[0].pointer if window.flat.views else 0
+            for window in (transfer.source, transfer.target)
         )
-        return lambda source, target: self._exchange(
-            [(peer, source + start, nbytes) for peer, start, nbytes in sends],
-            [(peer, target + start, nbytes) for peer, start, nbytes in receives],
+        exchange, stream = self._communicator.exchange, self.mover.stream
+        return lambda source, target: exchange(
+            [(peer, pointer - read + source, nbytes) for peer, pointer, nbytes in sends],
+            [(peer, pointer - written + target, nbytes) for peer, pointer, nbytes in receives],
+            stream,
         )
-
-    def _bind(self, name: str, count: int, dtype: str, op: str, root: int) -> Shortcut:
-        self._meet_once(f"{name}/{dtype}/{count.bit_length()}")
-        bound = self._communicator.bind(name, count, dtype, op, root)
-
-        def launch(source: int, target: int) -> None:
-            with self._launching:
-                if not self._usable:
-                    raise StoppedError
-                bound(source, target)
-
-        return launch
 
     def _exchange(self, sends: Pieces, receives: Pieces) -> None:
-        with self._launching:
-            if not self._usable:
-                raise StoppedError
-            self._communicator.exchange(sends, receives)
-
-    def _exchange_aside(self, sends: Pieces, receives: Pieces) -> None:
         if sends or receives:
             nbytes = max(nbytes for _, _, nbytes in sends + receives)
-            self._launch_aside(_call_of(sends, receives), nbytes, self._exchange, sends, receives)
+            self._launch(nbytes, self._communicator.exchange, sends, receives, self.mover.stream)
 
-    def _launch_aside(self, call: Hashable, nbytes: int, launch: Callable[..., None], *where: object) -> None:
+    def _launch(self, nbytes: int, launch: Callable[..., None], *arguments: object) -> None:
+        """Launch what cannot block."""
+        with self.party.holding(self.mover.device.launching):
+            self.mover.touch(launch, *arguments, weight=0)
+        self.mover.pace(weight_of(nbytes))
+
+    def _launch_aside(self, call: Call, nbytes: int, source: int, target: int) -> None:
         """Launch what may block, and so cannot hold the mover's gate. It should write only to scratch."""
-        if self.mover.halted:
-            raise StoppedError
-        launch(*where)
+        name, count, dtype, _, root = call
+        with self._connecting((name, count.bit_length(), dtype, root)):
+            if self.mover.halted:
+                raise StoppedError
+            self._communicator.bind(*call, self.mover.stream)(source, target)
         if len(self._warm) >= _REMEMBERED_CALLS:
             self._warm.clear()
         self._warm.add(call)
         self.mover.pace(weight_of(nbytes))
 
-    def _meet_once(self, topic: str) -> None:
-        """So that NCCL, while it connects, is not left waiting for a rank that never comes."""
-        if topic not in self._met:
-            self._met.add(topic)
-            self.party.meet(topic, True)
+    def _connect_peers(self, pattern: Hashable, to: Collection[int], origins: Collection[int]) -> None:
+        """Send a byte along each path of the pattern, so that no later exchange in it can block."""
+        if pattern not in self._connected:
+            start = self.mover.scratch("incoming", self.party.size + 1)
+            sends, receives = (
+                [(peer, start, 1) for peer in to],
+                [(peer, start + 1 + peer, 1) for peer in origins],
+            )
+            with self._connecting(pattern):
+                self._communicator.exchange(sends, receives, self.mover.stream)
+
+    @contextlib.contextmanager
+    def _connecting(self, topic: Hashable) -> Iterator[None]:
+        """Hold the GPU's launch lock: for a topic's first launch, only once every rank holds its own.
+
+        NCCL may connect then, and must not be left waiting for a rank that is absent or locked out.
+        """
+        if topic in self._connected:
+            with self.party.holding(self.mover.device.launching):
+                yield
+            return
+        self._connected.add(topic)
+        for attempt in itertools.count():
+            self.party.meet("ready", True)
+            with self._trying_together(attempt, probe=False) as agreed:
+                if agreed:
+                    yield
+                    return
 
 
 def _aligned(nbytes: int) -> int:
     return nbytes + -nbytes % ALIGNMENT
-
-
-def _call_of(sends: Pieces, receives: Pieces) -> Hashable:
-    return tuple(tuple((peer, nbytes) for peer, _, nbytes in pieces) for pieces in (sends, receives))
-
-
-def _weight_of(pieces: Pieces) -> int:
-    return weight_of(max(nbytes for _, _, nbytes in pieces))

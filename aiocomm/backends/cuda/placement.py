@@ -3,47 +3,76 @@
 from __future__ import annotations
 
 import os
+import socket
 from collections.abc import Sequence
+from pathlib import Path
 
 import msgspec
 
 import _cuda
-from aiocomm.backends.cuda.ipc import IpcLink
+from aiocomm.backends.cuda.ipc import IpcLink, IpcUnavailableError
 from aiocomm.backends.cuda.link import Link, Party
 from aiocomm.backends.cuda.local import LocalLink
+from aiocomm.backends.cuda.messages import MessageLink, Pairs
 from aiocomm.backends.cuda.mover import Mover
-from aiocomm.backends.cuda.nccl import NcclLink
+from aiocomm.backends.cuda.nccl import CollectiveLink
 
 
-class Seat(msgspec.Struct, frozen=True):
+class Options(msgspec.Struct, frozen=True):
+    allow_ipc: bool = True
+    #: Whether NCCL adds up half precision in float32.
+    widen: bool = False
+
+
+class RankInfo(msgspec.Struct, frozen=True):
     gpu: str
-    #: NCCL takes processes that differ in this for different hosts, even on one GPU.
-    posing_as: str
-    allow_ipc: bool
+    host: str
+    options: Options
 
 
-def choose_link(party: Party, mover: Mover, *, allow_ipc: bool, sends: bool) -> Link:
+def this_host() -> str:
+    """As NCCL tells hosts apart. It takes processes that differ in this for strangers, even on one GPU."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return os.environ.get("NCCL_HOSTID") or f"{socket.gethostname()}/{boot}"
+
+
+def open_link(party: Party, mover: Mover, options: Options, pairs: Pairs) -> Link:
     """Blocks until all the lane's ranks have come. They all choose alike, or all raise RuntimeError."""
     if party.size == 1:
         return LocalLink(party, mover)
-    seats = party.meet("seat", Seat(mover.device.identity(), os.environ.get("NCCL_HOSTID", ""), allow_ipc))
-    return IpcLink(party, mover, sends=sends) if uses_ipc(seats, party.members) else NcclLink(party, mover)
+    ranks = party.meet("placement", RankInfo(mover.device.identity(), this_host(), options))
+    if len(widens := {each.options.widen: rank for rank, each in zip(party.members, ranks, strict=True)}) > 1:
+        raise RuntimeError(
+            f'rank {widens[True]} joined with accumulate="float32" and rank {widens[False]} without it: '
+            "give every rank the same"
+        )
+    sharing = _sharing(ranks, party.members)
+    one_gpu = len({each.gpu for each in ranks}) == 1
+    if not all(each.options.allow_ipc for each in ranks):
+        remedy = 'give each rank its own GPU, or use backend="auto" on all of them, which has CUDA IPC'
+    elif len(ranks) > _cuda.MAX_SOURCES:
+        remedy = f"give each rank its own GPU, as CUDA IPC joins at most {_cuda.MAX_SOURCES} ranks"
+    elif not (one_gpu or len({each.host for each in ranks}) == 1):
+        remedy = (
+            "CUDA IPC needs all the ranks of a collective on one host, so give each rank its own GPU, "
+            "or use send and recv, or subgroups from pg.split"
+        )
+    elif one_gpu or sharing or party.is_message:
+        try:
+            return IpcLink(party, mover)
+        except IpcUnavailableError as error:
+            remedy = str(error)
+    if sharing:
+        raise RuntimeError(f"{sharing}, which NCCL refuses: {remedy}")
+    mover.device.kernels()  # loading them later could wait for a kernel that waits for us
+    if party.is_message:
+        return MessageLink(party, mover, pairs)
+    return CollectiveLink(party, mover, widen=options.widen)
 
 
-def uses_ipc(seats: Sequence[Seat], ranks: Sequence[int]) -> bool:
-    one_gpu = len({seat.gpu for seat in seats}) == 1
-    if one_gpu and all(seat.allow_ipc for seat in seats):
-        if len(seats) > _cuda.MAX_SOURCES:
-            raise RuntimeError(f"{len(seats)} ranks share one GPU, and at most {_cuda.MAX_SOURCES} can")
-        return True
+def _sharing(ranks: Sequence[RankInfo], members: Sequence[int]) -> str | None:
     taken: dict[tuple[str, str], int] = {}
-    for seat, rank in zip(seats, ranks, strict=True):
-        if (other := taken.setdefault((seat.gpu, seat.posing_as), rank)) != rank:
-            remedy = (
-                'give each rank its own GPU, or use backend="auto" on all of them, which has CUDA IPC'
-                if one_gpu
-                else "CUDA IPC needs all the ranks of a collective on one GPU, so give each rank its own, "
-                "or use send and recv, or subgroups from pg.split"
-            )
-            raise RuntimeError(f"ranks {other} and {rank} share {seat.gpu}, which NCCL refuses: {remedy}")
-    return False
+    for each, rank in zip(ranks, members, strict=True):
+        if (other := taken.setdefault((each.gpu, each.host), rank)) != rank:
+            return f"ranks {other} and {rank} share {each.gpu}"
+    return None

@@ -1,0 +1,3 @@
+from tests.cuda.simulation import install
+
+install()
