@@ -6,12 +6,16 @@ import asyncio
 import enum
 import inspect
 import logging
+import sys
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from time import monotonic
+from types import FrameType
 from typing import Any, Protocol, TypeVar
 
 from aiocomm.diagnostics.recorder import Entry, Tag
 from aiocomm.errors import AbortedError, CommError, CommTimeoutError, MismatchError
+from aiocomm.runtime import futures
+from aiocomm.runtime.futures import Canceller
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -41,6 +45,16 @@ _OUTCOMES: dict[type[BaseException], WorkResult] = {
 }
 
 
+class Delivery(Protocol):
+    """A message that has arrived, until someone takes the receive's result."""
+
+    def keep(self) -> None:
+        """The result has been taken."""
+
+    def give_back(self) -> bool:
+        """Put the message in line for the next receive, unless it is too late for that."""
+
+
 class Owner(Protocol):
     """What a future needs from the group that issued it."""
 
@@ -50,11 +64,8 @@ class Owner(Protocol):
     def hurry(self, work: Work[Any]) -> None:
         """Someone is about to wait for `work`: finish it now if that takes only microseconds."""
 
-    def cancelling(self, work: Work[Any]) -> bool:
+    def cancelling(self, work: Work[Any], canceller: Canceller) -> bool:
         """Let go of `work`'s arrays, or return False if it will finish instead."""
-
-    def hold_receives(self) -> None:
-        """Start no receive until the next turn, so that a renewed cancellation finds it unfinished."""
 
     def saw(self, error: BaseException | None) -> None:
         """The user has seen `error`, so `close` need not raise it."""
@@ -84,13 +95,26 @@ def _renew(task: asyncio.Task[Any], message: _Renewal) -> None:
         task.cancel(message)
 
 
+def _caller() -> FrameType | None:
+    """The nearest frame outside this module."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals is globals():
+        frame = frame.f_back
+    return frame
+
+
 class Chainable(asyncio.Future[T]):
     """A future that coroutines can be chained to."""
 
-    __slots__ = ("_owner",)
+    __slots__ = ("_awaited", "_owner")
     _owner: Owner
+    #: Unset until a task waits for this.
+    _awaited: bool
+    _delivery: Delivery | None = None
 
     def result(self) -> T:
+        if self._delivery is not None:
+            self._hand_over(sys._getframe(1))
         try:
             return _Future.result(self)
         except CommError as error:
@@ -144,10 +168,10 @@ class Chainable(asyncio.Future[T]):
         task = asyncio.current_task()
         settled = task.cancelling() if task else 0
         try:
-            if self.done():
+            if self.done() and self._delivery is None:
                 yield
             else:
-                self._asyncio_future_blocking = True
+                self._awaited = self._asyncio_future_blocking = True
                 yield self
         except asyncio.CancelledError as cancellation:
             if task is None or not self._outlives(cancellation, task, settled):
@@ -165,8 +189,45 @@ class Chainable(asyncio.Future[T]):
         elif not self._holds_message():
             return False
         self.get_loop().call_soon(_renew, task, message)
-        self._owner.hold_receives()
         return True
+
+    def _hand_over(self, caller: FrameType) -> None:
+        """`caller` asks for the result of a receive, but may be a helper that is about to drop it."""
+        if futures.is_cancelled_wait_for(caller):
+            self._give_back()
+        elif task := futures.task_awaiting_gather(caller):
+            self.get_loop().call_soon(self._hand_over_to, task)  # just before it wakes
+            return
+        self._keep()
+
+    def _hand_over_to(self, task: asyncio.Task[Any]) -> None:
+        if futures.wakes_cancelled(task):
+            self._give_back()
+        self._keep()
+
+    def _keep(self) -> None:
+        if (delivery := self._delivery) is not None:
+            self._delivery = None
+            delivery.keep()
+
+    def _cancel_finished(self, message: object) -> bool:
+        """A receive can still be cancelled for as long as its result is only on the way to its waiter."""
+        if self._delivery is None:
+            return False
+        canceller = futures.canceller_at(_caller())
+        if canceller is Canceller.GATHER or (canceller is Canceller.OTHER and hasattr(self, "_awaited")):
+            return self._give_back(message)
+        return False
+
+    def _give_back(self, message: object = None) -> bool:
+        if self._delivery is None or not self._delivery.give_back():
+            return False
+        self._become_cancelled(message)
+        return True
+
+    def _become_cancelled(self, message: object) -> None:
+        self._delivery = None
+        futures.cancel_finished(self, message)
 
     def _holds_message(self) -> bool:
         """Whether dropping the result would lose something that was received."""
@@ -211,7 +272,14 @@ class Work(Chainable[T]):
         return self._entry.peer if self._holds_message() else None
 
     def cancel(self, msg: Any = None) -> bool:
-        return not self.done() and self._owner.cancelling(self) and _Future.cancel(self, msg)
+        if self.done():
+            return self._cancel_finished(msg)
+        caller = _caller()
+        if self._owner.cancelling(self, futures.canceller_at(caller)):
+            return _Future.cancel(self, msg)
+        self._awaited = True
+        futures.if_deadline_gives_up(caller, self.cancel)
+        return False
 
     def block_current_stream(self) -> None:
         """Order the current CUDA stream after this work. It gives order, not success."""
@@ -227,6 +295,8 @@ class Work(Chainable[T]):
         # Awaiting a finished future never yields, so a tight loop of fast operations would starve
         # every other task.
         if entry.state == "succeeded" and not entry.ended > owner.slice_ends > 0.0:
+            if self._delivery is not None:
+                self._keep()
             return _finished(self)
         return self._wait()
 
@@ -238,13 +308,9 @@ class Work(Chainable[T]):
     def _holds_message(self) -> bool:
         return self.op.startswith("recv")
 
-    def _is_awaited(self) -> bool:
-        """Whether a task, `wait_for` or a chain would still take the result after trying to cancel."""
-        return any(
-            isinstance(getattr(callback, "__self__", None), (asyncio.Task, _Sequel))
-            or name_of(getattr(callback, "func", None)) == "_release_waiter"
-            for callback, _ in self._callbacks or ()
-        )
+    def _become_cancelled(self, message: object) -> None:
+        self._entry.state = "cancelled"
+        super()._become_cancelled(message)
 
 
 class PromptWork(Work[T]):
@@ -281,13 +347,13 @@ class _Sequel(Chainable[Any]):
     def cancel(self, msg: Any = None) -> bool:
         earlier = self._earlier
         if self.done():
-            return False
+            return self._cancel_finished(msg)
         if not earlier.cancel(msg):
             if not earlier.done():
                 return False
             if self._on_error and not earlier.cancelled() and _Future.exception(earlier) is None:
-                self.set_result(earlier.result())
-                return False
+                self._pass_result()
+                return self._cancel_finished(msg)
         return _Future.cancel(self, msg)
 
     def __await__(self) -> Generator[Any, None, Any]:
@@ -297,6 +363,16 @@ class _Sequel(Chainable[Any]):
 
     def _holds_message(self) -> bool:
         return self._earlier._holds_message()
+
+    def _become_cancelled(self, message: object) -> None:
+        self._earlier._become_cancelled(message)
+        super()._become_cancelled(message)
+
+    def _pass_result(self) -> None:
+        """Passing a message on is not taking it."""
+        if not self.done():
+            self._delivery = self._earlier._delivery
+            self.set_result(_Future.result(self._earlier))
 
     def _follow(self, earlier: asyncio.Future[Any]) -> None:
         self._owner.passed_link()
@@ -308,11 +384,13 @@ class _Sequel(Chainable[Any]):
             error = AbortedError("the work was cancelled", work=self._work())
         else:
             error = _Future.exception(earlier)
-        if self._on_error != (error is not None):
-            self._settle(None if error else earlier.result(), error)
-            return
-        self._owner.saw(error)
-        self._owner.run_handler(self._run(error or earlier.result()), name_of(self._function))
+        if self._on_error == (error is not None):
+            self._owner.saw(error)
+            self._owner.run_handler(self._run(error or earlier.result()), name_of(self._function))
+        elif error is None:
+            self._pass_result()
+        else:
+            self._settle(None, error)
 
     def _work(self) -> Work[Any] | None:
         earlier = self._earlier

@@ -5,8 +5,10 @@ from __future__ import annotations
 import _thread
 import asyncio
 import concurrent.futures
+import contextlib
 import threading
 from collections.abc import Awaitable, Callable, Generator, Iterable
+from concurrent.futures._base import CANCELLED_AND_NOTIFIED
 from functools import partial
 from time import monotonic
 from typing import Any, Self, TypeVar, cast
@@ -59,7 +61,11 @@ class Future(concurrent.futures.Future[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         """For handlers that are coroutines. Cancelling the wait cancels this."""
-        return asyncio.wrap_future(self).__await__()
+        if not self.done():
+            yield from _Waiter(self)
+        if self.cancelled():
+            raise asyncio.CancelledError
+        return self.result()
 
     def cancel(self) -> bool:
         """Cancel what this stands for, with the same effects as on a loop, and say whether it was."""
@@ -132,7 +138,7 @@ class Future(concurrent.futures.Future[T]):
         elif (error := source._exception) is not None:  # `exception()` would count as seeing it
             self.set_exception(error)
         else:
-            self.set_result(source.result())
+            self.set_result(asyncio.Future.result(source))  # which leaves a message free to be given back
         self._done_callbacks.clear()  # type: ignore[attr-defined]  # they refer back to us and our arrays
         for gate in (self._gate, *self._timed_gates):
             gate.release()
@@ -141,6 +147,34 @@ class Future(concurrent.futures.Future[T]):
         source.cancel()
         if source.done():
             self._settle(source)
+
+    def _abandon(self, source: asyncio.Future[T]) -> None:
+        """Whoever awaited this has gone without its result."""
+        self._cancel(source)
+        if isinstance(source, work.Chainable) and source._give_back():
+            self._state, self._result = CANCELLED_AND_NOTIFIED, None
+
+
+class _Waiter(asyncio.Future[None]):
+    """What a task on another loop awaits. Unlike `wrap_future`, it passes a cancellation on at once."""
+
+    def __init__(self, future: Future[Any]) -> None:
+        super().__init__()
+        self._future = future
+        _Base.add_done_callback(future, self._wake)
+
+    def cancel(self, msg: Any = None) -> bool:
+        future = self._future
+        future._thread.call(future._abandon, future._started())
+        return super().cancel(msg)
+
+    def _wake(self, _: object) -> None:
+        with contextlib.suppress(RuntimeError):  # its loop has closed
+            self.get_loop().call_soon_threadsafe(self._finish)
+
+    def _finish(self) -> None:
+        if not self.done():
+            self.set_result(None)
 
 
 def wait_for_all(futures: Iterable[Future[Any]], timeout: float | None = None) -> None:

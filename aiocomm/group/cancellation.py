@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import sys
-import traceback
 from typing import TYPE_CHECKING, Any
 
 from aiocomm.backends.cpu.receiving import Receive
 from aiocomm.diagnostics import INTERRUPT, interrupted
 from aiocomm.errors import AbortedError
+from aiocomm.runtime.futures import Canceller
 from aiocomm.work import Work
 
 if TYPE_CHECKING:
@@ -25,12 +24,13 @@ class Cancellation:
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
 
-    def cancel(self, work: Work[Any]) -> bool:
+    def cancel(self, work: Work[Any], canceller: Canceller) -> bool:
         """Let go of `work`'s arrays, or return False if it will end in a moment instead."""
-        generation, message = self._generation, work._request.message
-        if _in_signal_handler():
+        generation = self._generation
+        if canceller is Canceller.SIGNAL:
             generation.loop.call_soon(work.cancel)
             return False
+        message = work._request.message
         if not isinstance(message, Receive):
             failure = generation.failure
             if interrupted():
@@ -41,12 +41,13 @@ class Cancellation:
             generation.end(work, "cancelled")
             return True
         offer = message.offer
-        if offer and offer.interruptions >= _INTERRUPTIONS and not message.whole and work._is_awaited():
+        if canceller is Canceller.DEADLINE and offer and offer.interruptions >= _INTERRUPTIONS:
             # A backend's progress cannot be seen, so it gets twice as long each time.
             doublings = min(offer.interruptions - _INTERRUPTIONS, 8) if message.awaits_backend else 0
             generation.loop.call_later(_STALLED * 2**doublings, self._cancel_if_stalled, work, message.got)
             return False
-        return self._withdraw(work)
+        self._withdraw(work)
+        return True
 
     def withdraw_receives(self) -> bool:
         """End the receives that no message has come for, and say whether others may yet have none."""
@@ -71,21 +72,15 @@ class Cancellation:
             self._generation.loop.call_later(
                 _STALLED, self._cancel_if_stalled, work, work._request.message.got
             )
-        elif self._withdraw(work):
+        else:
+            self._withdraw(work)
             asyncio.Future.cancel(work)
 
-    def _withdraw(self, work: Work[Any]) -> bool:
+    def _withdraw(self, work: Work[Any]) -> None:
         generation, request = self._generation, work._request
         engine, backend = generation.engine, generation.host.backend
         if request.message.ticket is not None and not engine.mailbox.halted:
             if request.message.awaits_backend and backend is not None:
                 backend.withdraw(request.operation)
-            if not engine.receiving.withdraw(request.message):
-                return False
+            engine.receiving.withdraw(request.message)
         generation.end(work, "cancelled")
-        return True
-
-
-def _in_signal_handler() -> bool:
-    """On Ctrl-C, `asyncio.run` cancels its task between any two bytecodes, even in the middle of ours."""
-    return any(frame.f_code.co_name == "_on_sigint" for frame, _ in traceback.walk_stack(sys._getframe()))

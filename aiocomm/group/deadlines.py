@@ -15,6 +15,8 @@ _LONGEST_SLEEP = 86400.0
 _LATE = 0.02
 #: An operation then gets as long again to catch up, but more than this only while its data moves.
 _CATCH_UP = 0.1
+#: A signal handler's exception can end a timer's callback before it begins, so a second timer follows.
+_SPARE = 0.5
 
 
 class Deadlines:
@@ -31,7 +33,7 @@ class Deadlines:
         self._poll = poll
         self._is_moving = is_moving
         self._expire = expire
-        self._timer: asyncio.TimerHandle | None = None
+        self._timers: list[asyncio.TimerHandle] = []
         # When our loop last came back from being blocked, and how long what expired meanwhile may take.
         self._unblocked = self._catch_up_until = 0.0
 
@@ -41,12 +43,11 @@ class Deadlines:
         if deadline < math.inf:
             # uvloop's timers count whole milliseconds, and may fire early by one.
             delay = min(max(deadline - monotonic(), 0.0) + 0.001, _LONGEST_SLEEP)
-            self._timer = self._loop.call_later(delay, self._check)
+            self._timers = [self._loop.call_later(each, self._check) for each in (delay, delay + _SPARE)]
 
     def stop(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
+        while self._timers:
+            self._timers.pop().cancel()
 
     def _first(self) -> tuple[float, Work[Any] | None]:
         work = min(self._pending, key=_deadline, default=None)

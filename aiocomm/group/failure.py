@@ -20,6 +20,8 @@ from aiocomm.work import Work
 # one. They get this long, or longer where the cause shows that the collective can be finished.
 _GRACE = 0.04
 _GRACE_IF_FINISHABLE = 0.3
+#: A signal handler's exception can end any callback on the way to settling, so we look again this often.
+_LOOK_AGAIN = 0.5
 
 
 class Operations(Protocol):
@@ -54,6 +56,8 @@ class Failure:
         self._provisional: list[CommError] = []
         self._grace: asyncio.TimerHandle | None = None
         self._stopped = False
+        self._next_look: asyncio.TimerHandle | None = None
+        self._finished = False
 
     def cause(
         self, kind: CauseKind, work: Work[Any] | None, ranks: tuple[int, ...] = (), detail: str = ""
@@ -103,6 +107,7 @@ class Failure:
 
     def on_report(self, report: Report) -> None:
         self._report = report
+        self._look_later()
         self._settle()
 
     def reconsider(self, cause: Cause) -> None:
@@ -111,10 +116,11 @@ class Failure:
 
     def stop(self) -> None:
         if not self._stopped:
-            self._stopped = True
+            self._look_later()
             if self._grace is not None:
                 self._grace.cancel()
             self._operations.stop()
+            self._stopped = True
             self._loop.call_soon(self._settle)
 
     def fail(self, work: Work[Any]) -> None:
@@ -138,8 +144,21 @@ class Failure:
         for work in list(self._operations.pending):
             self.fail(work)
 
+    def _look_later(self) -> None:
+        if self._next_look is None:
+            self._next_look = self._loop.call_later(_LOOK_AGAIN, self._look_again)
+
+    def _look_again(self) -> None:
+        self._next_look = None
+        self._report = self._report or self._session.report
+        if self._report is not None:
+            self.stop()
+            self._settle()
+        elif self._operations.pending:
+            self._look_later()
+
     def _settle(self) -> None:
-        if self._report is None or not self._stopped or self.settled.is_set():
+        if self._report is None or not self._stopped or self._finished:
             return
         final = self._error_from(self._report)
         for error in self._provisional:
@@ -150,6 +169,9 @@ class Failure:
             self.error = final
         self.settled.set()
         self.fail_pending()
+        self._finished = True
+        if self._next_look is not None:
+            self._next_look.cancel()
         self._on_settled(self.error)
 
     def _error_from(self, report: Report) -> CommError:

@@ -36,6 +36,7 @@ from aiocomm.group.settings import Settings, Timeout, checked_tag, seconds, tag_
 from aiocomm.group.unsized import Unsized
 from aiocomm.membership import Session
 from aiocomm.runtime import forking
+from aiocomm.runtime.futures import Canceller, wake_the_rest
 from aiocomm.work import SLICE, PromptWork, StreamWork, Work
 
 _Future = asyncio.Future
@@ -79,7 +80,6 @@ class Generation:
         self._deadlines = Deadlines(self.pending, self.poll, self.engine.is_moving, self.expire)
         self.races = Races(session, self.engine.ordered.wake)
         self._counters: OrderedDict[object, int] = OrderedDict()
-        self._held: list[Work[Any]] | None = None
         self._watched: set[int | None] = {None}
         session.attach(events)
 
@@ -116,8 +116,8 @@ class Generation:
 
         now = monotonic()
         if not self.slice_ends:
+            self.loop.call_soon(setattr, self, "slice_ends", 0.0)
             self.slice_ends = now + SLICE
-            self.loop.call_soon(self._turned)
         signature = request.signature
         entry = Entry(
             signature, recorder.issued, tag, None, timeout, caller.f_code, caller.f_lasti, races.name, now
@@ -131,38 +131,42 @@ class Generation:
         # mismatch, though, it shows which side is the minority.
         if cause is not None and cause.kind != "mismatch":
             return self._refuse(work)
-        if ordered:
-            recorder.issued += 1
-        else:
-            self._number(entry, request)
-        recorder.recent.append(entry)
-        if cause is not None:
-            return self._refuse(work)
-        if self.events.left and request.message is None:
-            self.events.blame_leaver(self._keep(work))
-            return work
-
-        if not ordered:
-            self._start_unordered(work, request)
-        else:
-            if operation is not None and request.sequel is None:
-                if self.describer.size == 1 and request.data is None:
-                    request.parts = 0  # the host has no data to move, and nobody to compare signatures with
-                    self.start_backend(work, "ordered")
-                    return work if entry.ended else self._keep(work)
-                self.start_backend(work, "ordered")
-            lane = self.engine.ordered
-            stamp = signature.digest << TASK_BITS
-            program = request.algorithm(lane, request.data)  # type: ignore[misc]
-            until = self.slice_ends if operation is None else 0.0  # spinning would not hurry a backend
-            lane.start(program, stamp | races.hash if request.rootless else stamp, work, until)
-            if entry.ended < until and entry.state == "succeeded":
-                work.__class__ = PromptWork
+        try:
+            if ordered:
+                recorder.issued += 1
+            else:
+                self._number(entry, request)
+            recorder.recent.append(entry)
+            if cause is not None:
+                return self._refuse(work)
+            if self.events.left and request.message is None:
+                self.events.blame_leaver(self._keep(work))
                 return work
-        return work if entry.ended else self._keep(work)
 
-    def _turned(self) -> None:
-        self.slice_ends = 0.0
+            if not ordered:
+                self._start_unordered(work, request)
+            else:
+                if operation is not None and request.sequel is None:
+                    if self.describer.size == 1 and request.data is None:
+                        request.parts = (
+                            0  # the host has no data to move, and nobody to compare signatures with
+                        )
+                        self.start_backend(work, "ordered")
+                        return work if entry.ended else self._keep(work)
+                    self.start_backend(work, "ordered")
+                lane = self.engine.ordered
+                stamp = signature.digest << TASK_BITS
+                program = request.algorithm(lane, request.data)  # type: ignore[misc]
+                until = self.slice_ends if operation is None else 0.0  # spinning would not hurry a backend
+                lane.start(program, stamp | races.hash if request.rootless else stamp, work, until)
+                if entry.ended < until and entry.state == "succeeded":
+                    work.__class__ = PromptWork
+                    return work
+            return work if entry.ended else self._keep(work)
+        except BaseException as error:
+            # A signal handler's. The caller cannot know whether the peers will count this call.
+            self.events.crashed(None, error)
+            raise
 
     def _number(self, entry: Entry, request: Request) -> None:
         message = request.message
@@ -194,9 +198,6 @@ class Generation:
         message, key = request.message, tag_key(work._entry.tag)
         if message is None:
             self.engine.sequencer.submit(key, work, partial(self._start_tagged, work, key))
-            return
-        if self._held is not None and isinstance(message, Receive):
-            self._held.append(work)
             return
         message.ticket = work
         if message.peer not in self._watched:
@@ -257,27 +258,41 @@ class Generation:
         if request.message is None:
             self.succeeded += 1
         else:
+            if type(request.message) is Receive:
+                work._delivery = self.engine.receiving.delivery_of(request.message)
             request.message = None  # it refers back, and what was received must not wait for the collector
         entry = work._entry
-        entry.ended, entry.state, work._request, work._group = monotonic(), "succeeded", None, None
-        _Future.set_result(work, result)
-        if self.pending:
-            self._drop(work)
-            if self.session.cause is not None:
-                self.failure.reconsider(self.session.cause)
+        waiters = self.pending and work._callbacks
+        try:
+            entry.ended, entry.state, work._request, work._group = monotonic(), "succeeded", None, None
+            _Future.set_result(work, result)
+            if self.pending:
+                self._drop(work)
+        except BaseException:  # a signal handler's
+            if work.done():
+                self._drop(work)
+                wake_the_rest(work, waiters or [])
+            raise
+        if self.session.cause is not None:
+            self.failure.reconsider(self.session.cause)
         return None
 
     def fail(self, work: Work[Any], error: BaseException, state: State) -> None:
-        self.end(work, state)
-        work.set_exception(error)
+        self._stamp(work, state)
+        if not work.done():
+            work.set_exception(error)
+        self._drop(work)  # last, so that failing what is pending can be repeated
         if isinstance(error, CommError):
             _Future.exception(work)  # the group reports an unseen failure once, not once for each work
 
     def end(self, work: Work[Any], state: State) -> None:
+        self._stamp(work, state)
+        self._drop(work)
+
+    def _stamp(self, work: Work[Any], state: State) -> None:
         if work._request is not None:
             work._request.message = None
         work._entry.ended, work._entry.state, work._request, work._group = monotonic(), state, None, None
-        self._drop(work)
 
     def _drop(self, work: Work[Any]) -> None:
         self.pending.pop(work, None)
@@ -295,19 +310,8 @@ class Generation:
         if work._request.message is not None and current_task(self.loop) and get_ident() == self._home.thread:
             self.engine.mailbox.run(self.slice_ends)
 
-    def cancelling(self, work: Work[Any]) -> bool:
-        return self.cancellation.cancel(work)
-
-    def hold_receives(self) -> None:
-        if self._held is None:
-            self._held = []
-            self.loop.call_soon(self._release_receives)
-
-    def _release_receives(self) -> None:
-        held, self._held = self._held or [], None
-        for work in held:
-            if not (work.done() or self.engine.mailbox.halted):
-                self._start_unordered(work, work._request)
+    def cancelling(self, work: Work[Any], canceller: Canceller) -> bool:
+        return self.cancellation.cancel(work, canceller)
 
     def passed_link(self) -> None:
         self._handlers.links_passed += 1

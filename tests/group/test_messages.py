@@ -19,8 +19,10 @@ async def test_a_send_is_done_only_once_it_is_received(count):
     async with local_groups(2) as (first, second):
         other = second.recv(sample(0), tag="other")  # so that the message is drained, but not matched
         send = first.send(sample(0, count), 1)
-        await on_all([first, second], lambda pg: pg.barrier())
-        assert not (await asyncio.wait([send], timeout=0.05))[0]
+        # These travel behind the message, and behind any receipt for it.
+        await asyncio.gather(first.send_object("there", 1, tag=1), second.recv_object(tag=1))
+        await asyncio.gather(second.send_object("back", 0, tag=1), first.recv_object(tag=1))
+        assert not send.done()
         np.testing.assert_array_equal(await second.recv(sample(1, count), 0), sample(0, count))
         assert await send is None
         other.cancel()
@@ -142,19 +144,19 @@ async def test_two_ranks_go_on_after_a_third_has_left():
     async with local_groups(3) as (first, second, third):
         work = second.recv_object()
         await third.close()
-        await asyncio.sleep(0.05)
+        await until(lambda: third.rank in second._generation.engine.mailbox.gone)
         await first.send_object("still here", 1)
         assert await work == "still here"
 
 
 async def test_a_receiver_that_closes_at_once_still_tells_the_sender():
     async with local_groups(2) as (first, second):
-        send = first.send(sample(0), 1)
-        await until(lambda: second._generation.engine.mailbox.channel.receivers)
-        receive = second.recv(sample(1))
-        assert not receive.cancel()  # it has the data, but no link back yet
+        send, receive = first.send(sample(0), 1), second.recv(x := sample(1))
+        while receive.source is None:  # then it has the data, but no link back yet
+            await asyncio.sleep(0)
         await second.close()
-        assert await send is None
+        assert await send is None and await receive is x
+        np.testing.assert_array_equal(x, sample(0))
 
 
 async def test_closing_finishes_the_receives_whose_messages_have_come():

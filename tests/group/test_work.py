@@ -109,7 +109,10 @@ async def test_a_cancellation_that_is_still_wanted_is_renewed():
     got = []
 
     async def listen(pg):
-        got.append(await receive_as_the_deadline_fires(pg, asyncio.current_task().cancel))
+        task, work = asyncio.current_task(), pg.send(sample(0), 0)
+        work.add_done_callback(lambda _: task.cancel())  # runs just before the task wakes
+        asyncio.get_running_loop().call_soon(pg.recv, sample(1))
+        got.append(await work)
         await asyncio.sleep(30)
 
     async with local_groups(1) as [pg]:

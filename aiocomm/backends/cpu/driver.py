@@ -8,7 +8,8 @@ from __future__ import annotations
 import asyncio
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from time import monotonic
 from typing import TypeAlias
 
@@ -43,6 +44,8 @@ class Driver(ABC):
         self._waiting_since = 0.0
         self._scheduled = False
         self._until = 0.0
+        self._resume = partial(next, self._turns(), None)
+        self._resume()
 
     @abstractmethod
     def _step(self) -> Blocked:
@@ -57,10 +60,13 @@ class Driver(ABC):
 
     def wake(self, until: float | None = None) -> None:
         """Something has changed: go on now, by default for one slice of the loop's time."""
-        self._waiting_since = 0.0
-        if self.armed:
-            self._disarm()
-        self.run(monotonic() + SLICE if until is None else until)
+        try:
+            self._waiting_since = 0.0
+            if self.armed:
+                self._disarm()
+            self._run(monotonic() + SLICE if until is None else until)
+        except BaseException as error:
+            self._crash(error)
 
     def give_way(self) -> None:
         """Return to the loop after this step, because a task there can now go on."""
@@ -80,12 +86,16 @@ class Driver(ABC):
 
     def run(self, until: float) -> None:
         """Take at least one step, and more until the time `until`. What is left goes on by itself."""
+        try:
+            self._run(until)
+        except BaseException as error:
+            self._crash(error)
+
+    def _run(self, until: float) -> None:
+        """A step may raise, and so may a signal handler between steps, where we would forget to go on."""
         self._until = until
         while not self.halted:
-            try:
-                blocked = self._step()
-            except BaseException as error:
-                return self._crash(error)
+            blocked = self._step()
             if blocked is IDLE or blocked is None:
                 self._waiting_since = 0.0
                 if self.armed:
@@ -126,13 +136,21 @@ class Driver(ABC):
                 self.owing.discard(sender)
 
     def _schedule(self) -> None:
-        if not self._scheduled:
+        if not (self._scheduled or self.halted):
             self._scheduled = True
             self.loop.call_soon(self._resume)
 
-    def _resume(self) -> None:
-        self._scheduled = False
-        self.run(monotonic() + SLICE)
+    def _turns(self) -> Iterator[None]:
+        """A generator resumes inside its `try`, where a function can get a signal before it reaches one."""
+        try:
+            while True:
+                yield
+                self._scheduled = False
+                self._run(monotonic() + SLICE)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self._crash(error)
 
     def _disarm(self) -> None:
         while self.armed:

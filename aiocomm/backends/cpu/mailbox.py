@@ -137,6 +137,12 @@ class Mailbox(Driver):
             self._cannot_send(peer)
         return then() if then else None
 
+    def retract(self, peer: int, kind: int, number: int) -> None:
+        """Drop a frame that has yet to leave."""
+        outbox, stamp = self._outboxes[peer], number << _KIND_BITS | kind
+        outbox.frames = deque(frame for frame in outbox.frames if frame[1] != stamp)
+        self._drop_if_empty(peer)
+
     def stream(self, peer: int, key: int, number: int, data: Bytes) -> None:
         limit = piece_size(data.nbytes, busy=self.pending > 1)
         self._outbox(peer).streams[key] = _Bulk(data, number << _KIND_BITS | Kind.DATA, limit)
@@ -144,8 +150,7 @@ class Mailbox(Driver):
     def stop_stream(self, peer: int, key: int) -> None:
         if (outbox := self._outboxes.get(peer)) and key in outbox.streams:
             del outbox.streams[key]
-            if not (outbox.frames or outbox.streams):
-                del self._outboxes[peer]
+            self._drop_if_empty(peer)
 
     def peer_going(self, peer: int) -> None:
         """`peer` has left or died. It counts as gone once all that it sent has been read."""
@@ -212,6 +217,10 @@ class Mailbox(Driver):
         if peer not in self._outboxes:
             self._outboxes[peer] = _Outbox(self.channel.sender(peer))
         return self._outboxes[peer]
+
+    def _drop_if_empty(self, peer: int) -> None:
+        if not (self._outboxes[peer].frames or self._outboxes[peer].streams):
+            del self._outboxes[peer]
 
     def _cannot_send(self, peer: int) -> None:
         if self.channel.trouble is not None:

@@ -113,8 +113,12 @@ class ShmLink(Link):
         self._spares = Spares()
 
     def _on_readable(self) -> None:
-        self._read_socket()
-        self.user.wake()
+        try:
+            self._read_socket()
+            self.user.wake()
+        except BaseException:  # a signal handler's: the doorbell has been read, and will not ring again
+            self.user.wake()
+            raise
 
     def _read_socket(self) -> None:
         assert self.sock is not None

@@ -1,0 +1,94 @@
+"""A signal handler raises at each point of an operation's way through the group's code. Nothing may hang."""
+
+import asyncio
+import contextlib
+import inspect
+import traceback
+
+import pytest
+import uvloop
+
+from aiocomm import CommError
+from aiocomm.testing import local_groups
+from tests.helpers import on_all, sample, total
+from tests.signals import Alarm, Interruption, in_modules
+
+ours = in_modules("aiocomm.")
+
+
+async def collective(pg):
+    await asyncio.sleep(0.002 * pg.rank)  # so that rank 0 mostly sleeps
+    assert (await pg.allreduce(sample(pg.rank)) == total(2)).all()
+
+
+async def message(pg):
+    await asyncio.sleep(0.002 * pg.rank)
+    if pg.rank:
+        await pg.send(sample(3), 0)
+    else:
+        assert (await pg.recv(sample(0)) == sample(3)).all()
+
+
+async def deadline(pg):
+    if pg.rank == 0:
+        await pg.barrier(timeout=0.005)
+
+
+async def twice(operation, pg):
+    try:
+        await operation(pg)
+        await operation(pg)
+    except Alarm:
+        pg.abort("a watchdog")
+    except CommError:
+        pass
+
+
+def in_finishing(frame):
+    return any(each.f_code.co_name == "finished" and ours(each) for each, _ in traceback.walk_stack(frame))
+
+
+def entering_the_failure(frame):
+    is_entry = frame.f_lineno == frame.f_code.co_firstlineno
+    return is_entry and in_modules("aiocomm.group.deadlines", "aiocomm.group.failure")(frame)
+
+
+async def sweep(operation, where):
+    asyncio.get_running_loop().set_exception_handler(lambda *_: None)
+    tried = set()
+
+    def is_new(frame):
+        place = (frame.f_code, frame.f_lasti)
+        # A generator that is being thrown away cannot raise.
+        if place in tried or not where(frame) or frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return False
+        tried.add(place)
+        return True
+
+    while True:
+        with contextlib.suppress(CommError):
+            async with local_groups(2, timeout=60) as groups:
+                await on_all(groups, collective)
+                await on_all(groups, message)
+                interruption = Interruption(0, is_new)
+                with interruption.armed():
+                    ranks = [asyncio.create_task(twice(operation, pg)) for pg in groups]
+                    _, stuck = await asyncio.wait(ranks, timeout=20)
+                assert not stuck, interruption.fired
+                await asyncio.gather(*ranks)
+        if not interruption.fired:
+            return len(tried)
+
+
+@pytest.mark.parametrize(
+    ("operation", "where", "run"),
+    [
+        (collective, ours, asyncio.run),
+        (message, in_modules("aiocomm.group", "aiocomm.work", "aiocomm.backends.cpu.rec"), uvloop.run),
+        (message, in_finishing, asyncio.run),
+        (deadline, entering_the_failure, uvloop.run),
+    ],
+    ids=["collective", "message", "waking the waiter", "deadline"],
+)
+def test_the_work_and_the_group_end(operation, where, run):
+    assert run(sweep(operation, where)) > 10
