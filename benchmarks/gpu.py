@@ -1,14 +1,15 @@
 """GPU costs beside torch's NCCL backend, in one run. It needs a GPU, CuPy and a CUDA build of torch.
 
-    python -m benchmarks.gpu [latency] [pair] [recovery]
+    python -m benchmarks.gpu [latency] [collectives] [recovery]
 
-With fewer GPUs than ranks, each rank poses to NCCL as a host of its own. NCCL then runs over loopback
-sockets, and the processes take turns on the GPU.
+`collectives` has a rank on every GPU. With fewer GPUs than ranks, each rank poses to NCCL as a host of
+its own. NCCL then runs over loopback sockets, and the processes take turns on the GPU.
 """
 
 import argparse
 import asyncio
 import contextlib
+import json
 import multiprocessing
 import os
 import signal
@@ -32,6 +33,12 @@ BURST = 30  # few enough that aiocomm launches them all in the call, and hands n
 def report(pg, title, headers, rows):
     if pg.rank == 0:
         print(f"\n{title}\n{tabulate(rows, headers, floatfmt='.2f')}", flush=True)
+
+
+def target(pg, what, measured, limit, unit):
+    """A line for `benchmarks.check_gpus` to read."""
+    if pg.rank == 0:
+        print("target", json.dumps([what, measured, limit, unit]), flush=True)
 
 
 async def medians(contenders, rounds, repeats=1):
@@ -109,55 +116,79 @@ async def latency(join, port, device):
         rows = [(*row, row[2] / row[1], row[3] * 1e3 / row[1]) for row in rows]
         headers = ("", "aiocomm µs", "torch polled µs", "get_future_result ms", "x polled", "x future")
         report(pg, "Issue to completion seen, 1 rank", headers, rows)
+        target(pg, "issue to completion seen", times["torch tensor"] / times["polled"], 0.5, "x torch's time")
         dist.destroy_process_group()
 
 
-async def pair(join, port, device):
+async def collectives(join, port, device):
     import torch
 
     async def checked(pg, x):
-        pattern = (torch.arange(x.numel(), device=x.device) % 1000).view(x.shape)
+        pattern = (torch.arange(x.numel(), device=x.device) % 3).to(x.dtype)
         x.copy_(pattern * (pg.rank + 1))
         await pg.allreduce(x)
-        assert torch.equal(x, pattern * 3.0)
+        assert torch.equal(x, pattern * sum(range(pg.world_size + 1)))
         x.zero_()
 
-    small, shared = torch.zeros(2, device=device), torch.zeros(2, device=0)
+    def ring(pg, x, y):
+        size = pg.world_size
+        return asyncio.gather(pg.send(x, (pg.rank + 1) % size), pg.recv(y, (pg.rank - 1) % size))
+
+    async def torchs_ring(pg, x, y):
+        size = pg.world_size
+        calls = [
+            dist.P2POp(dist.isend, x, (pg.rank + 1) % size),
+            dist.P2POp(dist.irecv, y, (pg.rank - 1) % size),
+        ]
+        for work in dist.batch_isend_irecv(calls):
+            work.wait()
+        torch.cuda.synchronize()
+
+    small = torch.zeros(2, device=device)
     tree = [torch.zeros(4, device=device) for _ in range(1000)]
-    large = torch.zeros(256 * MIB // 4, device=device)
-    async with join(name="nccl", backend="nccl") as nccl, join(name="ipc", device=0) as ipc:
+    large, spare = torch.zeros((2, 256 * MIB // 4), device=device)
+    async with join(name="nccl", backend="nccl") as nccl, join(name="auto") as auto:
         stalls = {
-            "first over IPC, compiling the kernels": await longest_stall(lambda: ipc.allreduce(shared)),
-            "first over NCCL, connecting": await longest_stall(lambda: nccl.allreduce(small)),
+            "the first allreduce": await longest_stall(lambda: nccl.allreduce(small)),
+            "the first message": await longest_stall(lambda: ring(auto, small, spare[:2])),
             "256 MiB": await longest_stall(lambda: nccl.allreduce(large)),
             "128 MiB, strided": await longest_stall(lambda: nccl.allreduce(large[::2])),
             "1,000 tiny tensors": await longest_stall(lambda: nccl.allreduce(tree)),
         }
-        report(nccl, "Longest loop stall in an allreduce", ("", "ms"), stalls.items())
+        for name, stall in stalls.items():
+            target(nccl, f"longest loop stall: {name}", stall, 2, "ms")
 
         dist = start_torch(nccl, port, device)
         await issuing(nccl, dist, small)
         rows = []
-        for size, rounds in ((MIB, 30), (64 * MIB, 30), (256 * MIB, 8)):
-            x, y = large[: size // 4], torch.zeros(size // 4, device=0)
-            await checked(nccl, x)
-            await checked(ipc, y)
+        for dtype in (torch.float32, torch.bfloat16):
+            for size, rounds in ((MIB, 10), (64 * MIB, 6), (256 * MIB, 2)):
+                x = large[: size // 4].view(dtype)
+                await checked(nccl, x)
+                await checked(auto, x)
+                contenders = {
+                    "torch": lambda x=x: polled(dist, x),
+                    "nccl": lambda x=x: nccl.allreduce(x),
+                    "auto": lambda x=x: auto.allreduce(x),
+                }
+                times = await medians(contenders, rounds, 3)
+                rows.append(
+                    (f"allreduce, {dtype}, {size // MIB} MiB", *(each * 1e3 for each in times.values()))
+                )
+                if size >= 64 * MIB:
+                    target(nccl, rows[-1][0], times["nccl"] / times["torch"], 1.03, "x torch's time")
+        for size in (MIB, 64 * MIB):
+            x, y = large[: size // 4], spare[: size // 4]
             contenders = {
-                "torch": lambda x=x: polled(dist, x),
-                "nccl": lambda x=x: nccl.allreduce(x),
-                "ipc": lambda y=y: ipc.allreduce(y),
+                "torch": lambda x=x, y=y: torchs_ring(nccl, x, y),
+                "nccl": lambda x=x, y=y: ring(nccl, x, y),
+                "auto": lambda x=x, y=y: ring(auto, x, y),
             }
-            theirs, ours, direct = (await medians(contenders, rounds // 3, 3)).values()
-            rows.append((size // MIB, theirs * 1e3, ours * 1e3, ours / theirs, direct * 1e3, theirs / direct))
-        headers = (
-            "MiB",
-            "torch NCCL ms",
-            "aiocomm NCCL ms",
-            "ours / torch",
-            "aiocomm IPC ms",
-            "x torch NCCL",
+            times = await medians(contenders, 4, 3)
+            rows.append((f"a ring of messages, {size // MIB} MiB", *(each * 1e3 for each in times.values())))
+        report(
+            nccl, f"Milliseconds on {nccl.world_size} ranks", ("", "torch", 'backend="nccl"', '"auto"'), rows
         )
-        report(nccl, "allreduce, 2 ranks", headers, rows)
         dist.destroy_process_group()
 
 
@@ -165,7 +196,7 @@ async def issuing(pg, dist, tensor):
     import cupy
     import torch
 
-    array = cupy.zeros(2, "f4")
+    array = cupy.zeros(2, "f4")  # on the GPU that torch made current
     await pg.allreduce(array)
     contenders = {
         "aiocomm, torch tensor": lambda: pg.allreduce(tensor),
@@ -184,7 +215,8 @@ async def issuing(pg, dist, tensor):
             torch.cuda.synchronize()
     costs = {name: statistics.median(each[1:]) for name, each in times.items()}
     rows = [(name, cost, cost / costs["torch, async_op"]) for name, cost in costs.items()]
-    report(pg, f"Host time to issue, 2 ranks, bursts of {BURST}", ("", "µs", "of async_op"), rows)
+    report(pg, f"Host time to issue, in bursts of {BURST}", ("", "µs", "of async_op"), rows)
+    target(pg, "time to issue", rows[0][2], 0.5, "x torch's time")
 
 
 async def bare_recovery(pg, x, device):
@@ -231,7 +263,7 @@ async def recovery(join, port, device):
         with contextlib.suppress(aiocomm.PeerLostError):
             await pg.allreduce(x)
         await pg.recover()
-        x.set(np.arange(x.size, dtype="f4") * (pg.rank + 1))
+        x = cupy.asarray(np.arange(x.size, dtype="f4") * (pg.rank + 1))
         await pg.allreduce(x)
         ours = monotonic() - killed
         assert (x.get() == np.arange(x.size) * 3).all()
@@ -239,11 +271,15 @@ async def recovery(join, port, device):
         report(pg, "From a kill to the survivors' next result, 3 ranks", headers, [(ours, bare, ours / bare)])
 
 
-SECTIONS = {"latency": (latency, 1), "pair": (pair, 2), "recovery": (recovery, 3)}
+SECTIONS = {"latency": latency, "collectives": collectives, "recovery": recovery}
+
+
+def size_of(section, gpus):
+    return {"latency": 1, "collectives": max(gpus, 2), "recovery": 3}[section]
 
 
 def run_rank(section, rank, port, gpus):
-    function, size = SECTIONS[section]
+    function, size = SECTIONS[section], size_of(section, gpus)
     if gpus < size:
         os.environ["NCCL_HOSTID"] = f"rank{rank}"
     os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
@@ -264,12 +300,14 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("sections", nargs="*", default=["latency", "pair", *["recovery"] * 3])
-    parser.add_argument("--confined", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("sections", nargs="*", default=[*SECTIONS, "recovery", "recovery"])
+    parser.add_argument("--no-namespace", action="store_true", help="stay in this network namespace")
     arguments = parser.parse_args()
-    if not arguments.confined:
+    if not arguments.no_namespace:
         sys.exit(
-            subprocess.call(offline([sys.executable, "-m", "benchmarks.gpu", "--confined", *sys.argv[1:]]))
+            subprocess.call(
+                offline([sys.executable, "-m", "benchmarks.gpu", "--no-namespace", *sys.argv[1:]])
+            )
         )
     machine = _cuda.describe()
     if machine.problems or not machine.devices:
@@ -277,9 +315,10 @@ def main():
     print(f"{'; '.join(machine.devices)}; NCCL {machine.nccl}, CuPy {machine.cupy}", flush=True)
     spawn = multiprocessing.get_context("spawn")
     for number, section in enumerate(arguments.sections):
-        place = (29500 + 2 * number, len(machine.devices))  # the network namespace is ours alone
+        place = (29500 + 2 * number, len(machine.devices))
         ranks = [
-            spawn.Process(target=run_rank, args=(section, r, *place)) for r in range(SECTIONS[section][1])
+            spawn.Process(target=run_rank, args=(section, r, *place))
+            for r in range(size_of(section, place[1]))
         ]
         for process in ranks:
             process.start()

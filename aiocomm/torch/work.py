@@ -18,6 +18,7 @@ import torch.distributed as dist
 from aiocomm import blocking
 from aiocomm.blocking.future import wait_for_all
 from aiocomm.errors import CommTimeoutError, Error
+from aiocomm.torch import overlap
 from aiocomm.torch.errors import for_torch
 
 _WorkResult = torch._C._distributed_c10d.WorkResult
@@ -61,9 +62,17 @@ class Work(dist.Work):  # type: ignore[misc]
             self.block_current_stream()
             if not self._arrived():
                 return True
+        elif self._devices and (enclosing := overlap.current_pass()):
+            self.block_current_stream()
+            if not self._arrived():
+                enclosing.add(self._check)
+                return True
+        self._check()
+        return True
+
+    def _check(self) -> None:
         if (error := self._error()) is not None:
             raise error
-        return True
 
     def block_current_stream(self) -> None:
         """Order the current CUDA stream after this work. It gives order, not success."""

@@ -16,7 +16,7 @@ from tests.cuda.simulation import simulated_processes
 #: so that it runs even on one GPU. "shared": all on the last GPU.
 placements = pytest.mark.parametrize("placement", ["own", "hosts", "shared"])
 
-_SIMULATED_GPUS = 8
+_SIMULATED_GPUS = 4
 _LOOPBACK_ONLY = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
 
 

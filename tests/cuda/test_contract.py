@@ -249,7 +249,9 @@ async def walk_away(pg):
 
 
 def test_the_example_trains_to_the_weights_of_the_cpu(machine, tmp_path):
-    assert_same(weights(tmp_path, 2, "--device", "cuda", **machine.variables), weights(tmp_path, None))
+    alone = weights(tmp_path, None)
+    for ranks in sorted({2, max(machine.gpus, 2)}):
+        assert_same(weights(tmp_path, ranks, "--device", "cuda", **machine.variables), alone)
 
 
 def test_the_doctor_finds_nothing_wrong(machine):

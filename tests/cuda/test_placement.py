@@ -1,4 +1,4 @@
-"""Results that are allocated after the call belong on the caller's GPU and stream, and GPU 0 is left alone."""
+"""Results that are allocated after the call go to the caller's GPU and stream, and never to GPU 0."""
 
 import asyncio
 import concurrent.futures

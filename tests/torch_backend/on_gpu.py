@@ -1,4 +1,4 @@
-"""Collectives on CUDA tensors, written by a slow side stream. All ranks share the first GPU."""
+"""Collectives on CUDA tensors, written by a slow side stream."""
 
 import datetime
 import os
@@ -13,6 +13,7 @@ import aiocomm.torch
 
 dist.init_process_group("aiocomm", timeout=datetime.timedelta(seconds=60))
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
+torch.cuda.set_device((-1 - RANK) % torch.cuda.device_count())
 everyones = [torch.arange(4096.0).reshape(64, 64) * (rank + 1) for rank in range(SIZE)]
 
 
@@ -41,6 +42,10 @@ with torch.cuda.stream(torch.cuda.Stream()):
     same(outputs, everyones)
     dist.all_to_all(outputs := [torch.empty_like(tensor) for _ in range(SIZE)], [late()] * SIZE)
     same(outputs, everyones)
+    rows = [1 + rank for rank in range(SIZE)]
+    received = torch.empty((SIZE * rows[RANK], 64), device="cuda")
+    dist.all_to_all_single(received, late()[: sum(rows)], [rows[RANK]] * SIZE, rows)
+    same(received, torch.cat([each[: sum(rows)].split(rows)[RANK] for each in everyones]))
     sending = dist.isend(late(), (RANK + 1) % SIZE)
     dist.recv(tensor, (RANK - 1) % SIZE)
     sending.wait()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cuda.machines import real_gpus
 from tests.offline import offline
 
 HERE = Path(__file__).parent
@@ -70,6 +71,10 @@ def test_ddp_and_fsdp2_match_one_process_under_torchrun():
     assert python(*TORCHRUN, 4, HERE / "training.py", "cpu").count("all models agree") == 4
 
 
+def test_fsdp2_runs_ahead_but_no_pass_ends_unchecked():
+    assert python(*AIOCOMM_RUN, 2, HERE / "fsdp_overlap.py").count("no pass ended unchecked") == 2
+
+
 def test_starting_and_failing():
     assert python("-m", "tests.torch_backend.scenarios", *SCENARIOS).count("passed ") == len(SCENARIOS)
 
@@ -80,15 +85,22 @@ def test_a_sample_of_torchs_suite():
     assert f"Ran {len(names)} tests" in output and "skipped" not in output
 
 
-# `aiocomm run` keeps to loopback by itself, and these start no Gloo.
+def loopback_nccl(command):
+    """`aiocomm run` keeps to loopback by itself, and these start no Gloo."""
+    return ["env", "NCCL_SOCKET_IFNAME=lo", *command]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("flags", [[], ["--wait-on-stream"]], ids=["host waits", "stream waits"])
 def test_ddp_and_fsdp2_match_one_process_on_the_gpu(flags):
-    output = python(*AIOCOMM_RUN, 2, HERE / "training.py", "cuda", *flags, confine=list)
-    assert output.count("all models agree") == 2
+    ranks = max(2, real_gpus() // 2 * 2)
+    output = python(*AIOCOMM_RUN, ranks, HERE / "training.py", "cuda", *flags, confine=loopback_nccl)
+    assert output.count("all models agree") == ranks
 
 
 @pytest.mark.gpu
 def test_streams_and_failure_on_the_gpu():
-    output = python(*AIOCOMM_RUN, 2, "--on-failure=continue", HERE / "on_gpu.py", confine=list, check=False)
+    output = python(
+        *AIOCOMM_RUN, 2, "--on-failure=continue", HERE / "on_gpu.py", confine=loopback_nccl, check=False
+    )
     assert "all tensors agree" in output, output

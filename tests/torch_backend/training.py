@@ -1,9 +1,10 @@
 """A small transformer trained in parallel must end with the parameters that one process gets.
 
-The argument is the device. On "cuda" all ranks share the first GPU.
+The argument is the device. On "cuda" each rank has its own GPU, as far as they go.
 """
 
 import datetime
+import os
 import sys
 
 import torch
@@ -17,7 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import aiocomm.torch
 
-DEVICE = torch.device("cuda", 0) if sys.argv[1] == "cuda" else torch.device("cpu")
+DEVICE = torch.device(sys.argv[1])
+if DEVICE.type == "cuda":
+    DEVICE = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 WORDS, WIDTH, STEPS = 37, 16, 3
 
 dist.init_process_group(

@@ -24,7 +24,8 @@ _FORWARDING = """
 typedef unsigned long long u64;
 static int (*hook)(const char*, u64*);
 extern "C" void set_hook(int (*given)(const char*, u64*)) { hook = given; }
-#define FORWARD(name) extern "C" int name(u64 a, u64 b, u64 c, u64 d, u64 e, u64 f, u64 g, u64 h, u64 i, u64 j) \\
+#define FORWARD(name) \\
+extern "C" int name(u64 a, u64 b, u64 c, u64 d, u64 e, u64 f, u64 g, u64 h, u64 i, u64 j) \\
   { u64 all[] = {a, b, c, d, e, f, g, h, i, j}; return hook(#name, all); }
 """
 # These take a structure by value, or return no status.

@@ -1,4 +1,4 @@
-"""CUDA tensors for the CPU build of torch: tensors in simulated memory, with the rules that bind the real ones.
+"""CUDA tensors for the CPU build of torch: tensors in simulated memory, under the real ones' rules.
 
 They can be viewed and communicated, but not computed with. torch and CuPy share their current streams here.
 """
