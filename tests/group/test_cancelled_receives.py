@@ -207,6 +207,15 @@ async def test_a_cancelled_gather_gives_back_the_messages_that_it_had(kind):
         assert [kind.number(await kind.receive(receiver)) for _ in range(2)] == [0, 1]
 
 
+async def test_a_message_that_was_given_back_is_not_dropped_in_silence(caplog):
+    async with local_groups(2, timeout=10) as (sender, receiver):
+        gathering = asyncio.gather(first := receiver.recv_object(), receiver.recv_object())
+        await asyncio.wait([sender.send_object("unread", 1), first])
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(gathering, 0)
+    assert "ranks [0] were given back" in caplog.text
+
+
 async def test_a_message_that_was_taken_or_may_have_been_read_is_never_given_back():
     kind = Arrays(8)
     async with local_groups(2, timeout=10) as (sender, receiver):
@@ -232,7 +241,7 @@ async def test_polling_that_always_cancels_too_soon_gets_the_message(kind, way):
 
 
 async def test_a_task_can_be_cancelled_while_its_deadline_lets_a_message_finish():
-    kind = Arrays(8_000_000)
+    kind = Arrays(20_000_000)
     async with local_groups(2, timeout=10) as (sender, receiver):
         send = kind.send(sender, 4)
         for attempt in range(3):

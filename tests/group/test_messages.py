@@ -217,8 +217,9 @@ async def test_polling_learns_that_the_sender_has_left(patience):
 async def test_a_deadline_blames_the_sender_that_has_left():
     async with local_groups(2) as (first, second):
         await second.close()
+        await until(lambda: first._generation.engine.mailbox.gone)
         with pytest.raises(PeerLostError):
-            await first.recv_object(1, timeout=0.3)
+            await first.recv_object(1, timeout=0.01)
 
 
 async def test_a_wait_in_a_finished_collective_is_no_evidence_about_a_stuck_message():

@@ -10,6 +10,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import itertools
+import logging
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
@@ -25,6 +26,8 @@ from aiocomm.backends.cpu.events import EngineEvents
 from aiocomm.backends.cpu.link import Array, Receiver
 from aiocomm.backends.cpu.mailbox import Kind, Mailbox
 from aiocomm.backends.cpu.sending import GO, OFFER
+
+_log = logging.getLogger("aiocomm")
 
 #: Ranks close at slightly different moments, each with a listener still waiting. So a receive from
 #: a rank that has left fails only this long after that.
@@ -205,6 +208,13 @@ class Receiving:
             self._events.lost(receive.ticket, peer)
 
     def forget(self) -> None:
+        lines = [line for by_peer in self._offers.values() for line in by_peer.values()]
+        if peers := [offer.peer for line in lines for offer in line if offer.acknowledged]:
+            _log.warning(
+                "messages from ranks %s were given back by cancelled receives and never received again, "
+                "though their sends succeeded",
+                peers,
+            )
         self._offers.clear()
         self._waiting.clear()
         self._fetching.clear()
