@@ -8,7 +8,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from sys import _getframe
-from types import CodeType, FrameType, TracebackType
+from types import TracebackType
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 import msgspec
@@ -21,8 +21,9 @@ from aiocomm.blocking.loop import LoopThread, loop_thread, off_loop
 from aiocomm.blocking.store import Store
 from aiocomm.diagnostics import Report
 from aiocomm.diagnostics.recorder import Tag
-from aiocomm.diagnostics.stacks import thread_name
 from aiocomm.errors import CommError
+from aiocomm.group import callers
+from aiocomm.group.callers import Caller, CallSite
 from aiocomm.group.describe import Describer
 from aiocomm.group.generation import Generation
 from aiocomm.group.operations import Operations
@@ -35,27 +36,6 @@ from aiocomm.membership import Membership
 
 T = TypeVar("T")
 P = ParamSpec("P")
-
-#: Reports name the line that called into these packages, and not a line inside them.
-_GO_BETWEENS = ("aiocomm.", "torch.")
-
-
-class _CallSite(msgspec.Struct, gc=False):
-    """What the records keep of a frame. The frame itself moves on before the loop could read it."""
-
-    f_code: CodeType
-    f_lasti: int
-
-
-def _call_site(frame: FrameType) -> _CallSite:
-    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(_GO_BETWEENS):
-        frame = frame.f_back
-    return _CallSite(frame.f_code, frame.f_lasti)
-
-
-def _issue_for(thread: str, generation: Generation, *call: Any) -> work.Work[Any]:
-    generation.races.switch_to_thread(thread)
-    return generation.issue(*call)
 
 
 class _Relay(msgspec.Struct):
@@ -74,12 +54,10 @@ class _Relay(msgspec.Struct):
             tag = checked_tag(tag)
         if request.operation is not None and generation.session.cause is None and not pg._group._life.left:
             generation.host.prepare(request.operation)
-        caller = generation.session.recorder.caller = threading.get_ident()
-        frame = _getframe(2)
-        name = thread_name(caller, frame) if tag is None and request.rootless else ""
+        generation.session.recorder.caller = threading.get_ident()
         future: Work[Any] = Work(pg._thread)
-        call = request, timeout, tag, pg._group, _call_site(frame)
-        pg._thread.post(future._follow, _issue_for, name, generation, *call)
+        call = request, timeout, tag, pg._group, CallSite.of(_getframe(2))
+        pg._thread.post(future._follow, generation.issue_for, callers.current(), *call)
         return future
 
 
@@ -191,15 +169,17 @@ class ProcessGroup(_Operations):
 
     def admit(self, progress: int | None = None) -> Future[Membership]:
         """Let in whoever waits to join. All members call it, between steps."""
-        return Task(self._thread, self._group.admit, progress)
+        return Task(self._thread, _for, callers.current(), partial(self._group.admit, progress))
 
-    def split(self, color: object, key: int = 0) -> Future[ProcessGroup | None]:
+    def split(self, color: object, key: int = 0, *, tag: Tag | None = None) -> Future[ProcessGroup | None]:
         """A new group of the ranks that gave this `color`, or None for None. All ranks call it."""
-        return Task(self._thread, _wrapped, partial(self._group.split, color, key))
+        split = partial(self._group._split, callers.current(), CallSite.of(_getframe(1)), color, key, tag)
+        return Task(self._thread, _wrapped, split)
 
-    def new_group(self, ranks: Iterable[int]) -> Future[ProcessGroup]:
+    def new_group(self, ranks: Iterable[int], *, tag: Tag | None = None) -> Future[ProcessGroup]:
         """A new group of `ranks`, numbered in that order. They alone call it."""
-        return Task(self._thread, _wrapped, partial(self._group.new_group, list(ranks)))
+        new = partial(self._group._new_group, callers.current(), CallSite.of(_getframe(1)), list(ranks), tag)
+        return Task(self._thread, _wrapped, new)
 
     def close(self, timeout: Timeout = None) -> Future[None]:
         """Finish the work under way and leave. The future raises a failure that nobody has seen."""
@@ -230,6 +210,11 @@ def _wait_at_exit(closing: Future[None]) -> None:
         concurrent.futures.wait([closing])
 
 
+async def _for(caller: Caller, call: Callable[[], Awaitable[T]]) -> T:
+    callers.act_for(caller)
+    return await call()
+
+
 async def _wrapped(make: Callable[[], Awaitable[group.ProcessGroup | None]]) -> Any:
     made = await make()
     return None if made is None else ProcessGroup(made, loop_thread())
@@ -242,7 +227,6 @@ def init_process_group(init_method: str | None = None, **options: Any) -> Proces
     """
     if isinstance(store := options.get("store"), Store):
         options["store"] = store.wrapped
-    joining: Task[ProcessGroup] = Task(
-        loop_thread(), _wrapped, partial(group.init_process_group, init_method, **options)
-    )
+    join = partial(_wrapped, partial(group.init_process_group, init_method, **options))
+    joining: Task[ProcessGroup] = Task(loop_thread(), _for, callers.joiner(), join)
     return joining.result_or_cancel()

@@ -9,9 +9,11 @@ import inspect
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
 from aiocomm.blocking import threads
+from aiocomm.group.callers import as_handler
 from aiocomm.runtime import forking
 from aiocomm.runtime.daemon import start_loop
 from aiocomm.work import name_of
@@ -90,7 +92,8 @@ def off_loop(handler: Callable[[Any], Any]) -> Callable[[Any], Coroutine[Any, An
         def relay(*call: object) -> None:
             loop.call_soon_threadsafe(calls.put_nowait, call)
 
-        outcome = threads.submit(_call_handler, handler, argument, relay)
+        name = getattr(handler, "__qualname__", type(handler).__qualname__)
+        outcome = threads.submit(as_handler(name, partial(_call_handler, handler, argument, relay)))
         outcome.add_done_callback(lambda _: relay())
         while call := await calls.get():
             call[0](*call[1:])

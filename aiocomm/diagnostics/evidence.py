@@ -99,6 +99,8 @@ class Loop(msgspec.Struct, frozen=True, omit_defaults=True):
     blocked_for: float = 0.0
     stack: tuple[Frame, ...] = ()  # of its thread, innermost first, unless it is running
     tasks: tuple[Task, ...] = ()
+    #: The name that the main task or thread has in `Operation.task`, if that is known.
+    main: str = ""
 
 
 class Standing(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -51,6 +51,8 @@ class Entry(msgspec.Struct, gc=False):
     started: float  # time.monotonic()
     ended: float = 0.0
     state: State = "pending"
+    #: All of its data arrived, and only making the result failed, as with a refused pickle.
+    undecodable: bool = False
 
 
 class Recorder:

@@ -66,16 +66,20 @@ def _entries(recorder: Recorder) -> tuple[list[Entry], list[Entry]]:
     """Those still waiting or ended by the failure, and the rest."""
     # Each copy is one call into C, which the user's thread cannot interrupt.
     held, recent = recorder.pending.copy(), recorder.recent.copy()
-    unfinished = [entry for entry in held.values() if entry.state != "succeeded"]
+    unfinished = [entry for entry in held.values() if not _is_over(entry)]
     finished = []
     for entry in recent:
-        if entry.state == "succeeded":
+        if _is_over(entry):
             finished.append(entry)
         elif id(entry) not in held:
             withdrawn = entry.state in ("cancelled", "aborted") and direction_of(entry.signature.op) == "recv"
             (finished if withdrawn else unfinished).append(entry)
     unfinished.sort(key=lambda entry: entry.started)
     return unfinished, finished
+
+
+def _is_over(entry: Entry) -> bool:
+    return entry.state == "succeeded" or entry.undecodable
 
 
 def _ends_of_queues(entries: list[Entry], most: int) -> tuple[list[Entry], bool]:
@@ -100,7 +104,7 @@ def _concerns(entry: Entry, subject: Subject, rank: int) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _call_site(code: CodeType, offset: int, file: str) -> Frame:
+def call_site(code: CodeType, offset: int, file: str) -> Frame:
     # `file` is part of the key because code objects from different files can be equal.
     return frame_at(code, next((line for start, end, line in code.co_lines() if start <= offset < end), None))
 
@@ -118,7 +122,7 @@ def _operation(entry: Entry, now: float) -> Operation:
         state=entry.state,
         age=max(now - entry.started, 0.0),
         elapsed=max((entry.ended or now) - entry.started, 0.0),
-        site=_call_site(entry.code, entry.offset, entry.code.co_filename),
+        site=call_site(entry.code, entry.offset, entry.code.co_filename),
         text=printable(signature.text, 300),
         digest=signature.digest,
         tag=_tag_of(entry),

@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import itertools
+import math
 import os
+import re
 import sys
 import threading
 import time
@@ -27,10 +29,12 @@ _MOST_FRAMES = 8
 _MOST_TASKS = 8
 _MOST_TASKS_INSPECTED = 256
 
+MAIN_THREAD = "MainThread"
+
+_NUMBERED = re.compile(r"Task-(\d+)")
 _LOOP_PACKAGES = {"asyncio", "uvloop", "selectors"}
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _OCCUPATIONS = ("sleep", "to_thread", "StreamReader.", "StreamWriter.", "Process.")
-_CALLBACK_RUNNERS = {"_invoke_callbacks", "set_result"}  # of concurrent.futures and of torch.futures
 
 
 def frame_at(code: CodeType, line: int | None) -> Frame:
@@ -44,17 +48,28 @@ async def inspect_loop(recorder: Recorder, issuers: Collection[str], *, shared: 
     """
     loop, thread = recorder.loop, recorder.thread_id
     if not loop.is_running():
-        return Loop("stopped", stack=_users_stack(_frames_of(thread)))
+        return Loop("stopped", stack=_users_stack(frames_of(thread)))
     tasks = _tasks(loop, issuers) or _calling_thread(recorder)
     if shared:  # an occupied task could be any rank's
         tasks = tuple(msgspec.structs.replace(task, occupied=False) for task in tasks)
     plainly_blocked = asyncio.current_task(loop) is not None and _turn_age(loop, thread) > _LONG_TURN
     if plainly_blocked or not await _answers(loop):
-        age, frames = _turn_age(loop, thread), _frames_of(thread)
+        age, frames = _turn_age(loop, thread), frames_of(thread)
         # A loop that is merely short of a core is still in its own code, with a stale clock.
-        if age > _LONG_TURN and frames and _package(frames[0]) not in _LOOP_PACKAGES:
+        if age > _LONG_TURN and frames and package_of(frames[0]) not in _LOOP_PACKAGES:
             return Loop("blocked", age, _users_stack(frames))
-    return Loop(tasks=tasks)
+    return Loop(tasks=tasks, main=_main_task(loop) if recorder.caller is None else MAIN_THREAD)
+
+
+def task_number(task: asyncio.Task[Any]) -> int | None:
+    """asyncio numbers tasks as they are made, but a name replaces the number."""
+    numbered = _NUMBERED.fullmatch(task.get_name())
+    return int(numbered[1]) if numbered else None
+
+
+def _main_task(loop: asyncio.AbstractEventLoop) -> str:
+    oldest = min(asyncio.all_tasks(loop), key=lambda task: task_number(task) or math.inf, default=None)
+    return printable(getattr(oldest and oldest.get_coro(), "__qualname__", ""), 100)
 
 
 async def _answers(loop: asyncio.AbstractEventLoop) -> bool:
@@ -71,7 +86,7 @@ def _turn_age(loop: asyncio.AbstractEventLoop, thread: int) -> float:
 
     if isinstance(loop, uvloop.Loop):
         return time.monotonic() - _libuv_time(loop)
-    for frame in _frames_of(thread):
+    for frame in frames_of(thread):
         if frame.f_code.co_name == "_run_once" and (began := frame.f_locals.get("end_time")):
             return time.monotonic() - float(began)
     return 0.0
@@ -90,11 +105,11 @@ def _libuv_time(loop: asyncio.AbstractEventLoop) -> float:
     return float(uv_now(unwrap(binding.libuv_get_loop_t_ptr(loop), None))) / 1000
 
 
-def _frames_of(thread: int | None) -> list[FrameType]:
-    return _stack(sys._current_frames().get(thread or 0))
+def frames_of(thread: int | None) -> list[FrameType]:
+    return stack_from(sys._current_frames().get(thread or 0))
 
 
-def _stack(frame: FrameType | None) -> list[FrameType]:
+def stack_from(frame: FrameType | None) -> list[FrameType]:
     frames = []
     while frame is not None:
         frames.append(frame)
@@ -102,7 +117,7 @@ def _stack(frame: FrameType | None) -> list[FrameType]:
     return frames
 
 
-def _package(frame: FrameType) -> str:
+def package_of(frame: FrameType) -> str:
     names = frame.f_globals
     return str(names.get("__package__") or names.get("__name__")).partition(".")[0]
 
@@ -112,37 +127,23 @@ def _is_library(frame: FrameType) -> bool:
     return file.startswith((_STANDARD_LIBRARY, "<frozen")) or "-packages" + os.sep in file
 
 
+def is_standard(frame: FrameType) -> bool:
+    return package_of(frame) in sys.stdlib_module_names and _is_library(frame)
+
+
 def is_users(frame: FrameType) -> bool:
-    return _package(frame) != "aiocomm" and not _is_library(frame)
-
-
-def thread_name(thread: int, frame: FrameType) -> str:
-    """What a thread is called on every rank: by the outermost function of the user's that it runs.
-
-    A future's callback has no name, since timing alone decides which thread runs it.
-    """
-    if thread == threading.main_thread().ident:
-        return "MainThread"
-    frames = _stack(frame)
-    if any(frame.f_code.co_name in _CALLBACK_RUNNERS for frame in frames):
-        return ""
-    for frame in reversed(frames):
-        if _package(frame) == "aiocomm":
-            break
-        if not _is_library(frame):
-            return frame.f_code.co_qualname
-    return ""
+    return package_of(frame) != "aiocomm" and not _is_library(frame)
 
 
 def _users_stack(frames: list[FrameType]) -> tuple[Frame, ...]:
     """The user's own frames inside the loop, innermost first; failing those, the libraries'."""
     inside = itertools.takewhile(lambda frame: frame.f_code is not asyncio.Runner.run.__code__, frames)
-    foreign = [frame for frame in inside if _package(frame) not in {"aiocomm", *_LOOP_PACKAGES}]
+    foreign = [frame for frame in inside if package_of(frame) not in {"aiocomm", *_LOOP_PACKAGES}]
     chosen = list(filter(is_users, foreign)) or foreign
     return tuple(frame_at(frame.f_code, frame.f_lineno) for frame in chosen[:_MOST_FRAMES])
 
 
-def _awaiting(coroutine: Any) -> Iterator[FrameType]:
+def awaiting(coroutine: Any) -> Iterator[FrameType]:
     """The frames of a suspended coroutine and of all that it awaits, outermost first."""
     while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
         yield frame
@@ -155,21 +156,21 @@ def _tasks(loop: asyncio.AbstractEventLoop, issuers: Collection[str]) -> tuple[T
     named.sort(key=lambda pair: (pair[0] not in issuers, pair[0]))
     tasks: dict[Task, None] = {}
     for name, coroutine in named[:_MOST_TASKS_INSPECTED]:
-        frames = list(_awaiting(coroutine))[::-1]
+        frames = list(awaiting(coroutine))[::-1]
         if stack := _users_stack(frames):
             callee = frames[0].f_code.co_qualname
-            occupied = _package(frames[0]) == "asyncio" and callee.startswith(_OCCUPATIONS)
+            occupied = package_of(frames[0]) == "asyncio" and callee.startswith(_OCCUPATIONS)
             tasks[Task(printable(name, 100), stack, occupied)] = None
     return tuple(tasks)[:_MOST_TASKS]
 
 
 def _calling_thread(recorder: Recorder) -> tuple[Task, ...]:
     threads = (recorder.caller, threading.main_thread().ident)
-    frames = next(filter(None, (_frames_of(each) for each in threads if each != recorder.thread_id)), [])
+    frames = next(filter(None, (frames_of(each) for each in threads if each != recorder.thread_id)), [])
     if not (stack := _users_stack(frames)):
         return ()
     on_future = any(
-        _package(frame) == "aiocomm" or frame.f_code is concurrent.futures.Future.result.__code__
+        package_of(frame) == "aiocomm" or frame.f_code is concurrent.futures.Future.result.__code__
         for frame in frames[:4]
     )
     return (Task("thread", stack, occupied=not on_future, thread=True),)

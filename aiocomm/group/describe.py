@@ -49,7 +49,7 @@ class Describer:
                 return self._allreduce_plain(view, reduction, op)
             given = array_operands("allreduce", view, True, reduction, None, out)
         operation = Operation("allreduce", given.sources, given.targets, reduction)
-        return self.collective(given.signature, operation, given.result, True)
+        return self.collective(given.signature, operation, given.result)
 
     def _allreduce_plain(self, view: View, reduction: ReduceOp, op: object) -> Request:
         """The commonest call, in place on one contiguous array, with all that can be cached cached."""
@@ -58,12 +58,12 @@ class Describer:
         result = partial(finish, view)
         for_backend = on_gpu or self.plugin
         if algorithm is not None and not for_backend:
-            return self.plans.keep(op, view, Request(signature, algorithm, view.host, None, True, result))
+            return self.plans.keep(op, view, Request(signature, algorithm, view.host, None, result))
         views = (view,)
         operation = Operation("allreduce", views, views, reduction)
         if for_backend:
-            return Request(signature, butterfly.barrier, None, None, True, result, operation)
-        return self.on_host(signature, operation, result, True)
+            return Request(signature, butterfly.barrier, None, None, result, operation)
+        return self.on_host(signature, operation, result)
 
     def reduce(self, x: Any, root: Any, op: Any) -> Request:
         reduction, root = reduce_op(op), rank_in(self.size, root, "root")
@@ -90,7 +90,7 @@ class Describer:
             return self.collective(signature, operation, None)
         target = target_for(source, (self.size, *source.shape), out, -self.rank * source.nbytes)
         operation.targets = (target,)
-        request = self.collective(signature, operation, partial(finish, target), root is None)
+        request = self.collective(signature, operation, partial(finish, target))
         return self.plans.keep(None, source, request, target.shape) if root is None else request
 
     def scatter(self, out: Any, src: Any, root: Any) -> Request:
@@ -128,7 +128,7 @@ class Describer:
             "reduce_scatter", source, reduction, None, (source.size, target.size), uneven
         )
         operation = Operation("reduce_scatter", (source,), (target,), reduction, 0, sizes)
-        request = self.collective(signature, operation, partial(finish, target), True)
+        request = self.collective(signature, operation, partial(finish, target))
         return self.plans.keep(op, source, request, target.shape) if splits is None else request
 
     def alltoall(self, x: Any, out: Any) -> Request:
@@ -137,11 +137,11 @@ class Describer:
         target = target_for(source, source.shape, out, None)
         sizes = [source.nbytes // self.size] * self.size
         operation = Operation("alltoall", (source,), (target,), None, 0, sizes, sizes)
-        request = self.collective(signature_of("alltoall", source), operation, partial(finish, target), True)
+        request = self.collective(signature_of("alltoall", source), operation, partial(finish, target))
         return self.plans.keep(None, source, request, target.shape)
 
     def barrier(self) -> Request:
-        return Request(bare_signature("barrier"), butterfly.barrier, None, None, True)
+        return Request(bare_signature("barrier"), butterfly.barrier)
 
     def send(self, x: Any, dst: Any) -> Request:
         dst, given = rank_in(self.size, dst, "dst"), operands_of("send", x, False)
@@ -154,7 +154,7 @@ class Describer:
         backend_bytes = sum(view.nbytes for view in rest) if rest else -1
         send = Send(dst, signature.digest, arrays.bytes_of(host), backend_bytes)
         operation = Operation("send", rest, (), None, dst) if rest else None
-        return Request(signature, None, None, None, False, None, operation, send)
+        return Request(signature, None, None, None, None, operation, send)
 
     def recv(self, x: Any, src: Any) -> Request:
         src = None if src is None else rank_in(self.size, src, "src")
@@ -162,42 +162,37 @@ class Describer:
         host, rest = self._divide(given.targets)
         receive = Receive(src, given.signature.digest, arrays.bytes_of(host))
         operation = Operation("recv", (), rest) if rest else None
-        request = Request(given.signature, None, None, None, False, given.result, operation, receive)
+        request = Request(given.signature, None, None, None, given.result, operation, receive)
         return self.plans.keep(src, given.single, request)
 
     def for_backend(self, view: View) -> bool:
         return self.plugin or view.device is not None
 
     def collective(
-        self,
-        signature: Signature,
-        operation: Operation,
-        result: Callable[[], Any] | None,
-        rootless: bool = False,
+        self, signature: Signature, operation: Operation, result: Callable[[], Any] | None
     ) -> Request:
         """Give the arrays on the host to the CPU engine, and the rest to the backend."""
         sources, other_sources = self._divide(operation.sources)
         in_place = operation.targets is operation.sources
         targets, other_targets = (sources, other_sources) if in_place else self._divide(operation.targets)
         if not (other_sources or other_targets):
-            return self.on_host(signature, operation, result, rootless)
+            return self.on_host(signature, operation, result)
         operation.sources, operation.targets = other_sources, other_targets
         if not (sources or targets):
-            return Request(signature, butterfly.barrier, None, None, rootless, result, operation)
+            return Request(signature, butterfly.barrier, None, None, result, operation)
         part = Operation(operation.kind, sources, targets, operation.reduction, operation.peer)
-        return self.on_host(signature, part, result, rootless, operation)
+        return self.on_host(signature, part, result, operation)
 
     def on_host(
         self,
         signature: Signature,
         operation: Operation,
         result: Callable[[], Any] | None = None,
-        rootless: bool = False,
         beside: Operation | None = None,
     ) -> Request:
         """Give `operation` to the CPU engine, and the one `beside` it to the backend."""
         algorithm, data = algorithm_for(operation, self.rank, self.size)
-        return Request(signature, algorithm, data, None, rootless, result, beside)
+        return Request(signature, algorithm, data, None, result, beside)
 
     def one_for_each_rank(self, xs: Any, name: str) -> list[View]:
         if not isinstance(xs, (list, tuple)):

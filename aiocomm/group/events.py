@@ -5,10 +5,12 @@ from __future__ import annotations
 import socket
 from typing import TYPE_CHECKING, Any
 
+from aiocomm.backends.cpu.lane import Program
 from aiocomm.backends.cpu.receiving import Receive
 from aiocomm.backends.protocol import Operation
 from aiocomm.diagnostics import Cause, quote
 from aiocomm.group.failure import subject_of
+from aiocomm.group.order import Call, run_on_lane
 from aiocomm.work import Work
 
 if TYPE_CHECKING:
@@ -54,11 +56,14 @@ class Events:
         cause = self._failure.cause("backend" if ours else "exception", work, (self._rank,), quote(error))
         self._failure.raise_(cause, work)
 
-    def tasks_agree(self, work: Work[Any], peer: int, theirs: int) -> bool:
-        crossed = self._generation.races.compare(work._entry, peer, theirs)
-        if crossed:
-            self.mismatched(work, peer, crossed)
-        return crossed == ""
+    def disputed(self, work: Work[Any]) -> Program:
+        entry, lane = work._entry, self._generation.engine.ordered
+        members, deadline = range(lane.size), entry.started + entry.timeout
+        call = Call(work._request.issuer, entry.seq, work._group, members, entry.code, entry.offset, deadline)
+        return run_on_lane(self._generation.order.check(call), lane)
+
+    def crossed(self, work: Work[Any] | None, culprits: tuple[int, ...], detail: str) -> None:
+        self._failure.raise_(self._failure.cause("mismatch", work, culprits, detail), work)
 
     def waiting(self) -> None:
         self._session.recorder.waiting_for = self._generation.engine.waiting_for()

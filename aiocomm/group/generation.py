@@ -23,6 +23,7 @@ from aiocomm.diagnostics import Entry
 from aiocomm.diagnostics.recorder import State
 from aiocomm.errors import AbortedError, CommError
 from aiocomm.group.backend import BackendHost
+from aiocomm.group.callers import Caller, CallSite
 from aiocomm.group.cancellation import Cancellation
 from aiocomm.group.deadlines import Deadlines
 from aiocomm.group.describe import Describer
@@ -30,7 +31,7 @@ from aiocomm.group.events import Events
 from aiocomm.group.failure import Failure
 from aiocomm.group.handlers import Handlers
 from aiocomm.group.home import Home
-from aiocomm.group.races import Races
+from aiocomm.group.order import OrderChecker
 from aiocomm.group.requests import MESSAGES, Request
 from aiocomm.group.settings import Settings, Timeout, checked_tag, seconds, tag_key
 from aiocomm.group.unsized import Unsized
@@ -78,7 +79,7 @@ class Generation:
         self._timeout = settings.timeout
         self._handlers = handlers
         self._deadlines = Deadlines(self.pending, self.poll, self.engine.is_moving, self.expire)
-        self.races = Races(session, self.engine.ordered.wake)
+        self.order = OrderChecker(session, settings.joiner)
         self._counters: OrderedDict[object, int] = OrderedDict()
         self._watched: set[int | None] = {None}
         session.attach(events)
@@ -86,7 +87,12 @@ class Generation:
     # Issuing
 
     def issue(
-        self, request: Request, timeout: Timeout, tag: Any, group: object, caller: FrameType | None = None
+        self,
+        request: Request,
+        timeout: Timeout,
+        tag: Any,
+        group: object,
+        caller: FrameType | CallSite | None = None,
     ) -> Work[Any]:
         """Start `request`, and finish it here if the peers are ready.
 
@@ -94,12 +100,12 @@ class Generation:
         """
         if caller is None:
             caller = _getframe(2)
-        home, races, recorder = self._home, self.races, self._recorder
+        home, order, recorder = self._home, self.order, self._recorder
         task = current_task(self.loop)
         if task is None or get_ident() != home.thread or forking.pid != home.pid:
             home.check()
-        if task is not races.task():
-            races.switch_to(task)
+        if task is not order.task():
+            order.switch_to(task)
         timeout = self._timeout if timeout is None else seconds(timeout)
         ordered = tag is None and request.message is None
         if tag is not None:
@@ -120,7 +126,7 @@ class Generation:
             self.slice_ends = now + SLICE
         signature = request.signature
         entry = Entry(
-            signature, recorder.issued, tag, None, timeout, caller.f_code, caller.f_lasti, races.name, now
+            signature, recorder.issued, tag, None, timeout, caller.f_code, caller.f_lasti, order.name, now
         )
         work._entry, work._owner, work._group, work._request = entry, self, group, request
         if self.gate is not None and (reason := self.gate()):
@@ -155,10 +161,10 @@ class Generation:
                         return work if entry.ended else self._keep(work)
                     self.start_backend(work, "ordered")
                 lane = self.engine.ordered
-                stamp = signature.digest << TASK_BITS
+                request.issuer = issuer = order.steady or order.identify(entry.seq, group)
                 program = request.algorithm(lane, request.data)  # type: ignore[misc]
                 until = self.slice_ends if operation is None else 0.0  # spinning would not hurry a backend
-                lane.start(program, stamp | races.hash if request.rootless else stamp, work, until)
+                lane.start(program, signature.digest << TASK_BITS | issuer.code, work, until)
                 if entry.ended < until and entry.state == "succeeded":
                     work.__class__ = PromptWork
                     return work
@@ -167,6 +173,11 @@ class Generation:
             # A signal handler's. The caller cannot know whether the peers will count this call.
             self.events.crashed(None, error)
             raise
+
+    def issue_for(self, caller: Caller, *call: Any) -> Work[Any]:
+        """`issue`, on behalf of a task or thread that may not be the one running."""
+        self.order.switch_to(current_task(self.loop), caller)
+        return self.issue(*call)
 
     def _number(self, entry: Entry, request: Request) -> None:
         message = request.message
@@ -249,6 +260,7 @@ class Generation:
             try:
                 result = request.finish()
             except Exception as error:  # such as a pickle that was not allowed: the group is unharmed
+                work._entry.undecodable = True
                 return self.fail(work, error, "aborted")
         elif request.sequel is not None:
             try:

@@ -62,7 +62,7 @@ class Operations:
             and array.flags.carray
             and (plan := issuer.plans.known.get(("allreduce", op, array.dtype, array.shape)))
         ):
-            return issuer.issue(Request(plan.signature, plan.algorithm, x, x, True), timeout, tag, self)
+            return issuer.issue(Request(plan.signature, plan.algorithm, x, x), timeout, tag, self)
         return issuer.issue(issuer.describer.allreduce(x, op, out), timeout, tag, self)
 
     def reduce(

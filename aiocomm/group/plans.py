@@ -70,7 +70,7 @@ class Plans:
         ):
             return None
         ends = frombuffer(x, _BYTE), frombuffer(out, _BYTE)
-        return Request(plan.signature, plan.algorithm, ends, out, True)
+        return Request(plan.signature, plan.algorithm, ends, out)
 
     def with_peer(self, op: str, x: Any, peer: Any) -> Request | None:
         """A broadcast, a send or a receive."""
@@ -85,5 +85,5 @@ class Plans:
         if op == "broadcast":
             return Request(signature, plan.algorithm, (data, data), x)
         if op == "send":
-            return Request(signature, None, None, None, False, None, None, Send(peer, signature.digest, data))
-        return Request(signature, None, None, x, False, None, None, Receive(peer, signature.digest, data))
+            return Request(signature, None, None, None, None, None, Send(peer, signature.digest, data))
+        return Request(signature, None, None, x, None, None, Receive(peer, signature.digest, data))

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import dataclasses
+import itertools
 import operator
+import sys
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
+from time import monotonic
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from aiocomm.backends.cpu.lane import Crossed
 from aiocomm.diagnostics import Report, quote
+from aiocomm.diagnostics.recorder import Tag
 from aiocomm.errors import AbortedError, CommError
+from aiocomm.group import callers
+from aiocomm.group.callers import Caller, CallSite
 from aiocomm.group.generation import Generation
 from aiocomm.group.lifecycle import CLOSED, Lifecycle
 from aiocomm.group.operations import Operations
+from aiocomm.group.order import Call, Check, OrderChecker, run_in_session
 from aiocomm.group.requests import bare_signature
-from aiocomm.group.settings import Settings, Timeout, digest_of, rank_in, seconds
+from aiocomm.group.settings import Settings, Timeout, checked_tag, digest_of, rank_in, seconds, tag_key
 from aiocomm.membership import Member, Membership
 from aiocomm.store import Store
 
@@ -34,13 +43,17 @@ class ProcessGroup(Operations):
 
     def __init__(self, member: Member, settings: Settings) -> None:
         self._settings = settings
-        self._subgroups: Counter[tuple[int, ...]] = Counter()
+        self._splits = itertools.count()
+        #: How often `new_group` has been called, by members and tag.
+        self._subgroups: Counter[tuple[tuple[int, ...], str]] = Counter()
+        self._orders: dict[tuple[int, ...], tuple[OrderChecker, asyncio.Lock]] = {}
         adopt = weakref.WeakMethod(self._adopt)
         self._life = Lifecycle(member, settings, lambda generation: (adopt() or id)(generation))
 
     def _adopt(self, generation: Generation) -> None:
         self._generation = generation
         self._subgroups.clear()
+        self._orders.clear()
 
     @property
     def rank(self) -> int:
@@ -124,31 +137,52 @@ class ProcessGroup(Operations):
         request = self._generation.describer.gather(
             np.array([member.newcomers_waiting, progress]), None, None
         )
-        request.signature, request.rootless = bare_signature("admit"), False
+        request.signature = bare_signature("admit")
         waiting, progresses = (await self._generation.issue(request, None, None, self)).T
         if waiting.any():
             return await self._life.admit(progress)
         return member.unchanged(int(progresses.argmax()))
 
-    async def split(self, color: object, key: int = 0) -> ProcessGroup | None:
+    def split(
+        self, color: object, key: int = 0, *, tag: Tag | None = None
+    ) -> Coroutine[Any, Any, ProcessGroup | None]:
         """A new group of the ranks that gave this `color`, in order of `key` and then rank.
 
-        All ranks call it, and one whose color is None gets None. Cancelling breaks this group.
+        All ranks call it, and one whose color is None gets None. Like any collective, it matches by
+        `tag` or else in order. Cancelling breaks this group.
         """
-        request = self._generation.unsized.allgather_object((color, operator.index(key)), False, "split")
-        request.rootless = False
-        work = self._generation.issue(request, None, None, self)
+        return self._split(callers.current(), CallSite.of(sys._getframe(1)), color, key, tag)
+
+    def new_group(self, ranks: Iterable[int], *, tag: Tag | None = None) -> Coroutine[Any, Any, ProcessGroup]:
+        """A new group of `ranks`, numbered in that order. They alone call it.
+
+        Calls with the same `ranks` match by `tag`, or else in order. Cancelling leaves this group
+        healthy, but the others then wait until their timeout.
+        """
+        return self._new_group(callers.current(), CallSite.of(sys._getframe(1)), ranks, tag)
+
+    async def _split(
+        self, caller: Caller, site: CallSite, color: object, key: int, tag: Tag | None
+    ) -> ProcessGroup | None:
+        self._life.home.check()
+        generation = self._generation
+        choice = (color, operator.index(key), next(self._splits))
+        request = generation.unsized.allgather_object(choice, False, "split")
+        try:
+            work = generation.issue_for(caller, request, None, tag, self, site)
+        finally:
+            generation.order.switch_to(None)
         choices = await work
         if color is None:
             return None
-        chosen = sorted((key, rank) for rank, (other, key) in enumerate(choices) if other == color)
-        return await self._subgroup([rank for _, rank in chosen], f"split-{work.seq}")
+        chosen = sorted((key, rank) for rank, (other, key, _) in enumerate(choices) if other == color)
+        # Tagged calls are numbered for each tag, so rank 0's count is what tells them apart.
+        label = f"split-{work.seq}" if tag is None else f"split-tagged-{choices[0][2]}"
+        return await self._subgroup([rank for _, rank in chosen], label, caller)
 
-    async def new_group(self, ranks: Iterable[int]) -> ProcessGroup:
-        """A new group of `ranks`, numbered in that order. They alone call it.
-
-        Cancelling leaves this group healthy, but the others then wait until their timeout.
-        """
+    async def _new_group(
+        self, caller: Caller, site: CallSite, ranks: Iterable[int], tag: Tag | None
+    ) -> ProcessGroup:
         self._require_open()
         members = tuple(rank_in(self.world_size, rank, "each of ranks") for rank in ranks)
         if len(set(members)) < len(members):
@@ -157,20 +191,51 @@ class ProcessGroup(Operations):
             raise ValueError(
                 f"rank {self.rank} is not among {list(members)}: only those ranks call new_group"
             )
-        if self.error is not None:
-            self._generation.failure.seen = True
-            raise self.error
-        self._subgroups[members] += 1
-        return await self._subgroup(list(members), f"new-{self._subgroups[members]}")
+        tagged = "" if tag is None else f"{tag_key(checked_tag(tag)):x}-"
+        self._require_healthy()
+        self._subgroups[members, tagged] += 1
+        number = self._subgroups[members, tagged]
+        label = f"new-{tagged}{number}"
+        if tagged:
+            return await self._subgroup(list(members), label, caller)
+        generation = self._generation
+        if members not in self._orders:
+            checker = OrderChecker(generation.session, self._settings.joiner, members)
+            self._orders[members] = checker, asyncio.Lock()
+        order, turn = self._orders[members]
+        order.switch_to(None, caller)
+        issuer = order.identify(number, self)
+        async with turn:  # of two calls that have crossed, only the first may show it
+            self._require_healthy()
+            made = await self._subgroup(list(members), label, caller)
+            call = Call(issuer, number, self, members, site.f_code, site.f_lasti, monotonic() + self.timeout)
+            await made._confirm(order.check(call), generation)
+        return made
 
-    async def _subgroup(self, ranks: list[int], label: str) -> ProcessGroup:
+    async def _confirm(self, check: Check, parent: Generation) -> None:
+        """Close this new group again, and break its parent, if its ranks asked for different groups."""
+        try:
+            await run_in_session(check, self._generation.session, self.timeout)
+        except BaseException as error:
+            if isinstance(error, Crossed):
+                parent.events.crossed(None, error.culprits, f"in new_group(), {error.detail}")
+            self._generation.failure.seen = True
+            await self.close(0)
+            if not isinstance(error, Crossed):
+                raise
+            await parent.failure.settled.wait()
+            parent.failure.seen = True
+            assert parent.failure.error is not None
+            raise parent.failure.error from None
+
+    async def _subgroup(self, ranks: list[int], label: str, joiner: Caller) -> ProcessGroup:
         key = f"{label}-{digest_of(ranks, 32):08x}"
         try:
             member = await self._life.member.subgroup(ranks, key, self.timeout)
         except CommError as error:
             self._generation.saw(error)
             raise
-        return ProcessGroup(member, dataclasses.replace(self._settings))
+        return ProcessGroup(member, dataclasses.replace(self._settings, joiner=joiner))
 
     async def close(self, timeout: Timeout = None) -> None:
         """Withdraw waiting receives, finish other work, wait for running handlers, and leave.
@@ -200,6 +265,11 @@ class ProcessGroup(Operations):
         self._life.home.check()
         if self._life.left:
             raise AbortedError(CLOSED)
+
+    def _require_healthy(self) -> None:
+        if self.error is not None:
+            self._generation.failure.seen = True
+            raise self.error
 
     def __repr__(self) -> str:
         state = "closed" if self._life.left else "broken" if self.error else "healthy"

@@ -16,6 +16,7 @@ from aiocomm.backends.cpu.receiving import Receive
 from aiocomm.backends.cpu.sending import Send
 from aiocomm.backends.protocol import Operation
 from aiocomm.diagnostics import Signature
+from aiocomm.group.order import Issuer
 from aiocomm.group.settings import digest_of
 
 _DIGEST_BITS = 63 - TASK_BITS
@@ -30,8 +31,6 @@ class Request(msgspec.Struct, eq=False):
     algorithm: Algorithm | None
     data: Any = None
     result: Any = None
-    #: Whether every rank plays the same part, and so probably issues it from the same coroutine.
-    rootless: bool = False
     #: Makes the result, in place of `result`.
     finish: Callable[[], Any] | None = None
     #: The backend's part.
@@ -41,6 +40,8 @@ class Request(msgspec.Struct, eq=False):
     sequel: Callable[[], Request] | None = None
     #: How many parts are under way.
     parts: int = 1
+    #: Of an untagged collective, once it has been issued.
+    issuer: Issuer | None = None
 
 
 def _signature(

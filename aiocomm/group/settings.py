@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeAlias
 from aiocomm.backends.cpu.arena import Arena
 from aiocomm.backends.protocol import Backend, BackendContext
 from aiocomm.diagnostics.recorder import Tag
+from aiocomm.group.callers import Caller, joiner
 
 Timeout: TypeAlias = "float | timedelta | None"
 Accumulate: TypeAlias = Literal["native", "float32"]
@@ -37,6 +38,8 @@ class Settings:
     #: Whether NCCL adds up half precision in float32.
     widen: bool = False
     arena: Arena = field(default_factory=Arena)
+    #: The task or thread that asked to join.
+    joiner: Caller = field(default_factory=joiner)
 
     def choose_device(self, device: int) -> int:
         """The group's GPU, which becomes this one if it has none yet."""
@@ -84,9 +87,16 @@ def digest_of(facts: object, bits: int) -> int:
 def checked_tag(tag: object) -> Tag:
     """`tag` in plain types, so that equal tags are spelt alike."""
     plain = tuple(map(_tag_part, tag)) if isinstance(tag, tuple) else _tag_part(tag)
-    if not isinstance(plain, int) and len(repr(plain)) > _LONGEST_TAG:
-        raise ValueError(f"a tag may be at most {_LONGEST_TAG} characters long: use a shorter name")
+    if (sum(map(_length, plain)) if isinstance(plain, tuple) else _length(plain)) > _LONGEST_TAG:
+        raise ValueError(f"a tag may have at most {_LONGEST_TAG} characters or digits: use a shorter one")
     return plain
+
+
+def _length(part: str | int) -> int:
+    if isinstance(part, str):
+        return len(part) or 1
+    # Python refuses to spell out a huge number.
+    return len(str(part)) if part.bit_length() <= 4 * _LONGEST_TAG else _LONGEST_TAG + 1
 
 
 def _tag_part(part: object) -> str | int:

@@ -157,6 +157,6 @@ class Unsized:
         sizes = np.empty((self._size, len(own)), np.int64) if kind == "allgather" else given.copy()
         block = [sizes.nbytes // self._size] * self._size
         exchange = Operation(kind, [view_of(given)], [view_of(sizes)], None, root, block, block)
-        request = self._describer.on_host(signature, exchange, rootless=kind != "broadcast", beside=operation)
+        request = self._describer.on_host(signature, exchange, beside=operation)
         request.sequel = partial(sequel, sizes)
         return request

@@ -6,7 +6,7 @@ import asyncio
 import hashlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
@@ -27,8 +27,8 @@ def topic_of(key: str, ranks: Sequence[int]) -> bytes:
 class Exchange:
     """Values go up a binomial tree over the ranks and come down again: 2 log N steps."""
 
-    def __init__(self, mesh: Mesh, answer: Callable[[str], bool]) -> None:
-        self._mesh, self._answer = mesh, answer
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
         self._early: dict[tuple[bytes, int], deque[list[bytes]]] = {}
         self._expected: dict[tuple[bytes, int], deque[asyncio.Future[list[bytes]]]] = {}
         self._inside: list[bytes] = []
@@ -57,11 +57,11 @@ class Exchange:
             for subtree in subtrees:
                 subtree.cancel()
 
-    async def ask(self, peer: int, text: str, topic: bytes | None = None) -> bool:
-        """The peer's answer. One that is gone says no. Cancelling is harmless."""
-        question = Question(next(self._serials), text, topic)
+    async def is_inside(self, peer: int, topic: bytes) -> bool:
+        """Whether the peer is in this all-gather now. One that is gone is not. Cancelling is harmless."""
+        question = Question(next(self._serials), topic)
         if peer == self._mesh.rank:
-            return self._consider(question)
+            return topic in self._inside
         if peer in self._gone:
             return False
         reply: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
@@ -74,7 +74,7 @@ class Exchange:
 
     def received(self, peer: int, message: Share | Question | Reply) -> None:
         if isinstance(message, Question):
-            self._mesh.send(peer, Reply(message.serial, self._consider(message)))
+            self._mesh.send(peer, Reply(message.serial, message.topic in self._inside))
         elif isinstance(message, Reply):
             if (reply := self._replies.get((message.serial, peer))) and not reply.done():
                 reply.set_result(message.yes)
@@ -93,9 +93,6 @@ class Exchange:
             for future in waiting:
                 if sender == peer and not future.done():
                     future.set_exception(PeerGoneError(peer))
-
-    def _consider(self, question: Question) -> bool:
-        return self._answer(question.text) if question.topic is None else question.topic in self._inside
 
     async def _receive(self, topic: bytes, peer: int) -> list[bytes]:
         key = (topic, peer)

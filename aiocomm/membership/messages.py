@@ -108,9 +108,8 @@ class Share(_Message, frozen=True):
 
 class Question(_Message, frozen=True):
     serial: int
-    text: str
-    #: Asks whether the peer is inside this exchange, in place of `text`.
-    topic: bytes | None = None
+    #: Asks whether the peer is inside this exchange.
+    topic: bytes
 
 
 class Reply(_Message, frozen=True):

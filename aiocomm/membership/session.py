@@ -64,8 +64,6 @@ class Session:
         processes = tuple(card.process for card in lineup.cards)
         self.place = Place(owner.group_id, owner.name, lineup.generation, rank, processes)
         self.cause: Cause | None = None
-        #: Answers peers' `ask`, on the monitor thread.
-        self.answer: Callable[[str], bool] = lambda _: False
         self.mesh = Mesh(owner.endpoint, lineup, rank, Purpose.CONTROL, self)
         self.opening = Opening(self.mesh, owner.witnesses)
         self.inquiry = Inquiry(self, lambda report: owner.blame(lineup, report))
@@ -74,7 +72,7 @@ class Session:
         #: The peers that this rank has needed a data link to.
         self.dialled: set[int] = set()
         self._owner, self._tentative = owner, tentative
-        self._exchange = Exchange(self.mesh, lambda question: self.answer(question))
+        self._exchange = Exchange(self.mesh)
         self._mailbox = Mailbox(recorder.loop)
         self._tasks = Tasks()
         self._first_cause = threading.RLock()  # A signal handler may abort the group.
@@ -129,10 +127,6 @@ class Session:
         """Gather a small value from each of `ranks`. It fails when the group breaks."""
         return monitor.submit(self.all_gather(key, value, range(self.mesh.size) if ranks is None else ranks))
 
-    def ask(self, peer: int, question: str) -> concurrent.futures.Future[bool]:
-        """The peer's `answer`; False if it is gone. It fails when the group breaks."""
-        return monitor.submit(self._unless_over(self._exchange.ask(peer, question)))
-
     async def diagnose(self) -> Report:
         """The failure's report or, if there is none, one on the ranks now. Cancelling is harmless."""
         return await monitor.run(self._diagnose())
@@ -157,7 +151,7 @@ class Session:
     async def absent_from(self, key: str, ranks: Sequence[int], seconds: float) -> list[int]:
         """Those of `ranks` that do not say within `seconds` that they are inside this exchange."""
         topic = topic_of(key, ranks)
-        asking = {rank: self._tasks.start(self._exchange.ask(rank, "", topic)) for rank in ranks}
+        asking = {rank: self._tasks.start(self._exchange.is_inside(rank, topic)) for rank in ranks}
         await asyncio.wait(asking.values(), timeout=seconds)
         return [
             rank for rank, task in asking.items() if task.cancel() or task.cancelled() or not task.result()

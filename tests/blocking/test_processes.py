@@ -64,7 +64,6 @@ def test_ctrl_c_ends_a_wait_and_tells_the_peers(store, start):
 
 def test_ctrl_c_while_joining_leaves_the_rank_free(store, start):
     peer = start("""
-        threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
         try:
             join()
         except KeyboardInterrupt:
@@ -72,6 +71,9 @@ def test_ctrl_c_while_joining_leaves_the_rank_free(store, start):
         with join() as pg:
             pg.barrier().result()
     """)
+    while not store.list_keys().result():
+        assert peer.poll() is None
+    peer.send_signal(signal.SIGINT)
     assert peer.stdout.readline() == "interrupted\n"
     with join(store) as pg:
         pg.barrier().result()
@@ -176,7 +178,7 @@ def test_threads_that_cross_get_an_error_and_no_sum(store, start):
     with (
         join(store) as pg,
         ThreadPoolExecutor() as pool,
-        pytest.raises(aiocomm.MismatchError, match=r"threads .*reduce_loss.*tag="),
+        pytest.raises(aiocomm.MismatchError, match=r"thread reduce_loss .*tag="),
     ):
         pool.submit(reduce_loss, pg).result()
     assert peer.stdout.readline() == "MismatchError\n"

@@ -47,7 +47,12 @@ BAD_CALLS = {
     "short list": (ValueError, "each of the 2", lambda pg: pg.alltoallv([sample(0)])),
     "mixed list": (ValueError, "one dtype", lambda pg: pg.alltoallv([sample(0), np.zeros(8)])),
     "tag": (TypeError, "tag", lambda pg: pg.barrier(tag=1.5)),
-    "huge tag": (ValueError, "1024", lambda pg: pg.barrier(tag="x" * 5000)),
+    "huge tag": (ValueError, "1024", lambda pg: pg.barrier(tag="x" * 1025)),
+    "huge tuple tag": (ValueError, "1024", lambda pg: pg.barrier(tag=("x" * 1020, 12345))),
+    "many empty tags": (ValueError, "1024", lambda pg: pg.barrier(tag=("",) * 1025)),
+    "long int tag": (ValueError, "1024", lambda pg: pg.barrier(tag=10**1024)),
+    "huge int tag": (ValueError, "1024", lambda pg: pg.barrier(tag=1 << 100_000)),
+    "huge int in a tag": (ValueError, "1024", lambda pg: pg.recv(sample(0), tag=("a", -1 << 100_000))),
     "timeout": (ValueError, "above zero", lambda pg: pg.barrier(timeout=math.nan)),
     "timeout type": (TypeError, "seconds", lambda pg: pg.barrier(timeout="5")),
     "needs pickle": (TypeError, "allow_pickle", lambda pg: pg.broadcast_object(range(3))),
@@ -88,6 +93,17 @@ async def test_settings_as_people_type_them():
         results = await on_all(groups, lambda pg: pg.allreduce(sample(pg.rank), " Max", timeout=math.inf))
         np.testing.assert_array_equal(results[0], sample(1))
         assert groups[0].timeout == 60
+
+
+LONGEST_TAGS = ["x" * 1024, "\n'é\U000e0001" * 256, 10**1023, ("x" * 1020, 1234)]
+
+
+@pytest.mark.parametrize("tag", LONGEST_TAGS, ids=["letters", "escapes", "int", "tuple"])
+async def test_the_longest_tags_work_and_can_be_reported(tag):
+    async with local_groups(2) as (first, second):
+        work = first.allgather_object("first", tag=tag)
+        assert (await second.diagnose()).culprits == (1,)
+        assert await second.allgather_object("second", tag=tag) == await work == ["first", "second"]
 
 
 async def test_equal_tags_match_however_they_are_spelt():

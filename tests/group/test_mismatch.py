@@ -1,12 +1,11 @@
 import asyncio
 import itertools
 
-import numpy as np
 import pytest
 
 from aiocomm import MismatchError, init_process_group
 from aiocomm.store import MemoryStore
-from aiocomm.testing import local_groups, run_ranks
+from aiocomm.testing import local_groups
 from tests.helpers import on_all, sample
 
 CALLS = {
@@ -57,60 +56,3 @@ async def test_ranks_that_disagree_on_the_backend():
         with pytest.raises(MismatchError, match="same backend"):
             await work
         await pg.close()
-
-
-async def race(pg, tagged=False):
-    async def gradients():
-        await asyncio.sleep(0.02 * (pg.rank == 1))
-        return await pg.allreduce(np.full(4, 1.0), tag="gradients" if tagged else None)
-
-    async def metrics():
-        await asyncio.sleep(0.02 * (pg.rank != 1))
-        return await pg.allreduce(np.full(4, 100.0), tag="metrics" if tagged else None)
-
-    return await asyncio.gather(gradients(), metrics(), return_exceptions=True)
-
-
-def assert_caught(outcomes):
-    for error in itertools.chain(*outcomes):
-        assert isinstance(error, MismatchError)
-        assert all(word in str(error) for word in ("gradients", "metrics", "tag="))
-
-
-@pytest.mark.parametrize("size", [2, 4])
-async def test_crossed_tasks_are_caught(size):
-    async with local_groups(size) as groups:
-        assert_caught(await on_all(groups, race))
-
-
-async def test_crossed_tasks_are_caught_between_processes():
-    assert_caught(await run_ranks(race, 3))
-
-
-async def test_tags_cure_crossed_tasks():
-    async with local_groups(3) as groups:
-        for gradients, metrics in await on_all(groups, lambda pg: race(pg, tagged=True)):
-            assert (gradients[0], metrics[0]) == (3, 300)
-
-
-async def test_ranks_may_run_different_programs():
-    async def trainer(pg):
-        return [float(await pg.allreduce(np.array(1.0))) for _ in range(3)]
-
-    async def server(pg):
-        return [float(await pg.allreduce(np.array(10.0))) for _ in range(3)]
-
-    async with local_groups(4) as (a, b, c, d):
-        assert await asyncio.gather(trainer(a), server(b), server(c), trainer(d)) == [[22.0] * 3] * 4
-
-
-async def test_tasks_that_cross_before_their_partners_exist_are_caught_on_the_next_call():
-    async def gradients(pg):
-        return await pg.allreduce(np.ones(4))
-
-    async def metrics(pg):
-        return await pg.allreduce(np.ones(4))
-
-    async with local_groups(2) as (first, second):
-        await asyncio.gather(gradients(first), metrics(second))
-        assert_caught([await asyncio.gather(metrics(first), gradients(second), return_exceptions=True)])

@@ -66,11 +66,12 @@ async def test_exchange_names_a_rank_that_left_first():
         assert caught.value.ranks == (2,)
 
 
-async def test_ask_reaches_a_rank_that_is_no_neighbour():
+async def test_a_roll_call_reaches_a_rank_that_is_no_neighbour():
     async with group(8) as members:
-        members[3].session.answer = "there?".__eq__
-        assert await wait(members[0].session.ask(3, "there?"))
-        assert not await wait(members[0].session.ask(3, "elsewhere?"))
+        inside = members[3].session.exchange("key", b"", [0, 3])
+        assert await monitor.run(members[0].session.absent_from("key", [0, 3], 30)) == [0]
+        await wait(members[0].session.exchange("key", b"", [0, 3]))
+        await wait(inside)
 
 
 @pytest.mark.parametrize(("size", "victim"), [(2, 0), (4, 3), (13, 0), (13, 6)])
@@ -123,7 +124,7 @@ async def test_a_death_is_noticed_after_all_neighbours_have_left():
         events = Events(members[0].session)
         await leave([member for rank, member in enumerate(members) if rank not in (0, 3)])
         members[0].session.watch(3)
-        assert await wait(members[0].session.ask(3, "")) is False
+        assert await monitor.run(members[0].session.absent_from("key", [3], 30)) == [3]
         await crash(members[3])
         assert (await events.reports.get()).culprits == (3,)
 

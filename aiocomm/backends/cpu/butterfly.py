@@ -22,10 +22,9 @@ def doubling(form: Form, combine: Combine | None, finalize: Finalize | None) -> 
     """Recursive doubling, in place, for one piece of this form: log p steps of n bytes each."""
 
     def double(lane: Lane, data: Array) -> Program:
-        stamp = lane.stamp
         for action, sender, receiver, first in lane.hops or lane.connect():
             if action != "absorb":
-                while not sender.put(data, stamp):
+                while not sender.put(data, lane.stamp):
                     yield (sender,)
                 if action == "leave":
                     break
@@ -46,7 +45,7 @@ def doubling(form: Form, combine: Combine | None, finalize: Finalize | None) -> 
                     yield (receiver,)
                 data[...] = theirs
             else:
-                while not sender.put(data, stamp):
+                while not sender.put(data, lane.stamp):
                     yield (sender,)
 
     return double

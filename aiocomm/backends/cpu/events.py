@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, Protocol
 
-#: The low bits of a collective's stamp are a hash of the coroutine that issued it, or zero.
-TASK_BITS = 16
+#: The low bits of an untagged collective's stamp are a code for the task or thread that issued it.
+TASK_BITS = 23
+#: The code that a rank passes on once it has seen one that differs from its own.
+DISPUTED = (1 << TASK_BITS) - 1
 
 
 class EngineEvents(Protocol):
@@ -25,8 +28,11 @@ class EngineEvents(Protocol):
 
     def crashed(self, ticket: Any, error: BaseException, /) -> None: ...
 
-    def tasks_agree(self, ticket: Any, peer: int, theirs: int, /) -> bool:
-        """Whether a collective that another coroutine issued on `peer` may go on now."""
+    def disputed(self, ticket: Any, /) -> Iterator[Any]:
+        """The ranks' codes differ. Gives a program to run before the collective counts as finished."""
+
+    def crossed(self, ticket: Any, culprits: tuple[int, ...], detail: str, /) -> None:
+        """That program has raised `Crossed`."""
 
     def waiting(self) -> None:
         """The engine is going to sleep, or has finished a collective in which it slept."""

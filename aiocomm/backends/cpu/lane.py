@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextvars
 from collections import deque
 from collections.abc import Callable, Iterator
+from time import monotonic
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from aiocomm.arrays import Bytes
 from aiocomm.backends.cpu.driver import IDLE, Blocked, Driver
-from aiocomm.backends.cpu.events import TASK_BITS, EngineEvents
-from aiocomm.backends.cpu.link import Array, LinkEnded, Receiver, Sender
+from aiocomm.backends.cpu.events import DISPUTED, TASK_BITS, EngineEvents
+from aiocomm.backends.cpu.link import Array, Link, LinkEnded, Receiver, Sender
 from aiocomm.backends.cpu.network import Channel, Placement
 
 #: An algorithm under way. It yields None between pieces, or the links that it waits for.
@@ -27,16 +29,39 @@ Ends: TypeAlias = tuple[Bytes, Bytes]
 #: A step of the butterfly: the action, the links to and from its peer, and whether we are first.
 Hop: TypeAlias = tuple[str, Sender, Receiver, bool]
 
-_TASK_MASK = (1 << TASK_BITS) - 1
-
 
 class _Mismatch(Exception):
     def __init__(self, peer: int) -> None:
         self.peer = peer
 
 
+class Crossed(Exception):
+    """The ranks issued the call from tasks or threads that have crossed."""
+
+    def __init__(self, culprits: tuple[int, ...], detail: str) -> None:
+        self.culprits = culprits
+        self.detail = detail
+
+
+class _Alarm(Link):
+    """Lets a program sleep until a given time, as it would on a link."""
+
+    def __init__(self, lane: Lane, due: float) -> None:
+        super().__init__(lane.rank, lane)
+        self.due = due
+        self._timer: asyncio.TimerHandle | None = None
+
+    def arm(self) -> None:
+        self.disarm()
+        self._timer = self.user.loop.call_later(self.due - monotonic(), self.user.wake)
+
+    def disarm(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+
 class Lane(Driver):
-    """Every frame carries its collective's stamp, and one that differs stops the lane."""
+    """Every frame carries its collective's stamp, and one with another signature stops the lane."""
 
     def __init__(self, number: int, placement: Placement, events: EngineEvents) -> None:
         loop = placement.session.recorder.loop
@@ -54,7 +79,7 @@ class Lane(Driver):
         #: The collective under way, if any.
         self.ticket: Any = None
         self._events = events
-        self._slept = False
+        self._slept = self._disputed = False
         self._program: Program = iter(())
         self._queue: deque[tuple[Program, int, Any]] = deque()
         self._scratch: dict[int, Array] = {}
@@ -104,8 +129,16 @@ class Lane(Driver):
     def admits(self, peer: int, stamp: int) -> bool:
         if stamp >> TASK_BITS != self.stamp >> TASK_BITS:
             raise _Mismatch(peer)
-        theirs = stamp & _TASK_MASK
-        return not (theirs and self.stamp & _TASK_MASK) or self._events.tasks_agree(self.ticket, peer, theirs)
+        # A rank that gets through has heard from every other, directly or not. So either all ranks end
+        # this collective in dispute or none does.
+        self.stamp |= DISPUTED
+        self._disputed = True
+        return True
+
+    def pause(self, seconds: float) -> Program:
+        alarm = _Alarm(self, monotonic() + seconds)
+        while monotonic() < alarm.due:
+            yield (alarm,)
 
     def halt(self) -> None:
         super().halt()
@@ -126,6 +159,10 @@ class Lane(Driver):
                 return (*blocked, *self.owing)
         if blocked is not IDLE:
             return blocked
+        if self._disputed:
+            self._disputed = False
+            self._program = self._events.disputed(self.ticket)
+            return None
         if self._slept:  # or a later report would blame the peers that this collective waited for
             self._slept = False
             self._disarm()
@@ -138,6 +175,8 @@ class Lane(Driver):
         ticket = self.ticket
         if isinstance(error, _Mismatch):
             self._events.mismatched(ticket, error.peer)
+        elif isinstance(error, Crossed):
+            self._events.crossed(ticket, error.culprits, error.detail)
         elif isinstance(error, LinkEnded) and self.channel.trouble is None:
             self._events.lost(ticket, error.peer)
         else:
