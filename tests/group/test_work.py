@@ -81,10 +81,11 @@ async def test_a_tight_loop_lets_other_tasks_run_and_can_be_cancelled():
     async def spin(pg):
         while True:
             await pg.allreduce(sample(0))
+            spinning.set()
 
     async with local_groups(1) as [pg]:
-        task = asyncio.create_task(spin(pg))
-        await asyncio.sleep(0.01)
+        spinning, task = asyncio.Event(), asyncio.create_task(spin(pg))
+        await spinning.wait()
         task.cancel()
         await asyncio.wait([task], timeout=10)
         assert task.cancelled() and pg.error is None
@@ -93,7 +94,7 @@ async def test_a_tight_loop_lets_other_tasks_run_and_can_be_cancelled():
 async def receive_as_the_deadline_fires(pg, interrupt):
     work = pg.recv(np.zeros(8, "f4"))
     work.add_done_callback(lambda _: interrupt())  # runs just before the task wakes
-    asyncio.get_running_loop().call_later(0.005, pg.send, sample(1), 0)
+    asyncio.get_running_loop().call_soon(pg.send, sample(1), 0)
     return await work
 
 
@@ -101,7 +102,7 @@ async def test_success_in_the_turn_of_the_deadline_gives_the_result():
     async with local_groups(1) as [pg]:
         async with asyncio.timeout(None) as deadline:
             got = await receive_as_the_deadline_fires(pg, deadline._on_timeout)
-        await asyncio.sleep(0.01)  # the cancellation is not renewed
+        await pg.diagnose()  # the cancellation is not renewed
         np.testing.assert_array_equal(got, sample(1))
 
 
@@ -157,7 +158,10 @@ async def test_cancelling_a_chain_cancels_the_work_but_no_running_handler():
         assert work.outcome().cancel() and not work.done()
         assert chain.cancel() and work.cancelled()
         await until(lambda: seen)
-        asyncio.get_running_loop().call_later(0.02, release.set)
+        closing = asyncio.create_task(pg.close())
+        await until(lambda: pg.error.ranks == (0,) and isinstance(pg.barrier().exception(), AbortedError))
+        assert not closing.done()
+        release.set()
     assert isinstance(seen[0], AbortedError) and seen[0].work is work and seen[1] == "finished"
 
 
