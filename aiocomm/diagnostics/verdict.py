@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
@@ -176,11 +176,41 @@ class Inquiry:
         blamed = set(culprits)
         path = next(filter(None, (shortest_path(some, blamed, edges) for some in (starts[:1], starts))))
         assert isinstance(path[0], Wait)
+        if knots and (free := self._free_to_act(knots[0])):
+            return self._late_among(free, starts, path[0])
         if knots and self._is_settled(knots[0]):
             first = min(node for node in knots[0] if isinstance(node, int))
             cycle = [first, *_ranks_on(shortest_path(edges(first), {first}, edges))]
             return Verdict("deadlock", culprits, path[0], tuple(cycle))
         return Verdict(self._state_of(culprits), culprits, path[0], _ranks_on(path[:-1]))
+
+    def _late_among(self, free: list[int], starts: list[Node], wait: Wait) -> Verdict:
+        others = [rank for rank in free if rank != wait.rank]
+        if not others and self.cause is not None and self.cause.kind == "cancelled":
+            return Verdict("cancelled", (self.cause.origin,), wait)
+        path = shortest_path(starts, set(others or free), self.graph.edges)
+        assert isinstance(path[0], Wait)
+        return Verdict("late", _sorted(others or free), path[0], _ranks_on(path[:-1]))
+
+    def _free_to_act(self, knot: set[Node]) -> list[int]:
+        """The ranks on a cycle where only a side task waits, so that another may yet make the missing call.
+
+        A task is no side task if it is the main one, or if another rank on the cycle waits in the same one.
+        A cancellation comes too early to show that the other tasks would never have gone on.
+        """
+        waiting: dict[int, set[str]] = defaultdict(set)
+        for node in knot:
+            if isinstance(node, Wait) and node.rank in self.snapshots:
+                waiting[node.rank].add(node.operation.task)
+        ranks_in = Counter(task for tasks in waiting.values() for task in tasks)
+        cancelled = self.cause is not None and self.cause.kind == "cancelled"
+        free = []
+        for rank, tasks in waiting.items():
+            loop = self.snapshots[rank].loop
+            aside = loop.main and loop.main not in tasks and all(ranks_in[task] == 1 for task in tasks)
+            if aside and (cancelled or any(task.occupied for task in loop.tasks)):
+                free.append(rank)
+        return free
 
     def _is_settled(self, knot: set[Node]) -> bool:
         """Whether a cycle is real, and no artefact of catching a busy group at different moments."""
