@@ -77,8 +77,8 @@ def test_a_jax_result_is_safe_from_cupys_pool(gpus, monkeypatch):
     xla = gpus.stream(1)
 
     class Array:
-        def __init__(self, memory):
-            self.memory, self.dtype, self.ready = memory, memory.dtype, xla.record()
+        def __init__(self, memory, ready=None):
+            self.memory, self.dtype, self.ready = memory, memory.dtype, ready
 
         def read_into(self, target):
             pointer = self.memory.data.ptr
@@ -92,7 +92,7 @@ def test_a_jax_result_is_safe_from_cupys_pool(gpus, monkeypatch):
             return array
         array.read_into((copy := gpus.array(np.zeros(4), 1)).host)
         kept.append(copy)  # XLA frees its own memory in its own stream's order
-        return Array(copy)
+        return Array(copy, xla.record())
 
     kept, seen = [], np.zeros(4)
     jax = types.SimpleNamespace(dlpack=types.SimpleNamespace(from_dlpack=Array), device_put=device_put)
