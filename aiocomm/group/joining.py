@@ -62,7 +62,7 @@ def init_process_group(
 ) -> Joining:
     """Join a group. Await the result, or enter it with `async with`.
 
-    `init_method` is "tcp://host:port", "file:///path" or "etcd://host:port". By default the
+    `init_method` is "tcp://host:port", "file:///path" or "etcd://host:port/JOB". By default the
     launcher's environment says where to meet, and without one this is a group of one. `timeout`
     bounds joining and is the default for every operation. With `join`, wait to be let into a running
     group. With `accumulate="float32"`, NCCL adds up half precision in float32, at twice the bytes.
