@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -9,7 +10,7 @@ from typing import Any
 
 from aiocomm import arrays
 from aiocomm.arrays import DType, ReduceOp, View, check_reduction, finish, kernel_for, reduce_op, view_of
-from aiocomm.backends.cpu import butterfly, reductions
+from aiocomm.backends.cpu import butterfly, movement, reductions
 from aiocomm.backends.cpu.algorithms import algorithm_for
 from aiocomm.backends.cpu.lane import Algorithm
 from aiocomm.backends.cpu.receiving import Receive
@@ -140,6 +141,29 @@ class Describer:
         request = self.collective(signature_of("alltoall", source), operation, partial(finish, target))
         return self.plans.keep(None, source, request, target.shape)
 
+    def uneven_alltoall(self, x: Any, splits: Any, out_splits: Any, out: Any) -> Request:
+        source = view_of(x)
+        given, row = self._rows("alltoall", source, splits), source.shape[1:]
+        if out_splits is None:
+            raise ValueError("splits needs out_splits, the rows that come from each rank: or use alltoallv")
+        wanted = self._counts("out_splits", out_splits)
+        target = target_for(source, (sum(wanted), *row), out, None)
+        if arrays.overlaps(source, target):
+            raise ValueError("out overlaps x, which uneven splits do not allow: pass another array")
+        row_bytes = math.prod(row) * source.dtype.itemsize
+        sent, got = ([count * row_bytes for count in rows] for rows in (given, wanted))
+        on_gpu, counts = source.device is not None, (source.size, target.size)
+        signature = array_signature("alltoall", source.dtype, (-1, *row), on_gpu, None, None, counts)
+        operation = Operation("alltoall", (source,), (target,), None, 0, sent, got)
+        request = self.collective(signature, operation, partial(finish, target))
+        if given[self.rank] != wanted[self.rank]:
+            raise ValueError(
+                f"splits gives this rank {given[self.rank]} of its own rows, and out_splits expects "
+                f"{wanted[self.rank]}: make them agree"
+            )
+        request.algorithm = movement.after_comparing(given, wanted, request.algorithm)
+        return request
+
     def barrier(self) -> Request:
         return Request(bare_signature("barrier"), butterfly.barrier)
 
@@ -222,14 +246,19 @@ class Describer:
                     f"the first axis of {source} does not divide among {self.size} ranks: {remedy}"
                 )
             return (length // self.size,) * self.size
-        try:
-            rows = tuple(map(operator.index, splits))
-        except TypeError:
-            raise TypeError(f"splits must be a list of integers, not {splits!r}") from None
-        if len(rows) != self.size or min(rows) < 0 or sum(rows) != length:
+        if sum(rows := self._counts("splits", splits)) != length:
             raise ValueError(
                 f"splits must be {self.size} row counts that add up to the first axis of {source}, not {rows}"
             )
+        return rows
+
+    def _counts(self, name: str, splits: Any) -> tuple[int, ...]:
+        try:
+            rows = tuple(map(operator.index, splits))
+        except TypeError:
+            raise TypeError(f"{name} must be a list of integers, not {splits!r}") from None
+        if len(rows) != self.size or min(rows) < 0:
+            raise ValueError(f"{name} must be {self.size} row counts, one for each rank, not {rows}")
         return rows
 
 

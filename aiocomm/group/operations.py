@@ -127,10 +127,25 @@ class Operations:
             planned or issuer.describer.reduce_scatter(x, op, splits, out), timeout, tag, self
         )
 
-    def alltoall(self, x: T, *, out: Any = None, timeout: Timeout = None, tag: Tag | None = None) -> Work[T]:
-        """Send block `i` of the first axis to rank `i`. Block `i` of the result came from rank `i`."""
+    def alltoall(
+        self,
+        x: T,
+        *,
+        splits: Sequence[int] | None = None,
+        out_splits: Sequence[int] | None = None,
+        out: Any = None,
+        timeout: Timeout = None,
+        tag: Tag | None = None,
+    ) -> Work[T]:
+        """Send block `i` of the first axis to rank `i`. Block `i` of the result came from rank `i`.
+
+        Blocks are equal, unless `splits` and `out_splits` give the rows that go to and come from each rank.
+        """
         issuer = self._generation
-        request = issuer.plans.apart("alltoall", None, x, out) or issuer.describer.alltoall(x, out)
+        if splits is None and out_splits is None:
+            request = issuer.plans.apart("alltoall", None, x, out) or issuer.describer.alltoall(x, out)
+        else:
+            request = issuer.describer.uneven_alltoall(x, splits, out_splits, out)
         return issuer.issue(request, timeout, tag, self)
 
     def alltoallv(self, xs: Sequence[T], *, timeout: Timeout = None, tag: Tag | None = None) -> Work[list[T]]:

@@ -178,7 +178,20 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         **named: Any,
     ) -> Work:
         call = self._call(options, named)
-        if output_split_sizes or input_split_sizes:
+        if (output_split_sizes or input_split_sizes) and tensor.is_cuda:
+            # One launch. Splits that disagree are found only beside it, and so break the group.
+            wanted, given = (
+                [block.numel() for block in self._split(plain(each), rows)]
+                for each, rows in ((output, output_split_sizes), (tensor, input_split_sizes))
+            )
+            part = self._members.alltoall(
+                call.source(tensor),
+                splits=given,
+                out_splits=wanted,
+                out=call.target(output),
+                timeout=call.timeout,
+            )
+        elif output_split_sizes or input_split_sizes:
             outputs = self._split(plain(output), output_split_sizes)
             part = self._alltoall(call, outputs, self._split(plain(tensor), input_split_sizes))
         else:

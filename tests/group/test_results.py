@@ -220,3 +220,33 @@ async def test_many_outputs_may_be_their_own_inputs_but_no_others():
         assert np.array_equal(outputs, [sample(n) for n in range(100)])
         with pytest.raises(ValueError, match="overlap"):
             pg.allreduce(inputs, out=[*outputs[:-1], inputs[-2]])
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+async def test_alltoall_with_splits(size):
+    def block(origin, to):
+        return np.arange(2.0 * (origin + 9000 * to)).reshape(-1, 2) + 10 * origin + to
+
+    async def exchange(pg):
+        given, wanted = ([block(*(pg.rank, peer)[::step]) for peer in range(size)] for step in (1, -1))
+        splits = {"splits": list(map(len, given)), "out_splits": list(map(len, wanted))}
+        np.testing.assert_array_equal(
+            await pg.alltoall(np.concatenate(given), **splits), np.concatenate(wanted)
+        )
+
+    async with local_groups(size) as groups:
+        await on_all(groups, exchange)
+
+
+async def test_splits_that_disagree_fail_every_rank():
+    async with local_groups(3) as groups:
+        with pytest.raises(ValueError, match="needs out_splits"):
+            groups[0].alltoall(np.ones(3), splits=[1, 1, 1])
+        with pytest.raises(ValueError, match="1 of its own rows, and out_splits expects 2"):
+            groups[0].alltoall(np.ones(3), splits=[1, 1, 1], out_splits=[2, 1, 1])
+        works = [
+            pg.alltoall(np.ones(3), splits=[1] * 3, out_splits=[1, 1, 1 + (pg.rank == 1)]) for pg in groups
+        ]
+        for error in await asyncio.gather(*works, return_exceptions=True):
+            assert isinstance(error, aiocomm.MismatchError) and error.ranks == (1, 2)
+            assert "rank 2's splits give rank 1 1 rows, and its out_splits expect 2" in str(error)

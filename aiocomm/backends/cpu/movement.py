@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 
 from aiocomm.backends.cpu import butterfly
-from aiocomm.backends.cpu.lane import Algorithm, Ends, Lane, Program
+from aiocomm.backends.cpu.lane import Algorithm, Crossed, Ends, Lane, Program
 from aiocomm.backends.cpu.link import PIECE, Array, form_of
 
 #: The start and end of a range of bytes.
@@ -107,6 +107,25 @@ def alltoall(rank: int, send_bytes: Sequence[int], recv_bytes: Sequence[int]) ->
         yield _copy(kept, home)
 
     return partial(_in_turn, steps)
+
+
+def after_comparing(given: Sequence[int], wanted: Sequence[int], algorithm: Algorithm | None) -> Algorithm:
+    """`algorithm`, once every rank has found that its peers give it as many rows as it wants."""
+
+    def compare(lane: Lane, data: object) -> Program:
+        assert algorithm is not None
+        offered, sizes = np.empty(lane.size, np.int64), [8] * lane.size
+        ends = np.array(given, np.int64).view(np.uint8), offered.view(np.uint8)
+        yield from alltoall(lane.rank, sizes, sizes)(lane, ends)
+        for peer in np.flatnonzero(offered != wanted).tolist():
+            raise Crossed(
+                tuple(sorted((peer, lane.rank))),
+                f"rank {peer}'s splits give rank {lane.rank} {offered[peer]} rows, and its out_splits expect "
+                f"{wanted[peer]}",
+            )
+        yield from algorithm(lane, data)
+
+    return compare
 
 
 def gather(rank: int, root: int, sizes: Sequence[int]) -> Algorithm:
