@@ -140,7 +140,6 @@ class Agreement:
         self._hosts, self._draft, self._announce = hosts, draft, announce
         self._may_relay = len(set(hosts)) > 1
         self._announced = Ballot()
-        self._refusing: set[int] = set()
         self._absent: set[int] = set()
         self._heard_directly: dict[int, float] = {}
         self._relayed_by: dict[int, tuple[int, float]] = {}
@@ -184,21 +183,17 @@ class Agreement:
             self._owes_status |= self._ready is not None
         self._adopt(last, now)
 
-    def mark_refusing(self, rank: int, *, absent: bool) -> None:
-        """It is not followed. If it also seems `absent`, a quorum need not wait for it."""
-        self._refusing.add(rank)
-        if absent:
-            self._absent.add(rank)
+    def mark_absent(self, ranks: Iterable[int]) -> None:
+        """They seem dead, with no proof: nobody follows them, and a quorum does not wait for them."""
+        self._absent.update(ranks)
 
     def receive(self, sender: int, vote: Vote, now: float) -> None:
         self._heard_directly[sender] = now
-        self._refusing.discard(sender)
         if isinstance(vote, Relay):
             if vote.target != self.rank:
                 return self._outbox.append((vote.target, vote))
             self._relayed_by[vote.source] = (sender, now)
             sender, vote = vote.source, vote.vote
-        self._absent.discard(sender)
         if self.outcome is not None:
             if isinstance(self.outcome, Commit) and not isinstance(vote, Commit):
                 self._send(sender, self.outcome, now)
@@ -269,7 +264,7 @@ class Agreement:
         self._proposed = math.inf
 
     def _move_on(self, steps: int, now: float) -> None:
-        avoided = self.gone | self._refusing | (self._ready.blamed if self._ready else set())
+        avoided = self.gone | self._absent | (self._ready.blamed if self._ready else set())
         view = self._view
         while steps:
             view += 1
@@ -284,9 +279,7 @@ class Agreement:
 
     def _follow(self, now: float) -> None:
         if self._ready is not None and self.leader != self.rank:
-            if self.leader in self.gone or (
-                self.leader in self._refusing and not self._relay_for(self.leader, now)
-            ):
+            if self.leader in self.gone or self.leader in self._absent:
                 self._move_on(1, now)
             elif now - self._heard_leader > self.silence:
                 # Doubling crosses a long run of ranks that are cut off in few steps.

@@ -74,6 +74,7 @@ class Recovery:
         self._called = 0.0
         self._calling_for: frozenset[int] | None = None
         self._unreachable: set[int] = set()
+        self._refused: set[int] = set()
         self._over = False
 
     def enter(self, call: Call) -> asyncio.Future[None]:
@@ -120,16 +121,7 @@ class Recovery:
 
     def dial_failed(self, peer: int, error: Exception) -> None:
         if isinstance(error, GoneError):
-            if self._on_one_host:
-                self._agreement.mark_gone([peer], Ballot(), self._loop.time())
-            else:
-                fate, here = (
-                    self._session.fates.get(peer),
-                    self._lineup.cards[peer].host == self._seat.card.host,
-                )
-                self._agreement.mark_refusing(
-                    peer, absent=here or (fate is not None and fate.kind != "unreachable")
-                )
+            self._refused.add(peer)
             self.advance_soon()
         if isinstance(error, OSError):
             self._unreachable.add(peer)
@@ -143,10 +135,11 @@ class Recovery:
         return ballot
 
     def _find_gone(self, now: float) -> None:
+        ended = {fate.rank for fate in self._session.fates.values() if fate.kind != "unreachable"}
         if self._on_one_host:
             # The ballot box makes up for the ballots that are not known here.
-            ended = (fate.rank for fate in self._session.fates.values() if fate.kind != "unreachable")
-            return self._agreement.mark_gone(ended, Ballot(), now)
+            return self._agreement.mark_gone(ended | self._refused, Ballot(), now)
+        self._agreement.mark_absent(ended & self._refused)
         for rank, card in enumerate(self._lineup.cards):
             if (ballot := self._seat.witnesses.last_ballot(card, self._lineup.generation)) is not None:
                 self._agreement.mark_gone([rank], ballot, now)

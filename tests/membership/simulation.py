@@ -141,8 +141,8 @@ class Simulation:
     def refused(self, rank, peer):
         if self.on_one_host:
             self.ranks[rank].mark_gone([peer], Ballot(), self.now)
-        else:
-            self.ranks[rank].mark_refusing(peer, absent=peer in self.ended)
+        elif peer in self.ended:
+            self.ranks[rank].mark_absent([peer])
 
     def saw_close(self, witness, rank, last):
         self.ranks[witness].mark_gone([rank], last, self.now)

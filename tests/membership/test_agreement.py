@@ -4,12 +4,25 @@ import random
 import pytest
 
 from aiocomm.membership import agreement, connectivity
-from aiocomm.membership.agreement import Ballot, Commit, Dismiss, Refusal, is_quorum
-from tests.membership.simulation import Simulation, between, check
+from aiocomm.membership.agreement import Agreement, Ballot, Commit, Dismiss, Ready, Refusal, Status, is_quorum
+from aiocomm.membership.roster import Lineup
+from tests.membership.simulation import Simulation, between, card, check
+
+#: So many links reject that no leader reaches everyone, even through relays.
+TANGLED = [85293, 188411, 193741]
 
 
 def test_at_most_one_group_forms_and_everyone_gets_an_answer():
-    assert check(range(1500))["one group"] > 750
+    assert check([*range(1500), *TANGLED])["one group"] > 750
+
+
+def test_a_promise_binds_even_after_its_maker_has_died():
+    """Ranks 3 and 4 promised a later view, whose leader may count on that."""
+    leader = Agreement(0, "abcde", lambda *_: Lineup.first([card(0)]), lambda ballot: ballot, 0)
+    leader.become_ready(ready := Ready(0, 1, 600, 600), 0)
+    leader.receive(1, Status(0, ready, None, frozenset(), ()), 0)
+    leader.mark_gone([3, 4], Ballot(view=2), 0)
+    assert [(peer, vote.view) for peer, vote in leader.advance(0)] == [(2, 2)]
 
 
 class TrustsRefusals(Simulation):
