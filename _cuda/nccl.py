@@ -67,6 +67,8 @@ class Communicator:
         with self._launching:
             if not self._open:
                 raise ClosedError
+            if not (sends or receives):
+                return
             nccl.groupStart()
             try:
                 for peer, pointer, nbytes in sends:

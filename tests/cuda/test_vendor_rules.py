@@ -67,6 +67,29 @@ def test_messages_and_collectives_in_any_order_with_one_hardware_queue(gpus):
     on_own_loops(gpus, [1, 2, 3], main, timeout=20)
 
 
+@pytest.mark.hardware(gpus_per_host=1)
+@pytest.mark.parametrize(("count", "op"), [(900, "sum"), (600, "avg")])
+def test_a_launch_that_connects_does_not_lock_out_the_message_that_its_peer_awaits(gpus, count, op):
+    async def main(pg, gpu):
+        x, message = gpus.array(np.ones(count), gpu), gpus.array([pg.rank], gpu)
+        await pg.allreduce(gpus.array(np.ones(600), gpu))
+        if pg.rank == 0:
+            await asyncio.gather(pg.allreduce(x, op), pg.send(message, 1))
+        else:
+            await pg.recv(message, 0)
+            await pg.allreduce(x, op)
+        return x.host[0], message.host[0]
+
+    assert on_own_loops(gpus, [1, 2], main, timeout=20) == [(1 + (op == "sum"), 0)] * 2
+
+
+def test_an_empty_exchange_can_be_repeated(gpus):
+    async def main(pg, gpu):
+        return [(await pg.alltoall(gpus.array(np.ones((2, 0)), gpu))).shape for _ in range(9)][-1]
+
+    assert on_own_loops(gpus, [1, 2], main) == [(2, 0)] * 2
+
+
 def test_first_launches_of_several_communicators_take_turns(gpus):
     async def main(pg, gpu):
         groups = [pg, await pg.split(0), await pg.split(0)]
@@ -104,7 +127,7 @@ def test_float32_accumulation_is_an_option_that_all_ranks_must_share(gpus):
         aiocomm.init_process_group(accumulate="float64")
 
     async def differ():
-        options = {"store": aiocomm.store.MemoryStore(), "world_size": 2}
+        options = {"store": aiocomm.MemoryStore(), "world_size": 2}
         kinds = enumerate(["native", "float32"])
         groups = await asyncio.gather(
             *(aiocomm.init_process_group(rank=r, accumulate=a, **options) for r, a in kinds)

@@ -59,7 +59,8 @@ class Party:
         future = self._context.exchange(f"cuda/{self.name}/{topic}", msgspec.msgpack.encode(value), ranks)
         either: list[concurrent.futures.Future[object]] = [future, self.stopping]  # type: ignore[list-item]
         concurrent.futures.wait(either, return_when=concurrent.futures.FIRST_COMPLETED)
-        if self.stopping.done():
+        # The peers go on if the meeting took place, and may count on us in a call that cannot be stopped.
+        if self.stopping.done() and not (future.done() and future.exception() is None):
             raise StoppedError
         values = dict(zip(ranks, future.result(), strict=True))
         return [msgspec.msgpack.decode(values[rank], type=type(value)) for rank in self.members]

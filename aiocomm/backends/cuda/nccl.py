@@ -72,6 +72,8 @@ class NcclLink(Link):
         first, longest = _PATIENCE_SECONDS
         patience = min(first * 2 ** min(attempt, 20), longest) * _jitter.uniform(0.5, 1)
         lock = self.mover.device.launching
+        if self.party.stopping.done():
+            raise StoppedError
         held = lock.acquire(timeout=patience)
         try:
             yield all(self.party.meet("launch", held and (not probe or self.mover.drain(patience))))
@@ -84,7 +86,9 @@ class CollectiveLink(NcclLink):
     def __init__(self, party: Party, mover: Mover, *, widen: bool) -> None:
         super().__init__(party, mover, connect(party))
         self._widen = widen
-        self._connected: set[Hashable] = set()
+        self._patterns: set[Hashable] = set()
+        #: The least and greatest count launched so far, for each kind of call and power of two.
+        self._spans: dict[Hashable, tuple[int, int]] = {}
         # NCCL connects, and blocks, the first time that it picks an algorithm. Only a call exactly
         # like an earlier one is sure not to.
         self._warm: set[Call] = set()
@@ -263,8 +267,12 @@ class CollectiveLink(NcclLink):
 
     def _launch_aside(self, call: Call, nbytes: int, source: int, target: int) -> None:
         """Launch what may block, and so cannot hold the mover's gate. It should write only to scratch."""
-        name, count, dtype, _, root = call
-        with self._connecting((name, count.bit_length(), dtype, root)):
+        name, count, *details = call
+        kind = (name, count.bit_length(), *details)
+        # Between two sizes that have connected, so has the algorithm. Every rank knows the same spans.
+        least, greatest = self._spans.get(kind, (count + 1, 0))
+        self._spans[kind] = min(least, count), max(greatest, count)
+        with self._holding_gpu(together=not least <= count <= greatest):
             if self.mover.halted:
                 raise StoppedError
             self._communicator.bind(*call, self.mover.stream)(source, target)
@@ -275,26 +283,26 @@ class CollectiveLink(NcclLink):
 
     def _connect_peers(self, pattern: Hashable, to: Collection[int], origins: Collection[int]) -> None:
         """Send a byte along each path of the pattern, so that no later exchange in it can block."""
-        if pattern not in self._connected:
+        if pattern not in self._patterns:
+            self._patterns.add(pattern)
             start = self.mover.scratch("incoming", self.party.size + 1)
             sends, receives = (
                 [(peer, start, 1) for peer in to],
                 [(peer, start + 1 + peer, 1) for peer in origins],
             )
-            with self._connecting(pattern):
+            with self._holding_gpu(together=True):
                 self._communicator.exchange(sends, receives, self.mover.stream)
 
     @contextlib.contextmanager
-    def _connecting(self, topic: Hashable) -> Iterator[None]:
-        """Hold the GPU's launch lock: for a topic's first launch, only once every rank holds its own.
+    def _holding_gpu(self, *, together: bool) -> Iterator[None]:
+        """Hold the GPU's launch lock: with `together`, only once every rank holds its own.
 
-        NCCL may connect then, and must not be left waiting for a rank that is absent or locked out.
+        That is for launches in which NCCL may connect. It must not be left waiting for a rank that is absent or locked out.
         """
-        if topic in self._connected:
+        if not together:
             with self.party.holding(self.mover.device.launching):
                 yield
             return
-        self._connected.add(topic)
         for attempt in itertools.count():
             self.party.meet("ready", True)
             with self._trying_together(attempt, probe=False) as agreed:

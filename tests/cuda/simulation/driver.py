@@ -121,7 +121,7 @@ class Driver:
 
     def cuStreamDestroy_v2(self, handle):
         del self.machine.held[handle]
-        assert not self.machine.stream_at(handle).busy, "a stream was destroyed before its kernels had ended"
+        self.machine.stream_at(handle)  # what it still has to do goes on
         del self.machine.streams[handle]
 
     def cuStreamIsCapturing(self, handle, result):

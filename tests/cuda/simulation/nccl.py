@@ -186,7 +186,8 @@ class Communicator:
                 start = self.rank * nbytes if call.name == "reduce_scatter" else 0
                 self.machine.memory(target, writes)[:] = result.view(np.uint8)[start : start + writes]
 
-        paths = [(f"{call.name}-{call.count.bit_length()}", range(self.size))]
+        # It picks its algorithm by the operator, and by sizes that are no powers of two.
+        paths = [(f"{call.name}-{call.op}-{(3 * call.count).bit_length()}", range(self.size))]
         self._launch(call, kernel(), stream, paths, [(target, writes)] if writes else [])
 
     def exchange(self, sends, receives, stream):
