@@ -167,6 +167,7 @@ async def test_abort_gets_a_thread_out_of_a_launch_before_it_frees_the_communica
     connect = nccl.Communicator.connect
     async with world_of(gpus, "nccl") as world:
         x, _ = await world.allreduce()
+        await world.allreduce(x.size + 2)
         # NCCL picks another algorithm, and waits for a peer that never comes.
         monkeypatch.setattr(nccl.Communicator, "connect", lambda self, _: connect(self, [("tree", (0, 1))]))
         world[0].allreduce(world[0].array(np.ones(x.size + 1, "f4")))
@@ -233,7 +234,7 @@ async def test_a_launch_after_the_close_is_refused(gpus):
     strict=True, raises=aiocomm.CommTimeoutError, reason="comparing signatures needs every loop"
 )
 def test_ranks_may_run_ahead_of_one_that_awaits(gpus):
-    issued = threading.Event()
+    issued = threading.Barrier(4, timeout=10)
 
     async def main(pg, gpu):
         a, b = gpus.array([1], gpu), gpus.array([1], gpu)
@@ -245,8 +246,7 @@ def test_ranks_may_run_ahead_of_one_that_awaits(gpus):
             return await pg.allreduce(b)
         works = [pg.allreduce(a), pg.allreduce(b)]
         works[1].block_current_stream()
-        if all(len(each.launches) == 3 for each in gpus.communicators if each.rank):
-            issued.set()
+        issued.wait()
         b.item()
         return await asyncio.gather(*works)
 

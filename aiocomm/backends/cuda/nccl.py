@@ -297,7 +297,7 @@ class CollectiveLink(NcclLink):
     def _holding_gpu(self, *, together: bool) -> Iterator[None]:
         """Hold the GPU's launch lock: with `together`, only once every rank holds its own.
 
-        That is for launches in which NCCL may connect. It must not be left waiting for a rank that is absent or locked out.
+        That is where NCCL may connect, and would wait for a rank that is absent or locked out.
         """
         if not together:
             with self.party.holding(self.mover.device.launching):
