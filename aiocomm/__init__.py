@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from aiocomm.arrays import ReduceOp
-from aiocomm.diagnostics import Report
-from aiocomm.errors import (
+from aiocomm._arrays import ReduceOp
+from aiocomm._diagnostics import Report
+from aiocomm._errors import (
     AbortedError,
     CommError,
     CommTimeoutError,
@@ -14,13 +14,13 @@ from aiocomm.errors import (
     PeerLostError,
     RendezvousError,
 )
-from aiocomm.work import Work, WorkResult
+from aiocomm._work import Work, WorkResult
 
 if TYPE_CHECKING:
-    from aiocomm.group import ProcessGroup, init_process_group
-    from aiocomm.membership import Membership
-    from aiocomm.publishing import Publisher, Subscriber
-    from aiocomm.store import (
+    from aiocomm._control import Membership
+    from aiocomm._group import ProcessGroup, init_process_group
+    from aiocomm._publishing import Publisher, Subscriber
+    from aiocomm._store import (
         EtcdStore,
         FileStore,
         MemoryStore,
@@ -65,11 +65,11 @@ __all__ = [
 
 # The rest is loaded on first use, so that importing aiocomm costs little where it may not be needed.
 _LATE = {
-    "ProcessGroup": "group",
-    "init_process_group": "group",
-    "Membership": "membership",
-    "Publisher": "publishing",
-    "Subscriber": "publishing",
+    "ProcessGroup": "_group",
+    "init_process_group": "_group",
+    "Membership": "_control",
+    "Publisher": "_publishing",
+    "Subscriber": "_publishing",
 }
 
 if not TYPE_CHECKING:
@@ -79,7 +79,7 @@ if not TYPE_CHECKING:
             return importlib.import_module(f"{__name__}.{name}")
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{__name__}.{_LATE.get(name, 'store')}")
+        module = importlib.import_module(f"{__name__}.{_LATE.get(name, '_store')}")
         return globals().setdefault(name, getattr(module, name))
 
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from aiocomm.cli import main
+from aiocomm._cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

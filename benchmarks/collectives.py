@@ -19,7 +19,7 @@ from typing import NamedTuple
 import harness
 from tabulate import tabulate
 
-from aiocomm.cli.bench.sweep import BUS_FACTORS
+from aiocomm._cli.bench.sweep import BUS_FACTORS
 
 HERE = Path(__file__).parent
 SMALL = [8, 100, 1000, 4096]

@@ -25,7 +25,7 @@ import uvloop
 from tabulate import tabulate
 
 import aiocomm
-from aiocomm.diagnostics import Entry, Recorder, Signature
+from aiocomm._diagnostics import Entry, Recorder, Signature
 from tests.offline import offline
 
 RANKS, CULPRIT, WARM_UP = 4, 2, 20

@@ -16,8 +16,8 @@ from pathlib import Path
 import uvloop
 from tabulate import tabulate
 
-from aiocomm.cli.launch.hosts import Hosts
-from aiocomm.store import PrefixStore, TCPStore
+from aiocomm._cli.launch.hosts import Hosts
+from aiocomm._store import PrefixStore, TCPStore
 from benchmarks import harness
 from tests.offline import offline
 

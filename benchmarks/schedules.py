@@ -14,10 +14,10 @@ import harness
 import numpy as np
 from tabulate import tabulate
 
-from aiocomm.arrays import ReduceOp, dtype_of, kernel_for
-from aiocomm.backends.cpu import reductions
-from aiocomm.backends.cpu.lane import Lane
-from aiocomm.backends.cpu.routes import Topology
+from aiocomm._arrays import ReduceOp, dtype_of, kernel_for
+from aiocomm._engine.algorithms import reductions
+from aiocomm._engine.lane import Lane
+from aiocomm._engine.topology import Topology
 
 
 class CountingLane(Lane):

@@ -19,7 +19,7 @@ from datetime import timedelta
 import uvloop
 from tabulate import tabulate
 
-from aiocomm.store import TCPStore
+from aiocomm._store import TCPStore
 from benchmarks.harness import hardware, offline
 
 HOST = "127.0.0.1"

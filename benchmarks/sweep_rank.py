@@ -10,8 +10,8 @@ import numpy as np
 import uvloop
 
 import aiocomm
-from aiocomm.arrays.dtypes import extension_dtype
-from aiocomm.cli.bench import shared_copy, sweep
+from aiocomm._arrays.dtypes import extension_dtype
+from aiocomm._cli.bench import shared_copy, sweep
 
 
 def to_tensor(values):

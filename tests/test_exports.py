@@ -20,7 +20,7 @@ PUBLIC = {
         local_groups kill freeze run_ranks start_ranks Rank Ranks check_conformance CHECKS ArrayKind
     """,
 }
-HEAVY = {"torch", "cupy", "jax", "ml_dtypes", "aetcd", "argparse", "tabulate", "pytest", "aiocomm.cli"}
+HEAVY = {"torch", "cupy", "jax", "ml_dtypes", "aetcd", "argparse", "tabulate", "pytest", "aiocomm._cli"}
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -1,6 +1,6 @@
 """What a third-party backend is written with. The built-in backends, in the subpackages, are private."""
 
-from aiocomm.arrays import DType, Kernel, ReduceOp, Stream, View, kernel_for, stream_of
+from aiocomm._arrays import DType, Kernel, ReduceOp, Stream, View, kernel_for, stream_of
 from aiocomm.backends.piped import Pipe, PipeBackend
 from aiocomm.backends.protocol import (
     PROTOCOL_VERSION,

@@ -15,8 +15,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from aiocomm.arrays import DType, Kernel, Stream, by_dtype, kernel_for, stream_of
-from aiocomm.arrays.dtypes import Array
+from aiocomm._arrays import DType, Kernel, Stream, by_dtype, kernel_for, stream_of
+from aiocomm._arrays.dtypes import Array
 from aiocomm.backends.protocol import BackendContext, Channel, Operation
 
 #: Bytes to each peer in one step: a multiple of every number's size.

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 import msgspec
 
 if TYPE_CHECKING:
-    from aiocomm.arrays import ReduceOp, View
+    from aiocomm._arrays import ReduceOp, View
 
 PROTOCOL_VERSION = 1
 

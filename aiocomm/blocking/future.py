@@ -13,11 +13,11 @@ from functools import partial
 from time import monotonic
 from typing import Any, Self, TypeVar, cast
 
-from aiocomm import work
+from aiocomm import _work as work
+from aiocomm._diagnostics.recorder import Tag
+from aiocomm._work import WorkResult
 from aiocomm.blocking import threads
 from aiocomm.blocking.loop import LoopThread, closed_gate, off_loop
-from aiocomm.diagnostics.recorder import Tag
-from aiocomm.work import WorkResult
 
 T = TypeVar("T")
 U = TypeVar("U")

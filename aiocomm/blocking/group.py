@@ -15,24 +15,25 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
-from aiocomm import group, work
+from aiocomm import _group as group
+from aiocomm import _work as work
+from aiocomm._control import Membership
+from aiocomm._diagnostics import Report
+from aiocomm._diagnostics.recorder import Tag
+from aiocomm._errors import CommError
+from aiocomm._group import callers
+from aiocomm._group.callers import Caller, CallSite
+from aiocomm._group.describe import Describer
+from aiocomm._group.generation import Generation
+from aiocomm._group.operations import Operations
+from aiocomm._group.plans import Plans
+from aiocomm._group.process_group import Handler
+from aiocomm._group.requests import Request
+from aiocomm._group.settings import Timeout, checked_tag, seconds
+from aiocomm._group.unsized import Unsized
 from aiocomm.blocking.future import Future, Task, Work
 from aiocomm.blocking.loop import LoopThread, loop_thread, off_loop
 from aiocomm.blocking.store import Store
-from aiocomm.diagnostics import Report
-from aiocomm.diagnostics.recorder import Tag
-from aiocomm.errors import CommError
-from aiocomm.group import callers
-from aiocomm.group.callers import Caller, CallSite
-from aiocomm.group.describe import Describer
-from aiocomm.group.generation import Generation
-from aiocomm.group.operations import Operations
-from aiocomm.group.plans import Plans
-from aiocomm.group.process_group import Handler
-from aiocomm.group.requests import Request
-from aiocomm.group.settings import Timeout, checked_tag, seconds
-from aiocomm.group.unsized import Unsized
-from aiocomm.membership import Membership
 
 T = TypeVar("T")
 P = ParamSpec("P")

@@ -12,11 +12,11 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
+from aiocomm._group.callers import as_handler
+from aiocomm._runtime import forking
+from aiocomm._runtime.daemon import start_loop
+from aiocomm._work import name_of
 from aiocomm.blocking import threads
-from aiocomm.group.callers import as_handler
-from aiocomm.runtime import forking
-from aiocomm.runtime.daemon import start_loop
-from aiocomm.work import name_of
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

@@ -6,7 +6,7 @@ import functools
 import inspect
 from typing import Any
 
-from aiocomm import store
+from aiocomm import _store as store
 from aiocomm.blocking.future import Future, Task
 from aiocomm.blocking.loop import loop_thread
 

@@ -13,10 +13,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from aiocomm.arrays import view_of
-from aiocomm.arrays.dtypes import Array
-from aiocomm.errors import MismatchError
-from aiocomm.group import ProcessGroup
+from aiocomm._arrays import view_of
+from aiocomm._arrays.dtypes import Array
+from aiocomm._errors import MismatchError
+from aiocomm._group import ProcessGroup
 from aiocomm.testing.samples import ArrayKind, ops_for, reduced, values_of
 
 Check: TypeAlias = Callable[[ProcessGroup, ArrayKind, int], Awaitable[None]]

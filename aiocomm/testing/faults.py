@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import asyncio
 
-from aiocomm.errors import AbortedError
-from aiocomm.group import ProcessGroup
-from aiocomm.membership.member import Member, discard
-from aiocomm.membership.tasks import detached
-from aiocomm.runtime import monitor
+from aiocomm._control.member import Member, discard
+from aiocomm._control.tasks import detached
+from aiocomm._errors import AbortedError
+from aiocomm._group import ProcessGroup
+from aiocomm._runtime import monitor
 
 
 def kill(pg: ProcessGroup) -> None:

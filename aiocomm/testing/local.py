@@ -7,9 +7,9 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
 
-from aiocomm.errors import CommError
-from aiocomm.group import ProcessGroup, init_process_group
-from aiocomm.store import MemoryStore
+from aiocomm._errors import CommError
+from aiocomm._group import ProcessGroup, init_process_group
+from aiocomm._store import MemoryStore
 
 
 @contextlib.asynccontextmanager

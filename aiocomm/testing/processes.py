@@ -15,8 +15,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from pathlib import Path
 from typing import Any, TypeVar
 
-from aiocomm.errors import CommError
-from aiocomm.store import TCPStore
+from aiocomm._errors import CommError
+from aiocomm._store import TCPStore
 
 T = TypeVar("T")
 

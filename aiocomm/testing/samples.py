@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from aiocomm.arrays.dtypes import Array
+from aiocomm._arrays.dtypes import Array
 
 
 class ArrayKind:

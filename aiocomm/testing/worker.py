@@ -14,8 +14,8 @@ from typing import Any
 
 import uvloop
 
-from aiocomm.group import init_process_group
-from aiocomm.runtime.lifeline import kill_on_hangup
+from aiocomm._group import init_process_group
+from aiocomm._runtime.lifeline import kill_on_hangup
 from aiocomm.testing import processes
 
 

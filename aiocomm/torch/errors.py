@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch.distributed as dist
 
-from aiocomm import errors
+from aiocomm import _errors as errors
 
 
 class CommError(errors.CommError, dist.DistBackendError):  # type: ignore[misc]

@@ -12,9 +12,9 @@ from typing import Any
 import torch.distributed as dist
 
 from aiocomm import blocking
-from aiocomm.errors import Error
-from aiocomm.group.settings import Accumulate, ErrorMode
-from aiocomm.membership import environment
+from aiocomm._control import environment
+from aiocomm._errors import Error
+from aiocomm._group.settings import Accumulate, ErrorMode
 from aiocomm.torch.errors import for_torch
 from aiocomm.torch.launcher import LauncherStore
 from aiocomm.torch.process_group import ProcessGroup

@@ -14,11 +14,11 @@ from urllib.parse import parse_qsl, urlparse
 import torch.distributed as dist
 
 from aiocomm import blocking
-from aiocomm.errors import Error
-from aiocomm.membership import environment
-from aiocomm.net import bare_host
-from aiocomm.runtime import variables
-from aiocomm.store import NoStoreError, PrefixStore
+from aiocomm._control import environment
+from aiocomm._errors import Error
+from aiocomm._net import bare_host
+from aiocomm._runtime import variables
+from aiocomm._store import NoStoreError, PrefixStore
 
 Meeting = Iterator[tuple[dist.Store, int, int]]
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aiocomm import blocking
-from aiocomm.group.settings import seconds
+from aiocomm._group.settings import seconds
 from aiocomm.torch.call import Call, only, plain
 from aiocomm.torch.members import FixedMembers
 from aiocomm.torch.work import Work

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
+from aiocomm._store import Store, StoreConnectionError
+from aiocomm._store.base import pauses, within
+from aiocomm._store.wire import Op
 from aiocomm.blocking import threads
-from aiocomm.store import Store, StoreConnectionError
-from aiocomm.store.base import pauses, within
-from aiocomm.store.wire import Op
 
 _WAITS = (Op.GET, Op.MULTI_GET, Op.WAIT)
 

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 
 from aiocomm import blocking
+from aiocomm._errors import CommTimeoutError, Error
 from aiocomm.blocking.future import wait_for_all
-from aiocomm.errors import CommTimeoutError, Error
 from aiocomm.torch import overlap
 from aiocomm.torch.errors import for_torch
 

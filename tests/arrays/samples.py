@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from aiocomm.arrays import stream_of, view_of
+from aiocomm._arrays import stream_of, view_of
 
 
 def varied(shape, dtype="f4", seed=0):

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from aiocomm.arrays import (
+from aiocomm._arrays import (
     Place,
     check_output,
     check_outputs,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from aiocomm.arrays import ReduceOp, half, kernel_for, reduce_op, view_of
+from aiocomm._arrays import ReduceOp, half, kernel_for, reduce_op, view_of
 from aiocomm.testing.samples import UFUNCS
 from tests.arrays.samples import varied
 
@@ -211,7 +211,7 @@ def test_float16_subnormals_survive_flushing(engine):
 def test_torch_starts_no_threads():
     code = """if True:
         import os, numpy as np, torch
-        from aiocomm.arrays import *
+        from aiocomm._arrays import *
         count = lambda: len(os.listdir("/proc/self/task"))
         before, wide = count(), np.zeros(1 << 17, "f4")
         for dtype in (torch.float16, torch.bfloat16):

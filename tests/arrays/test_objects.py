@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import torch
 
-from aiocomm.arrays import decode_object, encode_object, layout, new_bytes, stream_of, view_of
-from aiocomm.arrays.layout import Block, Skeleton, Tag
+from aiocomm._arrays import decode_object, encode_object, layout, new_bytes, stream_of, view_of
+from aiocomm._arrays.layout import Block, Skeleton, Tag
 from tests.arrays.samples import bytes_of, varied
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from numpy.lib.stride_tricks import as_strided
 
-from aiocomm.arrays import check_output, check_outputs, overlaps, same_elements, view_of
+from aiocomm._arrays import check_output, check_outputs, overlaps, same_elements, view_of
 
 
 def random_view(rng, memory, strides=None):

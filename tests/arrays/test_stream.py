@@ -3,8 +3,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from aiocomm.arrays import stream_of, view_of
-from aiocomm.arrays.stream import LARGE, MAX_ARRAYS
+from aiocomm._arrays import stream_of, view_of
+from aiocomm._arrays.stream import LARGE, MAX_ARRAYS
 from tests.arrays.samples import scrambled, varied
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from aiocomm.arrays import Table, by_dtype, check_outputs, flatten, is_tree, new_like, stream_of, view_of
-from aiocomm.arrays.tree import MAX_DEPTH
+from aiocomm._arrays import Table, by_dtype, check_outputs, flatten, is_tree, new_like, stream_of, view_of
+from aiocomm._arrays.tree import MAX_DEPTH
 from tests.arrays.samples import bytes_of, fill, varied
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -74,7 +74,7 @@ def test_the_digest_ignores_library_and_layout():
 
 def test_the_digest_is_the_same_in_another_process():
     tree = "{'a': [bytes(2)], frozenset('pqrs'): (bytes(3),), 4: {'y': bytes(4), 'x': bytes(5)}}"
-    code = f"from aiocomm.arrays import flatten; print(flatten({tree}).digest)"
+    code = f"from aiocomm._arrays import flatten; print(flatten({tree}).digest)"
     output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": "7"})
     assert int(output) == flatten(eval(tree)).digest
 
@@ -176,7 +176,7 @@ def test_a_table_says_what_views_would(kind, seed, monkeypatch):
     leaves = random_leaves(random.Random(seed), kind)
     tree = {"nested": [leaves[:10], ()], "rest": leaves[10:]}
     tabled = flatten(tree)
-    monkeypatch.setattr("aiocomm.arrays.tree._MANY", 1000)
+    monkeypatch.setattr("aiocomm._arrays.tree._MANY", 1000)
     plain = flatten(tree)
     assert isinstance(tabled.views, Table) and isinstance(plain.views, list)
     for field in ("digest", "text", "dtypes", "size"):

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from aiocomm.arrays import address, check_output, finish, new_bytes, new_like, split_rows, view_of
+from aiocomm._arrays import address, check_output, finish, new_bytes, new_like, split_rows, view_of
 from tests.arrays.samples import OnlyDLPack, bytes_of, fill, varied
 
 NAMES = (
@@ -273,7 +273,7 @@ def test_new_bytes_are_aligned():
 def test_numpy_work_loads_no_other_library():
     code = """if True:
         import sys, numpy as np
-        from aiocomm.arrays import *
+        from aiocomm._arrays import *
         x = np.ones(5000, "f2")
         kernel_for(view_of(x).dtype, "sum", 2).combine(x, x, x)
         flatten([x, bytearray(1)] * 20)

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from aiocomm.cli.bench import sweep
+from aiocomm._cli.bench import sweep
 
 AIOCOMM = [sys.executable, "-m", "aiocomm"]
 QUICK = ["-b", "8", "-e", " 1KiB", "-f", "128", "--seconds", "0.002"]

@@ -2,7 +2,7 @@ import re
 import resource
 
 import _cuda
-from aiocomm.cli import main, selftest
+from aiocomm._cli import main, selftest
 from tests.cli.command import AIOCOMM, Launch, environment
 from tests.namespaces import hosts
 

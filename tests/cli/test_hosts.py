@@ -6,11 +6,11 @@ from collections import Counter
 
 import pytest
 
-from aiocomm.cli.launch import hosts
-from aiocomm.cli.launch.hosts import Failure, Hosts
-from aiocomm.cli.launch.ledger import Ledger
-from aiocomm.errors import RendezvousError
-from aiocomm.store import MemoryStore
+from aiocomm._cli.launch import hosts
+from aiocomm._cli.launch.hosts import Failure, Hosts
+from aiocomm._cli.launch.ledger import Ledger
+from aiocomm._errors import RendezvousError
+from aiocomm._store import MemoryStore
 
 
 class Counted:

@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-from aiocomm.cli import jobs
+from aiocomm._cli import jobs
 
 JOB = jobs.Job(1, "tcp://127.0.0.1:1", "secret", 2, "train.py", 10.0)
 
@@ -28,7 +28,7 @@ def test_jobs_are_listed_while_they_run_and_to_their_owner_alone(records):
 
 def test_a_killed_launcher_leaves_no_job(records):
     program = (
-        "import os; from aiocomm.cli.jobs import *\n"
+        "import os; from aiocomm._cli.jobs import *\n"
         "with registered(Job(1, '', '', 1, '', 0)): os.kill(os.getpid(), 9)"
     )
     subprocess.run([sys.executable, "-c", program])

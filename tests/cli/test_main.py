@@ -1,6 +1,6 @@
 import pytest
 
-from aiocomm.cli import main
+from aiocomm._cli import main
 
 
 @pytest.mark.parametrize("command", ["run", "status", "trace", "bench", "doctor"])

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from aiocomm.cli.launch.output import Page
+from aiocomm._cli.launch.output import Page
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ import time
 import psutil
 import pytest
 
-from aiocomm.cli import jobs, main
-from aiocomm.store import TCPStore
+from aiocomm._cli import jobs, main
+from aiocomm._store import TCPStore
 from tests.cli.command import AIOCOMM, Launch, environment
 
 FAMILY = """

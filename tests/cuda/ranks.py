@@ -16,11 +16,11 @@ from pathlib import Path
 import numpy as np
 
 import aiocomm
-from aiocomm.arrays import reduce_op, view_of
+from aiocomm._arrays import reduce_op, view_of
+from aiocomm._runtime import monitor
+from aiocomm._store import MemoryStore
 from aiocomm.backends.cuda import CudaBackend, Options
 from aiocomm.backends.protocol import Operation
-from aiocomm.runtime import monitor
-from aiocomm.store import MemoryStore
 
 
 def on_own_loops(gpus, devices, function, *, choose=True, **options):

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from aiocomm import blocking
-from aiocomm.arrays import Place, device
-from aiocomm.store import MemoryStore
+from aiocomm._arrays import Place, device
+from aiocomm._store import MemoryStore
 from tests.cuda.ranks import on_own_loops
 from tests.cuda.simulation.tensors import cuda_tensors
 

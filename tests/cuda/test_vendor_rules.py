@@ -234,7 +234,7 @@ async def test_a_launch_after_the_close_is_refused(gpus):
     strict=True, raises=aiocomm.CommTimeoutError, reason="comparing signatures needs every loop"
 )
 def test_ranks_may_run_ahead_of_one_that_awaits(gpus):
-    issued = threading.Barrier(4, timeout=10)
+    issued, waiting = threading.Barrier(4, timeout=10), []
 
     async def main(pg, gpu):
         a, b = gpus.array([1], gpu), gpus.array([1], gpu)
@@ -242,11 +242,13 @@ def test_ranks_may_run_ahead_of_one_that_awaits(gpus):
         await pg.barrier()
         if pg.rank == 0:
             issued.wait()
-            await pg.allreduce(a, timeout=0.5)
+            await until(lambda: len(waiting) == 3)
+            await pg.allreduce(a, timeout=2)
             return await pg.allreduce(b)
         works = [pg.allreduce(a), pg.allreduce(b)]
         works[1].block_current_stream()
         issued.wait()
+        waiting.append(pg.rank)
         b.item()
         return await asyncio.gather(*works)
 

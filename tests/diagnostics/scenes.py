@@ -2,8 +2,8 @@
 
 import zlib
 
-from aiocomm.diagnostics import Cause, Snapshot, Subject, judge
-from aiocomm.diagnostics.evidence import Frame, Loop, Operation, Task
+from aiocomm._diagnostics import Cause, Snapshot, Subject, judge
+from aiocomm._diagnostics.evidence import Frame, Loop, Operation, Task
 
 TRAIN = Frame("/job/train.py", 88, "main")
 LOADER = Frame("/job/loader.py", 17, "next_batch")

@@ -13,9 +13,9 @@ from subprocess import PIPE
 
 import pytest
 
-from aiocomm.cli import jobs, main
-from aiocomm.diagnostics import Survey, save_report
-from aiocomm.diagnostics.timeline import timeline
+from aiocomm._cli import jobs, main
+from aiocomm._diagnostics import Survey, save_report
+from aiocomm._diagnostics.timeline import timeline
 from tests.diagnostics.scenes import BLOCKED, call, rank, report_on
 from tests.diagnostics.test_saved import SAMPLE
 from tests.faults.job import TOKEN, job

@@ -5,7 +5,7 @@ import signal
 import pytest
 import uvloop
 
-from aiocomm.diagnostics import interrupted, quote
+from aiocomm._diagnostics import interrupted, quote
 
 
 def test_the_place_is_in_the_users_code_and_the_text_is_harmless():

@@ -4,7 +4,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from aiocomm.diagnostics import history_to_save, load_report, save_report, saved
+from aiocomm._diagnostics import history_to_save, load_report, save_report, saved
 from tests.diagnostics.scenes import BLOCKED, call, rank, report_on
 
 SAMPLE = Path(__file__).with_name("report-v1.json")

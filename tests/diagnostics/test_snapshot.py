@@ -9,8 +9,8 @@ import msgspec
 import pytest
 import uvloop
 
-from aiocomm.diagnostics import Entry, Place, Recorder, Signature, Snapshot, Subject, take_snapshot
-from aiocomm.runtime import monitor
+from aiocomm._diagnostics import Entry, Place, Recorder, Signature, Snapshot, Subject, take_snapshot
+from aiocomm._runtime import monitor
 
 PLACE = Place("a", "default", 0, 1, ("p0", "p1", "p2", "p3", "p4"))
 LOOPS = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aiocomm import errors
-from aiocomm.diagnostics import Absence, Report, Subject, error_for, name_ranks
-from aiocomm.diagnostics.evidence import Loop, OtherGroup, Task
-from aiocomm.diagnostics.graph import sinks
+from aiocomm import _errors as errors
+from aiocomm._diagnostics import Absence, Report, Subject, error_for, name_ranks
+from aiocomm._diagnostics.evidence import Loop, OtherGroup, Task
+from aiocomm._diagnostics.graph import sinks
 from tests.diagnostics.scenes import AWAITING, BLOCKED, LOADER, SLEEPING, call, rank, recv, report_on, send
 
 

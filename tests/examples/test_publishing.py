@@ -11,7 +11,7 @@ import pytest
 
 import aiocomm
 from aiocomm import Publisher, Subscriber
-from aiocomm.net import parse_address
+from aiocomm._net import parse_address
 from tests.helpers import sample, until
 
 LARGE = 8 << 20

@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 from aiocomm import MismatchError, init_process_group
-from aiocomm.store import MemoryStore
+from aiocomm._store import MemoryStore
 from aiocomm.testing import local_groups
 from tests.helpers import on_all, sample
 

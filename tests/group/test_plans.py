@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from aiocomm import MismatchError, Work
-from aiocomm.group.describe import Describer
+from aiocomm._group.describe import Describer
 from aiocomm.testing import local_groups
 from tests.helpers import on_all, sample
 

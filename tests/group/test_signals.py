@@ -50,7 +50,7 @@ def in_finishing(frame):
 
 def entering_the_failure(frame):
     is_entry = frame.f_lineno == frame.f_code.co_firstlineno
-    return is_entry and in_modules("aiocomm.group.deadlines", "aiocomm.group.failure")(frame)
+    return is_entry and in_modules("aiocomm._group.deadlines", "aiocomm._group.failure")(frame)
 
 
 async def sweep(operation, where):
@@ -84,7 +84,7 @@ async def sweep(operation, where):
     ("operation", "where", "run"),
     [
         (collective, ours, asyncio.run),
-        (message, in_modules("aiocomm.group", "aiocomm.work", "aiocomm.backends.cpu.rec"), uvloop.run),
+        (message, in_modules("aiocomm._group", "aiocomm._work", "aiocomm._engine.rec"), uvloop.run),
         (message, in_finishing, asyncio.run),
         (deadline, entering_the_failure, uvloop.run),
     ],

@@ -3,8 +3,8 @@ import os
 import pytest
 
 import aiocomm
-from aiocomm.errors import RendezvousError
-from aiocomm.membership.environment import detect, flag, position
+from aiocomm._control.environment import detect, flag, position
+from aiocomm._errors import RendezvousError
 
 BY_HAND = {"RANK": "1", "WORLD_SIZE": "4", "MASTER_ADDR": "node0", "MASTER_PORT": "1234"}
 TORCHRUN = {**BY_HAND, "TORCHELASTIC_RUN_ID": "none"}

@@ -11,10 +11,10 @@ import subprocess
 import psutil
 import pytest
 
-from aiocomm import net
-from aiocomm.errors import RendezvousError
-from aiocomm.net import sockets, watchdog
-from aiocomm.store import StoreConnectionError, TCPStore
+from aiocomm import _net as net
+from aiocomm._errors import RendezvousError
+from aiocomm._net import sockets, watchdog
+from aiocomm._store import StoreConnectionError, TCPStore
 from tests.store.helpers import server_process, started
 
 

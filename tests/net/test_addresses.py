@@ -1,7 +1,7 @@
 import pytest
 
-from aiocomm import net
-from aiocomm.errors import RendezvousError
+from aiocomm import _net as net
+from aiocomm._errors import RendezvousError
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from aiocomm import net
+from aiocomm import _net as net
 
 
 def parties(secret=b"secret", purpose=b"link"):

@@ -12,8 +12,8 @@ import pytest
 
 import aiocomm
 from aiocomm.testing import local_groups, run_ranks, start_ranks
+from tests.control.support import free_address
 from tests.helpers import on_all, until
-from tests.membership.support import free_address
 
 
 async def checked_sum(pg):

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import aiocomm
-from aiocomm.net import parse_address
+from aiocomm._net import parse_address
 from aiocomm.testing import local_groups, run_ranks, start_ranks
 from tests.helpers import until
 from tests.namespaces import INTERFACE, hosts

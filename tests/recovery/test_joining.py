@@ -8,8 +8,8 @@ import sys
 import pytest
 
 import aiocomm
-from aiocomm.membership import directory
-from tests.membership.support import free_port
+from aiocomm._control import directory
+from tests.control.support import free_port
 
 JOIN = """
 import asyncio, sys, aiocomm

@@ -14,7 +14,7 @@ def use_it_late():
 
 atexit.register(use_it_late)
 from aiocomm.blocking.loop import loop_thread
-from aiocomm.runtime import monitor
+from aiocomm._runtime import monitor
 loop = monitor.loop() if sys.argv[1] == "monitor" else loop_thread().loop
 # Outlast the interpreter, as a large library's destructors do.
 libc = ctypes.CDLL(None)

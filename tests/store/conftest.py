@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from aiocomm.store import TCPStore
+from aiocomm._store import TCPStore
 from tests.store.helpers import running_etcd
 
 

@@ -14,7 +14,7 @@ from tests.offline import offline
 
 SERVER = """
 import asyncio, resource, sys
-from aiocomm.store import TCPStore
+from aiocomm._store import TCPStore
 
 async def main():
     if limit := int(sys.argv[1]):

@@ -11,8 +11,8 @@ import pytest
 import uvloop
 
 from aiocomm import init_process_group
-from aiocomm.errors import CommTimeoutError
-from aiocomm.store import (
+from aiocomm._errors import CommTimeoutError
+from aiocomm._store import (
     EtcdStore,
     FileStore,
     MemoryStore,

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import aiocomm
-from aiocomm.errors import CommTimeoutError
-from aiocomm.store import EtcdStore, StoreConnectionError
+from aiocomm._errors import CommTimeoutError
+from aiocomm._store import EtcdStore, StoreConnectionError
 from tests.cli.command import AIOCOMM, Launch, environment
 from tests.launchers.test_launchers import program
 from tests.store.helpers import running_etcd, started

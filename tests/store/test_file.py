@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from aiocomm.errors import CommTimeoutError, RendezvousError
-from aiocomm.store import FileStore, StoreConnectionError
+from aiocomm._errors import CommTimeoutError, RendezvousError
+from aiocomm._store import FileStore, StoreConnectionError
 from tests.store.helpers import python
 
 ADDER = """
 import asyncio, fcntl, sys
-from aiocomm.store import FileStore
+from aiocomm._store import FileStore
 
 if sys.argv[2] == "local":
     fcntl.flock = fcntl.lockf = fcntl.fcntl = lambda *_: 0
@@ -61,7 +61,7 @@ async def test_a_held_lock_blocks_neither_the_loop_nor_a_timeout(store):
 
 
 async def test_a_write_cut_short_at_any_byte_is_dropped(store, tmp_path, monkeypatch):
-    monkeypatch.setattr("aiocomm.store.file._TORN_SECONDS", 0.001)
+    monkeypatch.setattr("aiocomm._store.file._TORN_SECONDS", 0.001)
     path = tmp_path / "store"
     before = len(path.read_bytes())
     await store.set("torn", "xyz")
@@ -142,7 +142,7 @@ async def test_a_file_that_loses_its_end_is_reported(store, tmp_path):
 async def test_an_nfs_mount_with_local_locks_is_refused(tmp_path, monkeypatch, option):
     device, mounts = tmp_path.stat().st_dev, tmp_path / "mountinfo"
     mounts.write_text(f"9 1 {os.major(device)}:{os.minor(device)} / /mnt rw - nfs host:/ rw,{option},hard\n")
-    monkeypatch.setattr("aiocomm.store.shared_file._MOUNTS", mounts)
+    monkeypatch.setattr("aiocomm._store.shared_file._MOUNTS", mounts)
     async with FileStore(tmp_path / "store") as store:
         with pytest.raises(RendezvousError, match=f"mounted with {option}"):
             await store.add("n", 1)

@@ -8,7 +8,7 @@ import signal
 import pytest
 
 import aiocomm
-from aiocomm.membership.outside import observe
+from aiocomm._control.outside import observe
 from aiocomm.testing import local_groups
 from tests.helpers import on_all
 from tests.store.helpers import python, server_process

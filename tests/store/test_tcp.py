@@ -8,9 +8,9 @@ import time
 
 import pytest
 
-from aiocomm import net
-from aiocomm.errors import CommTimeoutError, RendezvousError
-from aiocomm.store import NoStoreError, StoreConnectionError, TCPStore, dialling, wire
+from aiocomm import _net as net
+from aiocomm._errors import CommTimeoutError, RendezvousError
+from aiocomm._store import NoStoreError, StoreConnectionError, TCPStore, dialling, wire
 from tests.store.helpers import python, server_process, started, stopped, until
 
 
@@ -177,7 +177,7 @@ async def test_an_unclosed_store_warns_and_stops():
 
 FORKER = """
 import asyncio, gc, os, signal, sys
-from aiocomm.store import TCPStore
+from aiocomm._store import TCPStore
 
 async def main():
     store = await TCPStore.serve()

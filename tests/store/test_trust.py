@@ -10,12 +10,12 @@ import struct
 import psutil
 import pytest
 
-from aiocomm import net
-from aiocomm.errors import RendezvousError
-from aiocomm.store import TCPStore, wire
-from aiocomm.store.guest import Guest
-from aiocomm.store.table import Table
-from aiocomm.store.wire import Op, ProtocolError
+from aiocomm import _net as net
+from aiocomm._errors import RendezvousError
+from aiocomm._store import TCPStore, wire
+from aiocomm._store.guest import Guest
+from aiocomm._store.table import Table
+from aiocomm._store.wire import Op, ProtocolError
 from tests.store.helpers import hung_up_on, raw_client, server_process
 
 HELLO = wire.VALIDATE + wire.PING + wire.HELLO
@@ -135,7 +135,7 @@ async def test_a_slow_reader_gets_every_reply(host):
 
 
 def test_one_clients_waits_are_bounded(monkeypatch):
-    monkeypatch.setattr("aiocomm.store.guest._MAX_WAITING", 100_000)
+    monkeypatch.setattr("aiocomm._store.guest._MAX_WAITING", 100_000)
     guest = Guest(Table(), b"", lambda: None)
     guest.inbox += wire.VALIDATE + (request(Op.WAIT, b"a") + request(Op.CANCEL_WAIT)) * 1000
     guest.serve()

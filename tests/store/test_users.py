@@ -9,10 +9,10 @@ import struct
 import pytest
 
 import aiocomm
-from aiocomm import net
-from aiocomm.errors import RendezvousError
-from aiocomm.membership import directory, endpoint
-from aiocomm.store import FileStore, TCPStore, wire
+from aiocomm import _net as net
+from aiocomm._control import directory, endpoint
+from aiocomm._errors import RendezvousError
+from aiocomm._store import FileStore, TCPStore, wire
 from tests.store.helpers import python, server_process, stopped
 
 NOBODY = 65534
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as
 # Python's own files may be out of the other user's reach, so everything is imported first.
 AS_NOBODY = """
 import asyncio, encodings.idna, os, sys
-import aiocomm, aiocomm.publishing, aiocomm.testing
+import aiocomm, aiocomm._publishing, aiocomm.testing
 
 async def warm_up():
     async with aiocomm.testing.local_groups(2) as groups:
@@ -62,7 +62,7 @@ def kernel(request, monkeypatch):
         raise OSError(errno.EPROTONOSUPPORT, "not supported")
 
     if request.param != "sock_diag":
-        monkeypatch.setattr("aiocomm.net.owners._ask_netlink", unsupported)
+        monkeypatch.setattr("aiocomm._net.owners._ask_netlink", unsupported)
 
 
 @pytest.mark.parametrize(

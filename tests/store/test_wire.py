@@ -4,10 +4,10 @@ from collections import deque
 
 import pytest
 
-from aiocomm.store import wire
-from aiocomm.store.guest import Guest
-from aiocomm.store.table import Table
-from aiocomm.store.wire import Op, ProtocolError
+from aiocomm._store import wire
+from aiocomm._store.guest import Guest
+from aiocomm._store.table import Table
+from aiocomm._store.wire import Op, ProtocolError
 
 
 def random_request(rng):

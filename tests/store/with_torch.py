@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from aiocomm.errors import RendezvousError
-from aiocomm.store import PrefixStore, StoreConnectionError, TCPStore
+from aiocomm._errors import RendezvousError
+from aiocomm._store import PrefixStore, StoreConnectionError, TCPStore
 from tests.store.helpers import server_process, started
 from tests.store.test_conformance import *  # noqa: F403
 

@@ -9,7 +9,8 @@ import threading
 from collections import deque
 
 import _cuda
-from aiocomm.arrays import View
+from aiocomm._arrays import View
+from aiocomm._runtime import monitor
 from aiocomm.backends.cuda.job import Job
 from aiocomm.backends.cuda.lane import PATIENCE_SECONDS, Lane
 from aiocomm.backends.cuda.link import Party
@@ -18,7 +19,6 @@ from aiocomm.backends.cuda.placement import Options, open_link
 from aiocomm.backends.cuda.poller import Poller
 from aiocomm.backends.cuda.watchdog import Watchdog
 from aiocomm.backends.protocol import BackendContext, Operation
-from aiocomm.runtime import monitor
 
 _REDUCIBLE = _cuda.NCCL_DTYPES | {"bool", "int16", "uint16", "complex64", "complex128"}
 #: How long after `abort` the communicators are aborted even if the peers have not been told.

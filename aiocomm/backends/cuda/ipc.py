@@ -16,10 +16,10 @@ from collections.abc import Iterable
 import msgspec
 
 import _cuda
+from aiocomm._runtime import forking
 from aiocomm.backends.cuda.link import Link, Party
 from aiocomm.backends.cuda.mover import Mover, StoppedError
 from aiocomm.backends.cuda.transfers import Transfer, share_of_bucket
-from aiocomm.runtime import forking
 
 _RING = struct.Struct("HH")  # what, and from whom
 _FILLED, _TAKEN, _STOP = range(3)

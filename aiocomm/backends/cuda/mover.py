@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, TypeAlias
 
 import _cuda
-from aiocomm.arrays import View
+from aiocomm._arrays import View
 from aiocomm.backends.cuda import transfers
 from aiocomm.backends.cuda.job import Job
 from aiocomm.backends.cuda.transfers import Reduction, Window

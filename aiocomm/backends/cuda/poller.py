@@ -7,9 +7,9 @@ import contextvars
 import time
 
 import _cuda
+from aiocomm._runtime import monitor
 from aiocomm.backends.cuda.lane import Lane
 from aiocomm.backends.protocol import BackendContext
-from aiocomm.runtime import monitor
 
 TASK_NAME = "aiocomm-cuda-poller"
 #: It looks at every turn of the loop for this long after a launch or an end. Then it sleeps for

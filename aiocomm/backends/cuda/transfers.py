@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from aiocomm.arrays import DType, ReduceOp, View
+from aiocomm._arrays import DType, ReduceOp, View
 from aiocomm.backends.protocol import Operation, Primitive
 
 #: The most that is packed or staged at once.

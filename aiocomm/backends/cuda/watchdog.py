@@ -9,11 +9,11 @@ import threading
 import time
 
 import _cuda
+from aiocomm._runtime import monitor
 from aiocomm.backends.cuda.job import Job
 from aiocomm.backends.cuda.lane import Lane
 from aiocomm.backends.cuda.poller import error_text
 from aiocomm.backends.protocol import BackendContext
-from aiocomm.runtime import monitor
 
 TICK_SECONDS = 0.1
 #: A loop that is running gets this long to notice a deadline first.

@@ -1,0 +1,49 @@
+"""One view of any array; trees, byte streams and reduction kernels over views; objects made of them."""
+
+from aiocomm._arrays.decode import decode_object
+from aiocomm._arrays.describe import view_of
+from aiocomm._arrays.device import Place, current_place
+from aiocomm._arrays.dtypes import DType, dtype_of
+from aiocomm._arrays.encode import Encoded, encode_object
+from aiocomm._arrays.kernels import Kernel, ReduceOp, check_reduction, kernel_for, reduce_op
+from aiocomm._arrays.overlap import check_output, check_outputs, overlaps, same_elements
+from aiocomm._arrays.results import finish, new_bytes, new_like, split_rows
+from aiocomm._arrays.stream import Bytes, Stream, bytes_of, stream_of
+from aiocomm._arrays.table import Table, by_dtype
+from aiocomm._arrays.tree import Tree, flatten, is_tree
+from aiocomm._arrays.view import View, address
+
+__all__ = [
+    "Bytes",
+    "DType",
+    "Encoded",
+    "Kernel",
+    "Place",
+    "ReduceOp",
+    "Stream",
+    "Table",
+    "Tree",
+    "View",
+    "address",
+    "by_dtype",
+    "bytes_of",
+    "check_output",
+    "check_outputs",
+    "check_reduction",
+    "current_place",
+    "decode_object",
+    "dtype_of",
+    "encode_object",
+    "finish",
+    "flatten",
+    "is_tree",
+    "kernel_for",
+    "new_bytes",
+    "new_like",
+    "overlaps",
+    "reduce_op",
+    "same_elements",
+    "split_rows",
+    "stream_of",
+    "view_of",
+]

@@ -1,0 +1,99 @@
+"""Show what each rank of a job is doing, who keeps the others waiting, and for how long.
+
+The ranks answer from a thread of their own, so this works while their event loops are blocked.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+import time
+
+import msgspec
+from tabulate import tabulate
+
+from aiocomm._cli import subject
+from aiocomm._diagnostics import Survey, printable
+from aiocomm._diagnostics.rows import Narrator
+from aiocomm._diagnostics.text import duration
+from aiocomm._diagnostics.verdict import Inquiry
+from aiocomm._errors import Error
+
+FORMAT = "aiocomm-status"
+VERSION = 1
+
+_MOST_LISTED = 32
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    subject.add_argument(parser)
+    parser.add_argument("--watch", action="store_true", help="keep showing it until the job ends, or Ctrl-C")
+    parser.add_argument(
+        "--interval", type=seconds, default=1.0, metavar="SECONDS", help="between updates (default: 1)"
+    )
+    parser.add_argument("--json", action="store_true", help="print one line of JSON for each update")
+    parser.add_argument(
+        "--all", action="store_true", help=f"list every rank, even of a group of more than {_MOST_LISTED}"
+    )
+    parser.epilog = """examples:
+  aiocomm status --watch
+  aiocomm status tcp://node1:29500 --json
+  aiocomm status "$AIOCOMM_REPORT_DIR"      # the newest report saved there"""
+
+
+def seconds(text: str) -> float:
+    if not 0 < (value := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError("must be a positive number of seconds")
+    return value
+
+
+def run(args: argparse.Namespace) -> int:
+    source = subject.find(args.subject)
+    surveys = source.surveys(history=0)
+    while True:
+        if args.json:
+            print(msgspec.json.encode({"format": FORMAT, "version": VERSION, "groups": surveys}).decode())
+        else:
+            clear = _CLEAR_SCREEN if args.watch and sys.stdout.isatty() else ""
+            print(
+                clear
+                + ("\n\n".join(_show(each, args.all) for each in surveys) or "The job has no group now.")
+            )
+        if not args.watch or isinstance(source, subject.SavedReport):
+            return 0
+        sys.stdout.flush()
+        time.sleep(args.interval)
+        try:
+            surveys = source.surveys(history=0)
+        except (Error, OSError) as error:
+            print(f"aiocomm status: the job no longer answers: {error}", file=sys.stderr)
+            return 0
+
+
+def _show(survey: Survey, every_rank: bool) -> str:
+    report = survey.report
+    state = "broken" if report.cause else "running"
+    ranks = f"{report.world_size} rank{'s' * (report.world_size != 1)}"
+    title = printable(f'group "{report.group}": {ranks}, generation {report.generation}, {state}')
+    if report.world_size > _MOST_LISTED and not every_rank:
+        return f"{title}\n{report}"
+    return f"{title}\n{printable(report.summary, 4000)}\n\n{_table(survey)}"
+
+
+def _table(survey: Survey) -> str:
+    report = survey.report
+    inquiry = Inquiry(report.world_size, report.cause, survey.snapshots, survey.absences)
+    narrator, blamed = Narrator(inquiry, inquiry.verdict()), set(report.culprits)
+    rows = []
+    for rank in range(report.world_size):
+        figures = [""] * 4
+        if snapshot := inquiry.snapshots.get(rank):
+            waited = duration(max(op.elapsed for op in snapshot.pending)) if snapshot.pending else ""
+            figures = [printable(snapshot.host), str(snapshot.pid), str(snapshot.issued), waited]
+        state = "\n".join(map(printable, narrator.lines(rank)))
+        rows.append([f"{'*' * (rank in blamed)}{rank}", *figures, state])
+    headers = ["rank", "host", "pid", "issued", "waited", "state"]
+    alignment = ["right", "left", "right", "right", "right", "left"]
+    return tabulate(rows, headers, tablefmt="plain", disable_numparse=True, colalign=alignment)

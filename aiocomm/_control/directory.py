@@ -1,0 +1,169 @@
+"""What groups leave in the store for newcomers, launchers and observers."""
+
+from __future__ import annotations
+
+import hmac
+import itertools
+import os
+from collections.abc import AsyncIterator, Collection, Iterable
+from typing import Literal, TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+from aiocomm._control.messages import PROTOCOL_VERSION
+from aiocomm._control.roster import Lineup
+from aiocomm._errors import CommTimeoutError, RendezvousError
+from aiocomm._net import TokenlessSecret
+from aiocomm._store import Store
+
+T = TypeVar("T")
+
+_INDEX, _NEWS = "aiocomm/groups", "aiocomm/news"
+#: Set by a launcher once a rank has died for good, so that nobody waits for it to join.
+LOST_RANK = "aiocomm/lost"
+ANOTHER_VERSION = "install the same version of aiocomm on every host"
+
+
+class Listing(msgspec.Struct, frozen=True):
+    """A group's latest generation, and what it takes beside the token to reach its members."""
+
+    name: str
+    group_id: str
+    salt: bytes
+    seal: bytes
+    lineup: Lineup
+    version: int = PROTOCOL_VERSION
+
+
+class News(msgspec.Struct, frozen=True):
+    kind: Literal["left_out", "blamed", "turned_away"]
+    group: str
+    workers: tuple[str, ...]
+
+
+class LostRank(msgspec.Struct, frozen=True):
+    rank: int
+    detail: str
+
+
+def secret_of(token: str, salt: bytes) -> bytes:
+    secret = hmac.digest(os.fsencode(token), salt, "sha256")
+    return secret if token else TokenlessSecret(secret)
+
+
+def seal_of(secret: bytes) -> bytes:
+    """Tells apart ranks with different tokens, where the store does not check them."""
+    return hmac.digest(secret, b"seal", "sha256")[:8]
+
+
+def folder(job: str, name: str) -> str:
+    return f"aiocomm/group/{quote(job, safe='')}/{quote(name, safe='', errors='surrogatepass')}"
+
+
+def salt_key(where: str) -> str:
+    return f"{where}/salt"
+
+
+def parse(data: bytes | bytearray, kind: type[T]) -> T:
+    try:
+        return msgspec.msgpack.decode(data, type=kind)
+    except (ValueError, RecursionError) as error:
+        raise RendezvousError(
+            f"the store holds a record of another protocol version ({error}): {ANOTHER_VERSION}"
+        ) from None
+
+
+async def publish(store: Store, where: str, listing: Listing) -> None:
+    """If cancelled, the listing may still land."""
+    if not await store.check([f"{where}/listing"]):
+        await store.append(_INDEX, f"{where}\n")
+    await store.set(f"{where}/listing", msgspec.msgpack.encode(listing))
+
+
+async def read_listing(store: Store, where: str, timeout: float) -> Listing:
+    """Waits for one. Cancelling ends only the wait."""
+    listing = parse(await store.get(f"{where}/listing", timeout), Listing)
+    if listing.version != PROTOCOL_VERSION:
+        raise RendezvousError(
+            f"group {listing.name!r} speaks protocol version {listing.version}, "
+            f"and this process {PROTOCOL_VERSION}: {ANOTHER_VERSION}"
+        )
+    return listing
+
+
+async def is_listed(store: Store, where: str) -> bool:
+    """Cancelling changes nothing."""
+    return await store.check([f"{where}/listing"])
+
+
+async def retract(store: Store, where: str) -> None:
+    """Remove a listing for good. If cancelled, it may still go."""
+    await store.delete_key(f"{where}/listing")
+    await store.append(_INDEX, f"-{where}\n")
+    # One attempt is enough, since the next retraction makes another.
+    index = await store.get(_INDEX)
+    await store.compare_set(_INDEX, index, "".join(f"{place}\n" for place in _places(index)))
+
+
+async def sign_out(store: Store, where: str, generation: int, expected: int) -> None:
+    """The last of `expected` members removes the group's keys. If cancelled, some may stay."""
+    if await store.add(f"{where}/left/{generation}", 1) >= expected:
+        for each in range(generation + 1):
+            await store.delete_key(f"{where}/left/{each}")
+        await retract(store, where)
+
+
+async def keep_only(store: Store, keys: Iterable[str], folders: Collection[str]) -> None:
+    """Delete those of `keys` that are not in one of the groups' `folders`. If cancelled, some may stay."""
+    for key in keys:
+        where = "/".join(key.split("/")[:4])
+        if key != _INDEX and where not in folders:
+            await (retract(store, where) if key == f"{where}/listing" else store.delete_key(key))
+
+
+def _places(index: bytes) -> list[str]:
+    places: dict[str, None] = {}
+    for line in index.decode(errors="replace").split():
+        if line.startswith("-"):
+            places.pop(line[1:], None)
+        else:
+            places[line] = None
+    return list(places)
+
+
+async def all_listings(store: Store) -> list[Listing]:
+    """Of the top-level groups that have closed, too. Cancelling changes nothing."""
+    listings = []
+    for where in _places(await store.get(_INDEX)) if await store.check([_INDEX]) else ():
+        try:
+            if await is_listed(store, where):
+                listings.append(await read_listing(store, where, 0))
+        except (CommTimeoutError, RendezvousError):
+            if await is_listed(store, where):  # Otherwise it has just been retracted.
+                raise
+    return listings
+
+
+async def post(store: Store, news: News) -> None:
+    """If cancelled, the news may still land."""
+    data = msgspec.msgpack.encode(news)
+    # Claiming a number and filling it in one step leaves no gap, whoever dies when.
+    for number in itertools.count(await store.add(_NEWS, 0)):
+        if await store.compare_set(f"{_NEWS}/{number}", b"", data) == data:
+            await store.set(_NEWS, str(number + 1))
+            return
+
+
+async def news_so_far(store: Store) -> list[News]:
+    """Cancelling changes nothing."""
+    items: list[News] = []
+    while await store.check([key := f"{_NEWS}/{len(items)}"]):
+        items.append(parse(await store.get(key), News))
+    return items
+
+
+async def news(store: Store) -> AsyncIterator[News]:
+    """Every item since the job began, and then each as it comes. Cancelling ends only the wait."""
+    for number in itertools.count():
+        yield parse(await store.get(f"{_NEWS}/{number}", float("inf")), News)

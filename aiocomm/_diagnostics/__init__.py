@@ -1,0 +1,36 @@
+"""The flight recorder, snapshots of it, and the verdict on whose fault a failure is."""
+
+from aiocomm._diagnostics.cause import Cause, CauseKind, Subject
+from aiocomm._diagnostics.evidence import Absence, Place, Snapshot
+from aiocomm._diagnostics.exceptions import INTERRUPT, interrupted, quote
+from aiocomm._diagnostics.judging import judge
+from aiocomm._diagnostics.recorder import Entry, Recorder, Signature
+from aiocomm._diagnostics.report import Report, error_for
+from aiocomm._diagnostics.saved import Survey, history_to_save, load_report, save_report
+from aiocomm._diagnostics.snapshot import take_snapshot
+from aiocomm._diagnostics.text import name_ranks, printable
+
+__all__ = [
+    "INTERRUPT",
+    "Absence",
+    "Cause",
+    "CauseKind",
+    "Entry",
+    "Place",
+    "Recorder",
+    "Report",
+    "Signature",
+    "Snapshot",
+    "Subject",
+    "Survey",
+    "error_for",
+    "history_to_save",
+    "interrupted",
+    "judge",
+    "load_report",
+    "name_ranks",
+    "printable",
+    "quote",
+    "save_report",
+    "take_snapshot",
+]

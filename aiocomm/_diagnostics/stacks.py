@@ -1,0 +1,176 @@
+"""Looks at a user's event loop from the monitor thread: is it blocked, and where is the user's code?"""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import itertools
+import math
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Collection, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import msgspec
+
+from aiocomm._diagnostics.evidence import Frame, Loop, Task
+from aiocomm._diagnostics.recorder import Recorder
+from aiocomm._diagnostics.text import printable
+from aiocomm._runtime import monitor
+
+#: A turn of the loop that has lasted this many seconds counts as blocked.
+_LONG_TURN = 0.05
+_PING_TIMEOUT = 0.02
+_MOST_FRAMES = 8
+_MOST_TASKS = 8
+_MOST_TASKS_INSPECTED = 256
+
+MAIN_THREAD = "MainThread"
+
+_NUMBERED = re.compile(r"Task-(\d+)")
+_LOOP_PACKAGES = {"asyncio", "uvloop", "selectors"}
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_OCCUPATIONS = ("sleep", "to_thread", "StreamReader.", "StreamWriter.", "Process.")
+
+
+def frame_at(code: CodeType, line: int | None) -> Frame:
+    return Frame(printable(code.co_filename[-200:]), line or 0, printable(code.co_name, 100))
+
+
+async def inspect_loop(recorder: Recorder, issuers: Collection[str], *, shared: bool) -> Loop:
+    """The state of the recorder's loop, which other ranks use too if it is `shared`.
+
+    Tasks named in `issuers` come first. Cancelling is harmless.
+    """
+    loop, thread = recorder.loop, recorder.thread_id
+    if not loop.is_running():
+        return Loop("stopped", stack=_users_stack(frames_of(thread)))
+    tasks = _tasks(loop, issuers) or _calling_thread(recorder)
+    if shared:  # an occupied task could be any rank's
+        tasks = tuple(msgspec.structs.replace(task, occupied=False) for task in tasks)
+    plainly_blocked = asyncio.current_task(loop) is not None and _turn_age(loop, thread) > _LONG_TURN
+    if plainly_blocked or not await _answers(loop):
+        age, frames = _turn_age(loop, thread), frames_of(thread)
+        # A loop that is merely short of a core is still in its own code, with a stale clock.
+        if age > _LONG_TURN and frames and package_of(frames[0]) not in _LOOP_PACKAGES:
+            return Loop("blocked", age, _users_stack(frames))
+    return Loop(tasks=tasks, main=_main_task(loop) if recorder.caller is None else MAIN_THREAD)
+
+
+def task_number(task: asyncio.Task[Any]) -> int | None:
+    """asyncio numbers tasks as they are made, but a name replaces the number."""
+    numbered = _NUMBERED.fullmatch(task.get_name())
+    return int(numbered[1]) if numbered else None
+
+
+def _main_task(loop: asyncio.AbstractEventLoop) -> str:
+    oldest = min(asyncio.all_tasks(loop), key=lambda task: task_number(task) or math.inf, default=None)
+    return printable(getattr(oldest and oldest.get_coro(), "__qualname__", ""), 100)
+
+
+async def _answers(loop: asyncio.AbstractEventLoop) -> bool:
+    here = asyncio.get_running_loop()
+    answer = here.create_future()
+    monitor.notify(loop, monitor.notify, here, answer.set_result, None)
+    await asyncio.wait([answer], timeout=_PING_TIMEOUT)
+    return answer.done()
+
+
+def _turn_age(loop: asyncio.AbstractEventLoop, thread: int) -> float:
+    """Seconds since the loop's turn began. Both loops note that anyway, so no heartbeat is needed."""
+    import uvloop
+
+    if isinstance(loop, uvloop.Loop):
+        return time.monotonic() - _libuv_time(loop)
+    for frame in frames_of(thread):
+        if frame.f_code.co_name == "_run_once" and (began := frame.f_locals.get("end_time")):
+            return time.monotonic() - float(began)
+    return 0.0
+
+
+def _libuv_time(loop: asyncio.AbstractEventLoop) -> float:
+    """libuv's cached clock, which `loop.time()` would refresh."""
+    import ctypes
+
+    binding: Any = sys.modules["uvloop.loop"]
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    # PYFUNCTYPE keeps the GIL, which a loop blocked in Python code would be slow to give back.
+    uv_now = ctypes.PYFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p)(("uv_now", ctypes.PyDLL(binding.__file__)))
+    return float(uv_now(unwrap(binding.libuv_get_loop_t_ptr(loop), None))) / 1000
+
+
+def frames_of(thread: int | None) -> list[FrameType]:
+    return stack_from(sys._current_frames().get(thread or 0))
+
+
+def stack_from(frame: FrameType | None) -> list[FrameType]:
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def package_of(frame: FrameType) -> str:
+    names = frame.f_globals
+    return str(names.get("__package__") or names.get("__name__")).partition(".")[0]
+
+
+def _is_library(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return file.startswith((_STANDARD_LIBRARY, "<frozen")) or "-packages" + os.sep in file
+
+
+def is_standard(frame: FrameType) -> bool:
+    return package_of(frame) in sys.stdlib_module_names and _is_library(frame)
+
+
+def is_users(frame: FrameType) -> bool:
+    return package_of(frame) != "aiocomm" and not _is_library(frame)
+
+
+def _users_stack(frames: list[FrameType]) -> tuple[Frame, ...]:
+    """The user's own frames inside the loop, innermost first; failing those, the libraries'."""
+    inside = itertools.takewhile(lambda frame: frame.f_code is not asyncio.Runner.run.__code__, frames)
+    foreign = [frame for frame in inside if package_of(frame) not in {"aiocomm", *_LOOP_PACKAGES}]
+    chosen = list(filter(is_users, foreign)) or foreign
+    return tuple(frame_at(frame.f_code, frame.f_lineno) for frame in chosen[:_MOST_FRAMES])
+
+
+def awaiting(coroutine: Any) -> Iterator[FrameType]:
+    """The frames of a suspended coroutine and of all that it awaits, outermost first."""
+    while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
+        yield frame
+        coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
+
+
+def _tasks(loop: asyncio.AbstractEventLoop, issuers: Collection[str]) -> tuple[Task, ...]:
+    coroutines = [task.get_coro() for task in asyncio.all_tasks(loop)]
+    named = [(getattr(coroutine, "__qualname__", ""), coroutine) for coroutine in coroutines]
+    named.sort(key=lambda pair: (pair[0] not in issuers, pair[0]))
+    tasks: dict[Task, None] = {}
+    for name, coroutine in named[:_MOST_TASKS_INSPECTED]:
+        frames = list(awaiting(coroutine))[::-1]
+        if stack := _users_stack(frames):
+            callee = frames[0].f_code.co_qualname
+            occupied = package_of(frames[0]) == "asyncio" and callee.startswith(_OCCUPATIONS)
+            tasks[Task(printable(name, 100), stack, occupied)] = None
+    return tuple(tasks)[:_MOST_TASKS]
+
+
+def _calling_thread(recorder: Recorder) -> tuple[Task, ...]:
+    threads = (recorder.caller, threading.main_thread().ident)
+    frames = next(filter(None, (frames_of(each) for each in threads if each != recorder.thread_id)), [])
+    if not (stack := _users_stack(frames)):
+        return ()
+    on_future = any(
+        package_of(frame) == "aiocomm" or frame.f_code is concurrent.futures.Future.result.__code__
+        for frame in frames[:4]
+    )
+    return (Task("thread", stack, occupied=not on_future, thread=True),)

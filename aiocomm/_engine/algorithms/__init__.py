@@ -1,0 +1,1 @@
+"""The collectives, each a generator over links that never block."""

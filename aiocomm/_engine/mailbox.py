@@ -1,0 +1,252 @@
+"""Frames that belong to no collective's order: messages, and the announcements of tags.
+
+While anything here is under way, every incoming link is drained, so no frame waits behind another.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+from typing import Protocol, TypeAlias
+
+import msgspec
+
+from aiocomm._arrays import Bytes
+from aiocomm._engine.algorithms.movement import piece_size
+from aiocomm._engine.driver import IDLE, Blocked, Driver
+from aiocomm._engine.events import EngineEvents
+from aiocomm._engine.network import Channel, Placement
+from aiocomm._engine.transport.link import NOTHING, Array, Link, LinkEnded, Receiver, Sender
+
+#: A peer's last connection may reach the loop this long after the news that it has gone.
+LAST_CONNECTION = 0.025
+_KIND_BITS = 3
+_KIND_MASK = (1 << _KIND_BITS) - 1
+
+
+class Kind:
+    """The low bits of a frame's stamp. The rest is a number that says what it is about.
+
+    These are plain integers, which are several times faster to look up than an enum's members.
+    """
+
+    OFFER = 0  # a message is ready
+    EAGER = 1  # the same, with its data
+    GO = 2  # a receive wants an offered message
+    STOP = 3  # that receive was withdrawn
+    DATA = 4
+    DONE = 5  # the receiver has the message
+    READY = 6  # a subtree has issued a tagged collective
+    START = 7  # every rank has
+
+
+#: Called with the peer, the frame's number, the link and the payload.
+Reader: TypeAlias = Callable[[int, int, Receiver, Array], None]
+
+
+class Correspondent(Protocol):
+    """A protocol that runs over the mailbox."""
+
+    def peer_gone(self, peer: int) -> None:
+        """Nothing more will come from `peer`."""
+
+    def forget(self) -> None:
+        """Drop every operation, and so every array."""
+
+
+class _Bulk(msgspec.Struct):
+    """A message's data, on its way out in pieces of up to `limit` bytes."""
+
+    data: Bytes
+    stamp: int
+    limit: int
+    sent: int = 0
+    piece: Array | None = None
+
+
+class _Outbox:
+    """What waits for room on one link. Frames go before bulk data."""
+
+    __slots__ = ("frames", "sender", "streams")
+
+    def __init__(self, sender: Sender) -> None:
+        self.sender = sender
+        self.frames: deque[tuple[Array, int, bytes, Callable[[], None] | None]] = deque()
+        self.streams: dict[int, _Bulk] = {}
+
+    def pump(self) -> bool:
+        """Send one frame if possible."""
+        if self.frames:
+            data, stamp, extra, then = self.frames[0]
+            if not self.sender.put(data, stamp, extra):
+                return False
+            self.frames.popleft()
+            if then is not None:
+                then()
+            return True
+        bulk = self.streams[key := next(iter(self.streams))]
+        sent, end, piece = bulk.sent, bulk.data.nbytes, bulk.piece
+        if piece is None:
+            piece = bulk.data[sent : sent + bulk.limit if sent + bulk.limit < end else end]
+        if not self.sender.lend(piece, bulk.stamp):
+            bulk.piece = piece
+            return False
+        bulk.sent, bulk.piece = sent + len(piece), None
+        if bulk.sent == end:
+            del self.streams[key]
+        return True
+
+
+class Mailbox(Driver):
+    def __init__(self, number: int, placement: Placement, events: EngineEvents) -> None:
+        loop = placement.session.recorder.loop
+        super().__init__(loop, may_spin=placement.may_spin)
+        self.channel = Channel(number, placement, self, expectant=False)
+        self.readers: dict[int, Reader] = {}
+        self.correspondents: list[Correspondent] = []
+        #: The correspondents' operations under way.
+        self.pending = 0
+        #: Peers from which nothing more will come, and since when.
+        self.gone: dict[int, float] = {}
+        self._events = events
+        self._outboxes: dict[int, _Outbox] = {}
+        self._arrived = 0
+
+    @property
+    def owes_receipts(self) -> bool:
+        """Whether a sender has yet to be told that its message arrived."""
+        return any(then for outbox in self._outboxes.values() for *_, then in outbox.frames)
+
+    def post(
+        self,
+        peer: int,
+        kind: int,
+        number: int,
+        extra: bytes = b"",
+        data: Array = NOTHING,
+        then: Callable[[], None] | None = None,
+    ) -> None:
+        """Send a frame, and call `then` once it has left or never can. The caller wakes the mailbox."""
+        stamp = number << _KIND_BITS | kind
+        try:
+            queued = peer in self._outboxes and self._outboxes[peer].frames
+            if queued or not self.channel.sender(peer).put(data, stamp, extra):
+                return self._outbox(peer).frames.append((data, stamp, extra, then))
+        except LinkEnded:
+            self._cannot_send(peer)
+        return then() if then else None
+
+    def retract(self, peer: int, kind: int, number: int) -> None:
+        """Drop a frame that has yet to leave."""
+        outbox, stamp = self._outboxes[peer], number << _KIND_BITS | kind
+        outbox.frames = deque(frame for frame in outbox.frames if frame[1] != stamp)
+        self._drop_if_empty(peer)
+
+    def stream(self, peer: int, key: int, number: int, data: Bytes) -> None:
+        limit = piece_size(data.nbytes, busy=self.pending > 1)
+        self._outbox(peer).streams[key] = _Bulk(data, number << _KIND_BITS | Kind.DATA, limit)
+
+    def stop_stream(self, peer: int, key: int) -> None:
+        if (outbox := self._outboxes.get(peer)) and key in outbox.streams:
+            del outbox.streams[key]
+            self._drop_if_empty(peer)
+
+    def peer_going(self, peer: int) -> None:
+        """`peer` has left or died. It counts as gone once all that it sent has been read."""
+        self.loop.call_later(LAST_CONNECTION, self._look_for_end, peer)
+
+    def admits(self, peer: int, stamp: int) -> bool:
+        self._arrived = stamp
+        return True
+
+    def halt(self) -> None:
+        super().halt()
+        self.channel.revoke()
+        self._outboxes.clear()
+        for correspondent in self.correspondents:
+            correspondent.forget()
+
+    def _step(self) -> Blocked:
+        if not (self.pending or self._outboxes or self.owing):
+            return IDLE
+        moved = False
+        waiting: list[Link] = []
+        for receiver in [*self.channel.receivers.values()]:
+            peer = receiver.peer
+            if peer in self.gone:
+                continue
+            try:
+                if (payload := receiver.take()) is None:
+                    waiting.append(receiver)
+                    continue
+                stamp = self._arrived
+                self.readers[stamp & _KIND_MASK](peer, stamp >> _KIND_BITS, receiver, payload)
+            except LinkEnded:
+                self._declare_gone(peer)
+            if self.halted:
+                return IDLE
+            moved = True
+        if self._outboxes or self.owing:
+            moved |= self._send(waiting)
+        if not (self.pending or self._outboxes or self.owing):
+            return IDLE
+        return None if moved else waiting
+
+    def _send(self, waiting: list[Link]) -> bool:
+        moved = False
+        try:
+            for peer, outbox in list(self._outboxes.items()):
+                if self.halted:
+                    break
+                if not outbox.pump():
+                    waiting.append(outbox.sender)
+                    continue
+                moved = True
+                if not (outbox.frames or outbox.streams):
+                    self._outboxes.pop(peer, None)
+            if self.owing:
+                self._flush()
+        except LinkEnded as ended:
+            self._cannot_send(ended.peer)
+            return True
+        waiting += self.owing
+        return moved
+
+    def _outbox(self, peer: int) -> _Outbox:
+        if peer not in self._outboxes:
+            self._outboxes[peer] = _Outbox(self.channel.sender(peer))
+        return self._outboxes[peer]
+
+    def _drop_if_empty(self, peer: int) -> None:
+        if not (self._outboxes[peer].frames or self._outboxes[peer].streams):
+            del self._outboxes[peer]
+
+    def _cannot_send(self, peer: int) -> None:
+        if self.channel.trouble is not None:
+            return self._crash(self.channel.trouble)
+        self.owing.discard(self.channel.senders[peer])
+        self.peer_going(peer)
+        if outbox := self._outboxes.pop(peer, None):
+            for *_, then in outbox.frames:
+                if then is not None:
+                    then()
+        return None
+
+    def _look_for_end(self, peer: int) -> None:
+        if self.halted:
+            return
+        if peer in self.channel.receivers:
+            self.channel.receivers[peer].notice_end()
+            self.wake()
+        else:
+            self._declare_gone(peer)
+
+    def _declare_gone(self, peer: int) -> None:
+        self.gone.setdefault(peer, monotonic())
+        for correspondent in self.correspondents:
+            if not self.halted:
+                correspondent.peer_gone(peer)
+
+    def _broke(self, error: BaseException) -> None:
+        self._events.crashed(None, error)

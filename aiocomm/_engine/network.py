@@ -1,0 +1,124 @@
+"""A rank's links: made on first use, of shared memory within a host and TCP between hosts."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import os
+import socket
+from collections import defaultdict
+from functools import partial
+
+from aiocomm._control import Session
+from aiocomm._engine.topology import Topology
+from aiocomm._engine.transport import shm
+from aiocomm._engine.transport.arena import Arena
+from aiocomm._engine.transport.link import Link, LinkUser, Receiver, Sender
+from aiocomm._engine.transport.tcp import TcpReceiver, TcpSender
+from aiocomm._runtime import forking, monitor
+
+_SPINS = 150  # about 3 µs
+
+
+class Placement:
+    """Where the ranks are, and what follows for links and for waiting."""
+
+    def __init__(self, session: Session, arena: Arena, *, share_memory: bool) -> None:
+        roster = session.roster
+        self.session = session
+        self.arena = arena
+        self.rank = roster.rank
+        self.topology = Topology([card.host for card in roster.cards])
+        neighbours = self.topology.neighbours(self.rank)
+        self.sharing = frozenset(neighbours if share_memory and shm.SUPPORTED else ())
+        #: With more ranks than cores, the peer that we wait for may be waiting for our core.
+        self.crowded = len(neighbours) > len(os.sched_getaffinity(0))
+        #: A peer in this process cannot run while we spin.
+        own = roster.cards[self.rank].process
+        self.may_spin = sum(roster.cards[rank].process == own for rank in neighbours) == 1
+
+
+class Channel:
+    """The links of one lane or mailbox."""
+
+    def __init__(self, number: int, placement: Placement, user: LinkUser, *, expectant: bool) -> None:
+        """An `expectant` user reads a link only when a frame is due on it."""
+        self.senders: dict[int, Sender] = {}
+        self.receivers: dict[int, Receiver] = {}
+        #: Why a link could not be made, where the fault is ours and not the peer's.
+        self.trouble: Exception | None = None
+        self._number = number
+        self._placement = placement
+        self._user = user
+        self._spins = _SPINS if expectant and placement.may_spin and not placement.crowded else 0
+        self._closed = False
+        self._spares: defaultdict[int, shm.Spares] = defaultdict(shm.Spares)
+
+    def sender(self, peer: int) -> Sender:
+        if (link := self.senders.get(peer)) is not None:
+            return link
+        place = self._placement
+        local = peer in place.sharing
+        if local:
+            link = shm.ShmSender(peer, self._user, self._spares[peer], self._spins, place.arena)
+        else:
+            link = TcpSender(peer, self._user)
+        self.senders[peer] = link
+        if peer == place.rank:
+            near, far = map(forking.keep_from_children, socket.socketpair())
+            near.setblocking(False)
+            far.setblocking(False)
+            link.connect(near)
+            self.receiver(peer).connect(far)
+        else:
+            dialling = place.session.dial(peer, self._number, local)
+            dialling.add_done_callback(partial(self._hand_over, link))
+        return link
+
+    def receiver(self, peer: int) -> Receiver:
+        if (link := self.receivers.get(peer)) is None:
+            if peer in self._placement.sharing:
+                link = shm.ShmReceiver(peer, self._user, self._spares[peer], self._spins)
+            else:
+                link = TcpReceiver(peer, self._user)
+            self.receivers[peer] = link
+        return link
+
+    def accept(self, peer: int, sock: socket.socket) -> bool:
+        """Take a connection from `peer`, unless it is of the wrong kind."""
+        if (sock.family == socket.AF_UNIX) != (peer in self._placement.sharing):
+            return False
+        self.receiver(peer).connect(sock)
+        self.receiver(peer).ended = False
+        self._user.wake()
+        return True
+
+    def expect_nothing_from(self, peer: int) -> None:
+        """`peer` has left, so if it has not connected yet, it never will."""
+        if not self._closed and (link := self.receiver(peer)).sock is None:
+            link.ended = True
+            self._user.wake()
+
+    def revoke(self) -> None:
+        for sender in self.senders.values():
+            sender.revoke()
+
+    def close(self) -> None:
+        self._closed = True
+        for link in (*self.senders.values(), *self.receivers.values()):
+            link.close()
+        self._spares.clear()
+
+    def _hand_over(self, link: Link, dialling: concurrent.futures.Future[socket.socket]) -> None:
+        monitor.notify(self._placement.session.recorder.loop, self._dialled, link, dialling)
+
+    def _dialled(self, link: Link, dialling: concurrent.futures.Future[socket.socket]) -> None:
+        try:
+            sock = dialling.result()
+            if link.ended:
+                return sock.close()
+            link.connect(sock)
+        except (ConnectionError, concurrent.futures.CancelledError):
+            link.ended = True
+        except Exception as error:
+            self.trouble, link.ended = error, True
+        return self._user.wake()

@@ -1,0 +1,210 @@
+"""Memory for `pg.empty`: arrays that same-host peers reach in place."""
+
+from __future__ import annotations
+
+import bisect
+import ctypes
+import errno
+import math
+import mmap
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from aiocomm._arrays.view import host_address
+from aiocomm._engine.transport.link import Array
+from aiocomm._runtime import forking, memfd
+
+#: Below this, copying an array costs less than lending it.
+WORTH_LENDING = 32 << 10
+
+# Address space only: a page costs memory once it is touched. One large block means one descriptor
+# and one mapping in each peer, however many arrays there are.
+_BLOCK = 16 << 30
+
+_MAP_NORESERVE = 0x4000
+_MREMAP_TO = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
+_FAILED = ctypes.c_void_p(-1).value
+_libc = ctypes.CDLL(None)
+_libc.mmap.restype = _libc.mremap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.mremap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+#: The first byte and the end of some whole pages of a block.
+Span: TypeAlias = tuple[int, int]
+
+# Held across a fork too, so that no array is made after the child's copies are. Signal handlers re-enter.
+_allocating = threading.RLock()
+_blocks: weakref.WeakSet[Block] = weakref.WeakSet()
+#: During a fork, the address of the child's copy of each array.
+_copies: dict[tuple[Block, Span], int] = {}
+
+
+class Block:
+    """One shared file, handed out in whole pages. Its arrays keep it, and so do links that have lent one."""
+
+    def __init__(self, size: int) -> None:
+        self.descriptor = memfd.create("aiocomm-arrays")
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        os.ftruncate(self.descriptor, size)
+        self.memory = mmap.mmap(self.descriptor, size)
+        self.start = host_address(np.frombuffer(self.memory, np.uint8))
+        self.end = self.start + size
+        self.in_use: set[Span] = set()
+        self.detached: list[Span] = []
+        #: In order, and no two adjacent.
+        self._vacant: list[Span] = [(0, size)]
+        #: An array can be collected on any thread, even in the middle of `allocate`.
+        self._freed: deque[Span] = deque()
+        self._pid = forking.pid
+        _blocks.add(self)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array | None:
+        while self._freed:
+            self._vacate(*self._freed.popleft())
+        for index, (start, end) in enumerate(self._vacant):
+            if end - start >= size:
+                self._vacant[index : index + 1] = [(start + size, end)] if end - start > size else []
+                # Every view of this array keeps it alive, because its own base is not an array.
+                array: Array = np.ndarray(shape, dtype, self.memory, start)
+                self.in_use.add((start, start + size))
+                weakref.finalize(array, self._free, start, start + size).atexit = False
+                return array
+        return None
+
+    def detach(self, start: int, end: int) -> None:
+        """Give these bytes private pages with the same contents, out of every peer's reach for good."""
+        start, end = start - start % mmap.PAGESIZE, end + -end % mmap.PAGESIZE
+        self.detached.append((start, end))
+        self.replace(start, end, self.copy(start, end))
+
+    def is_shared(self, start: int, end: int) -> bool:
+        return not any(start < high and low < end for low, high in self.detached)
+
+    def copy(self, start: int, end: int) -> int:
+        """The address of new, private pages with the same contents."""
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+        address: int = _libc.mmap(None, end - start, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
+        if address == _FAILED:
+            raise MemoryError("no memory for a private copy of a pg.empty array")
+        for low, high in self._touched(start, end):
+            ctypes.memmove(address + low - start, self.start + low, high - low)
+        return address
+
+    def replace(self, start: int, end: int, copy: int) -> None:
+        if _libc.mremap(copy, end - start, end - start, _MREMAP_TO, self.start + start) == _FAILED:
+            raise MemoryError("no memory to make a pg.empty array private")
+
+    def _touched(self, start: int, end: int) -> Iterator[Span]:
+        """Reading any other page would allocate it."""
+        try:
+            while (low := os.lseek(self.descriptor, start, os.SEEK_DATA)) < end:
+                start = min(os.lseek(self.descriptor, low, os.SEEK_HOLE), end)
+                yield low, start
+        except OSError as error:
+            if error.errno != errno.ENXIO:  # no data is left
+                raise
+
+    def _vacate(self, start: int, end: int) -> None:
+        first = last = bisect.bisect(self._vacant, (start, end))
+        if first and self._vacant[first - 1][1] == start:
+            first -= 1
+            start = self._vacant[first][0]
+        if last < len(self._vacant) and self._vacant[last][0] == end:
+            end = self._vacant[last][1]
+            last += 1
+        self._vacant[first:last] = [(start, end)]
+
+    def _free(self, start: int, end: int) -> None:
+        self.in_use.remove((start, end))
+        if forking.pid != self._pid:  # the file is the parent's
+            self.memory.madvise(mmap.MADV_DONTNEED, start, end - start)
+        elif self.is_shared(start, end):
+            self.memory.madvise(mmap.MADV_REMOVE, start, end - start)
+            self._freed.append((start, end))
+        else:
+            self.memory.madvise(mmap.MADV_DONTNEED, start, end - start)
+            with mmap.mmap(self.descriptor, end - start, offset=start) as pages:
+                pages.madvise(mmap.MADV_REMOVE)
+
+
+#: A block, and an offset in it.
+Location: TypeAlias = tuple[Block, int]
+
+
+class Arena:
+    """A group's shared arrays. Each stays valid for as long as anyone holds it."""
+
+    def __init__(self) -> None:
+        self.blocks: list[weakref.ref[Block]] = []
+        self._pid = forking.pid
+
+    def empty(self, shape: Any, dtype: Any) -> Array:
+        # NumPy checks the arguments, and touches no memory in doing so.
+        private = np.empty(shape, dtype)
+        if private.dtype.hasobject:
+            raise TypeError("pg.empty cannot share Python objects: give it a numeric dtype")
+        if private.nbytes < WORTH_LENDING or forking.pid != self._pid:  # a child's would be its parent's too
+            return private
+        size = math.ceil(private.nbytes / mmap.PAGESIZE) * mmap.PAGESIZE
+        with _allocating:
+            blocks = [block for reference in self.blocks if (block := reference()) is not None]
+            while True:
+                for block in blocks:
+                    if (array := block.allocate(private.shape, private.dtype, size)) is not None:
+                        return array
+                # Doubling keeps them few, however the sizes grow.
+                blocks.append(Block(max(_BLOCK, 2 * size, sum(len(block.memory) for block in blocks))))
+                self.blocks = [weakref.ref(block) for block in blocks]
+
+    def locate(self, data: Array) -> Location | None:
+        """The block and offset of contiguous `data`, if it lies in one of ours."""
+        address = host_address(data)
+        for reference in self.blocks:
+            if (block := reference()) is not None and block.start <= address < block.end:
+                offset = address - block.start
+                if not block.detached or block.is_shared(offset, offset + data.nbytes):
+                    return block, offset
+        return None
+
+
+# A forked child gets each array as it was at the fork, like any other. Shared pages cannot be copied on
+# write, so they are copied beforehand, while the parent's thread cannot yet change or drop them.
+
+
+def _arrays() -> list[tuple[Block, Span]]:
+    return [(block, span) for block in list(_blocks) for span in list(block.in_use)]
+
+
+def _copy_for_child() -> None:
+    _allocating.acquire()
+    for block, span in _arrays():
+        _copies[block, span] = block.copy(*span)
+
+
+def _drop_copies() -> None:
+    try:
+        while _copies:
+            (_, (start, end)), copy = _copies.popitem()
+            _libc.munmap(copy, end - start)
+    finally:
+        _allocating.release()
+
+
+def _adopt_copies() -> None:
+    try:
+        for block, span in _arrays():
+            # Python forks even if a signal's exception has cut `_copy_for_child` short.
+            block.replace(*span, _copies.pop((block, span), 0) or block.copy(*span))
+        _blocks.clear()
+    finally:
+        _drop_copies()
+
+
+os.register_at_fork(before=_copy_for_child, after_in_parent=_drop_copies, after_in_child=_adopt_copies)

@@ -1,0 +1,125 @@
+"""What the two kinds of link have in common.
+
+A link carries frames one way between two ranks, in order, and none of its methods blocks. A frame is
+a stamp, up to `EXTRA` bytes of notes and up to `PIECE` bytes of payload. Because the sender never
+has unread data, its exit cannot reset the connection and destroy what the peer has yet to read.
+"""
+
+from __future__ import annotations
+
+import functools
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+#: A piece of this size is still in cache when the next step reads it.
+PIECE = 512 << 10
+EXTRA = 32
+
+Array: TypeAlias = npt.NDArray[Any]
+NOTHING: Array = np.empty(0, np.uint8)
+
+
+class LinkEnded(Exception):
+    """The peer has closed a link that we still need."""
+
+    def __init__(self, peer: int) -> None:
+        self.peer = peer
+
+
+class Form:
+    """A payload's dtype and shape. It hashes by identity, so links can cache views by it cheaply."""
+
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+        self.dtype = dtype
+        self.shape = shape
+
+
+form_of = functools.lru_cache(maxsize=1024)(Form)
+
+
+class LinkUser(Protocol):
+    """The lane or mailbox that a link belongs to."""
+
+    #: What frames are expected to carry.
+    stamp: int
+    #: Senders that must be flushed before the work at hand is done.
+    owing: set[Sender]
+
+    def admits(self, peer: int, stamp: int) -> bool:
+        """Whether to take a frame with an unexpected stamp now."""
+
+    def wake(self) -> None: ...
+
+    def watch(self, sock: socket.socket, events: int, callback: Callable[[], None]) -> None:
+        """Call `callback` whenever `sock` has one of these epoll events."""
+
+    def unwatch(self, sock: socket.socket) -> None: ...
+
+
+class Link(ABC):
+    """One end of a link. It can be used before it has a socket, and then just is not ready."""
+
+    def __init__(self, peer: int, user: LinkUser) -> None:
+        self.peer = peer
+        self.user = user
+        self.sock: socket.socket | None = None
+        self.ended = False
+
+    def connect(self, sock: socket.socket) -> None:
+        self.sock = sock
+
+    @abstractmethod
+    def arm(self) -> None:
+        """Have the user woken when this link may be ready. Poll once more before relying on it."""
+
+    @abstractmethod
+    def disarm(self) -> None: ...
+
+    def close(self) -> None:
+        self.ended = True
+        if self.sock is not None:
+            self.sock.close()
+            self.sock = None
+
+
+class Sender(Link):
+    @abstractmethod
+    def put(self, data: Array, stamp: int, extra: bytes = b"") -> bool:
+        """Send a copy of contiguous `data`, unless there is no room."""
+
+    def lend(self, data: Array, stamp: int) -> bool:
+        """Like `put`, but `data` may be read until the peer has answered it or `flush` succeeds."""
+        return self.put(data, stamp)
+
+    @abstractmethod
+    def flush(self) -> bool:
+        """Whether everything sent has left this process."""
+
+    def revoke(self) -> None:
+        """Tell the peer that what was lent may change from now on."""
+
+
+class Receiver(Link):
+    @abstractmethod
+    def take(self, form: Form | None = None) -> Array | None:
+        """The next frame's payload, as bytes or in `form`, valid until `release` or the next `take`.
+
+        Call `release` after using bytes. A `form` is for frames that were not lent.
+        """
+
+    @abstractmethod
+    def extra(self) -> memoryview:
+        """The notes of the frame last taken."""
+
+    def notice_end(self) -> None:
+        """Look now for the end of file that only sleeping would otherwise find."""
+
+    def release(self) -> None:
+        """Be done with the frame last taken. Raises `LinkEnded` if it was lent and revoked."""

@@ -1,0 +1,6 @@
+"""Process groups: check the arguments, describe the operation, hand it on, and see it end."""
+
+from aiocomm._group.joining import init_process_group
+from aiocomm._group.process_group import ProcessGroup
+
+__all__ = ["ProcessGroup", "init_process_group"]

@@ -1,0 +1,95 @@
+"""A call that has been checked and described, ready to be issued."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from aiocomm._arrays import DType, ReduceOp, Tree
+from aiocomm._diagnostics import Signature
+from aiocomm._engine.events import TASK_BITS
+from aiocomm._engine.lane import Algorithm
+from aiocomm._engine.receiving import Receive
+from aiocomm._engine.sending import Send
+from aiocomm._group.order import Issuer
+from aiocomm._group.settings import digest_of
+from aiocomm.backends.protocol import Operation
+
+_DIGEST_BITS = 63 - TASK_BITS
+_SHAPES_RECORDED = 4
+MESSAGES = {"send": "message", "recv": "message", "send_object": "object", "recv_object": "object"}
+
+
+class Request(msgspec.Struct, eq=False):
+    """The host's part is `algorithm(lane, data)`, or else `message`."""
+
+    signature: Signature
+    algorithm: Algorithm | None
+    data: Any = None
+    result: Any = None
+    #: Makes the result, in place of `result`.
+    finish: Callable[[], Any] | None = None
+    #: The backend's part.
+    operation: Operation | None = None
+    message: Send | Receive | None = None
+    #: Describes the rest of a collective whose first part exchanged the sizes.
+    sequel: Callable[[], Request] | None = None
+    #: How many parts are under way.
+    parts: int = 1
+    #: Of an untagged collective, once it has been issued.
+    issuer: Issuer | None = None
+
+
+def _signature(
+    op: str,
+    text: str,
+    facts: object,
+    dtype: str,
+    shapes: tuple[tuple[int, ...], ...],
+    counts: tuple[int, int],
+) -> Signature:
+    digest = digest_of((MESSAGES.get(op, op), facts), _DIGEST_BITS)
+    return Signature(op, text, digest, dtype, shapes, *counts)
+
+
+def _details(reduction: ReduceOp | None, root: int | None) -> str:
+    return (f", {reduction}" if reduction else "") + ("" if root is None else f", root {root}")
+
+
+@functools.lru_cache(maxsize=256)
+def bare_signature(op: str, root: int | None = None) -> Signature:
+    """Of a call that names no arrays."""
+    return _signature(op, "" if root is None else f"root {root}", root, "", (), (0, 0))
+
+
+@functools.lru_cache(maxsize=4096)
+def array_signature(
+    op: str,
+    dtype: DType,
+    shape: tuple[int, ...],
+    on_gpu: bool,
+    reduction: ReduceOp | None = None,
+    root: int | None = None,
+    counts: tuple[int, int] | None = None,
+    splits: tuple[int, ...] | None = None,
+) -> Signature:
+    """A first axis of -1 may differ among the ranks. `counts` are elements in and out, if not all."""
+    axes = ", ".join("*" if length < 0 else str(length) for length in shape)
+    text = f"{dtype.name}[{axes}]{' on the GPU' * on_gpu}{_details(reduction, root)}"
+    if splits is not None:
+        text += f", splits {list(splits[:16])}"
+    size = math.prod(shape)
+    return _signature(op, text, (text, splits), dtype.name, (shape,), counts or (size, size))
+
+
+def tree_signature(
+    op: str, tree: Tree, reduction: ReduceOp | None = None, root: int | None = None
+) -> Signature:
+    details, size = _details(reduction, root), tree.size
+    dtype = "mixed" if len(tree.dtypes) > 1 else "".join(each.name for each in tree.dtypes)
+    shapes = tuple(view.shape for view in tree.views[:_SHAPES_RECORDED])
+    return _signature(op, tree.text + details, (tree.digest, details), dtype, shapes, (size, size))

@@ -1,0 +1,144 @@
+"""Opening and tuning sockets. All are non-blocking, and forked children drop them."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import math
+import os
+import select
+import socket
+from typing import Any
+
+from aiocomm._errors import RendezvousError
+from aiocomm._net.addresses import Address
+from aiocomm._net.descriptors import with_room
+from aiocomm._net.readers import Readers
+from aiocomm._runtime.forking import keep_from_children
+
+# The peer's kernel answers probes, so a stopped or busy process passes and a vanished host does not.
+_IDLE_SECONDS, _PROBE_SECONDS, _PROBES = 8, 3, 4
+SILENCE_SECONDS = _IDLE_SECONDS + _PROBE_SECONDS * _PROBES
+_NON_BLOCKING_STREAM = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+_BACKLOG = 65535  # The kernel lowers it to net.core.somaxconn.
+
+
+class AddressInUseError(RendezvousError):
+    """Another socket is bound to the port."""
+
+
+class AddressNotLocalError(RendezvousError):
+    """The address is not one of this host's."""
+
+
+def new_socket(family: int) -> socket.socket:
+    return keep_from_children(with_room(socket.socket, family, _NON_BLOCKING_STREAM))
+
+
+def tune(sock: socket.socket, *, bulk: bool = True) -> None:
+    """Send without delay, and fail after about 20 s of silence from the peer's host."""
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_SECONDS)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _PROBES)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if not bulk:
+        expect_bulk(sock, False)
+
+
+def expect_bulk(sock: socket.socket, bulk: bool) -> None:
+    """Say whether `sock` may send more than the peer's kernel will hold unread.
+
+    Keepalive rests while sent data is unacknowledged, and TCP_USER_TIMEOUT covers that case. But
+    Linux also applies it to a live peer whose window is full, so bulk traffic needs a Watchdog instead.
+    """
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0 if bulk else SILENCE_SECONDS * 1000)
+
+
+def _endpoint(ip: str, port: int) -> tuple[int, Any]:
+    if "%" in ip:  # Only getaddrinfo turns a link-local address's interface into a scope number.
+        return socket.AF_INET6, socket.getaddrinfo(ip, port, flags=socket.AI_NUMERICHOST)[0][4]
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET, (ip, port)
+
+
+def listen(ip: str, port: int = 0) -> socket.socket:
+    """Listen on exactly `ip`; "::" takes IPv4 too. Accepted sockets inherit the tuning for bulk."""
+    sock = None
+    try:
+        family, endpoint = _endpoint(ip, port)
+        sock = new_socket(family)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if family == socket.AF_INET6:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        tune(sock)
+        sock.bind(endpoint)
+        sock.listen(_BACKLOG)
+    except OSError as error:
+        if sock is not None:
+            sock.close()
+        failure = f"cannot listen on {Address(ip, port)}"
+        if error.errno == errno.EADDRINUSE:
+            raise AddressInUseError(
+                f"{failure}: the port is in use. Stop the program that holds it (`ss -tanp` names it), "
+                "or choose another port"
+            ) from error
+        if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+            raise AddressNotLocalError(
+                f"{failure}: it is not an address of this host. Give one that `ip address` lists"
+            ) from error
+        raise RendezvousError(f"{failure}: {error.strerror}") from error
+    return sock
+
+
+async def dial(ip: str, port: int, *, bulk: bool = True, timeout: float = math.inf) -> socket.socket:
+    """Connect once, or raise OSError. Cancelling closes the socket."""
+    family, endpoint = _endpoint(ip, port)
+    sock = new_socket(family)
+    try:
+        tune(sock, bulk=bulk)
+        # Without this, a socket that lingers after closing keeps a listener off its port.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        code = sock.connect_ex(endpoint)
+        if code == errno.EINPROGRESS:
+            settled = await ready(sock, writing=True, timeout=timeout)
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) if settled else errno.ETIMEDOUT
+        # Dialling a free local port can draw that very port as the source, and reach itself.
+        if not code and sock.getsockname()[1] == port and sock.getsockname() == sock.getpeername():
+            code = errno.ECONNREFUSED
+        if code:
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+def _wake(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+async def ready(sock: socket.socket, *, writing: bool = False, timeout: float = math.inf) -> bool:
+    """Wait until `sock` can be read, or written; False if it still cannot after `timeout`.
+
+    Cancelling leaves the socket as it was.
+    """
+    poller = select.poll()
+    poller.register(sock, select.POLLOUT if writing else select.POLLIN)
+    if poller.poll(0):
+        return True
+    loop = asyncio.get_running_loop()
+    woken = loop.create_future()
+
+    descriptor = sock.fileno()
+    readers = Readers.of(loop)
+    (loop.add_writer if writing else readers.add)(descriptor, _wake, woken)
+    timer = None if timeout == math.inf else loop.call_later(timeout, _wake, woken)
+    try:
+        await woken
+    finally:
+        (loop.remove_writer if writing else readers.remove)(descriptor)
+        if timer is not None:
+            timer.cancel()
+    # Asking the kernel is right even if our own loop was late and the timer came first.
+    return bool(poller.poll(0))

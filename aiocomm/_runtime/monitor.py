@@ -1,0 +1,66 @@
+"""The monitor thread: one event loop for each process that user code cannot block.
+
+Liveness, failure notices and hosted stores run here. It starts on first use and sleeps when idle.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar, TypeVarTuple
+
+from aiocomm._runtime.daemon import start_loop
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+_loop: asyncio.AbstractEventLoop | None = None
+_starting = threading.Lock()
+_inherited: list[asyncio.AbstractEventLoop | None] = []
+
+
+def loop() -> asyncio.AbstractEventLoop:
+    """The monitor thread's event loop."""
+    global _loop
+    # Finalizers and signal handlers come here too, maybe on a thread that holds the lock.
+    if _loop is not None:
+        return _loop
+    with _starting:
+        if _loop is None:
+            _loop = start_loop("aiocomm-monitor")
+        return _loop
+
+
+def call(function: Callable[[*Args], object], *args: *Args) -> None:
+    """Call `function` on the monitor thread, from any thread. Calls keep their order."""
+    loop().call_soon_threadsafe(function, *args)
+
+
+def submit(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+    """Start `coroutine` on the monitor thread, from any thread."""
+    return asyncio.run_coroutine_threadsafe(coroutine, loop())
+
+
+async def run(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Await `coroutine` on the monitor thread. Cancelling this cancels it."""
+    return await asyncio.wrap_future(submit(coroutine))
+
+
+def notify(target: asyncio.AbstractEventLoop, function: Callable[[*Args], object], *args: *Args) -> None:
+    """Call `function` on a user's loop, unless that loop has closed and nobody is left to tell."""
+    with contextlib.suppress(RuntimeError):
+        target.call_soon_threadsafe(function, *args)
+
+
+def _forget_parents_thread() -> None:
+    global _loop, _starting
+    # Finalizing the parent's loop here would unregister its sockets from the epoll set we share.
+    _inherited.append(_loop)
+    _loop, _starting = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_parents_thread)

@@ -1,0 +1,426 @@
+"""`Work`, the future of an operation, and the futures that follow from it."""
+
+from __future__ import annotations
+
+import asyncio
+import enum
+import inspect
+import logging
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from time import monotonic
+from types import FrameType
+from typing import Any, Protocol, TypeVar
+
+from aiocomm import _compat as futures
+from aiocomm._compat import Canceller
+from aiocomm._diagnostics.recorder import Entry, Tag
+from aiocomm._errors import AbortedError, CommError, CommTimeoutError, MismatchError
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+#: How long we keep working in one turn of the loop. The step under way when it ends adds to it.
+SLICE = 400e-6
+
+_log = logging.getLogger("aiocomm")
+_Future = asyncio.Future
+_finished = asyncio.Future.__await__
+
+
+class WorkResult(enum.Enum):
+    """How an operation ended."""
+
+    SUCCESS = 0
+    TIMEOUT = 1
+    COMM_ERROR = 2
+    MISMATCH = 3
+    ABORTED = 4
+
+
+_OUTCOMES: dict[type[BaseException], WorkResult] = {
+    CommTimeoutError: WorkResult.TIMEOUT,
+    MismatchError: WorkResult.MISMATCH,
+    AbortedError: WorkResult.ABORTED,
+}
+
+
+class Delivery(Protocol):
+    """A message that has arrived, until someone takes the receive's result."""
+
+    def keep(self) -> None:
+        """The result has been taken."""
+
+    def give_back(self) -> bool:
+        """Put the message in line for the next receive, unless it is too late for that."""
+
+
+class Owner(Protocol):
+    """What a future needs from the group that issued it."""
+
+    #: When our slice of the loop's current turn runs out, or 0 if it has not begun.
+    slice_ends: float
+
+    def hurry(self, work: Work[Any]) -> None:
+        """Someone is about to wait for `work`: finish it now if that takes only microseconds."""
+
+    def cancelling(self, work: Work[Any], canceller: Canceller) -> bool:
+        """Let go of `work`'s arrays, or return False if it will finish instead."""
+
+    def saw(self, error: BaseException | None) -> None:
+        """The user has seen `error`, so `close` need not raise it."""
+
+    def expect_handler(self, future: asyncio.Future[Any]) -> None:
+        """A handler will run if `future` fails."""
+
+    def passed_link(self) -> None:
+        """A result has reached the next future of a chain."""
+
+    def run_handler(self, handler: Coroutine[Any, Any, None], name: str) -> None: ...
+
+    def order_current_stream(self, work: Work[Any]) -> None: ...
+
+
+class _Renewal(str):
+    """The message of a cancellation that has been put off once already."""
+
+    #: How many requests the task had that were none of our business.
+    settled: int
+
+
+def _renew(task: asyncio.Task[Any], message: _Renewal) -> None:
+    # `asyncio.timeout` withdraws its request when its block ends. Any other still stands.
+    if not task.done() and task.cancelling() > message.settled:
+        task.uncancel()
+        task.cancel(message)
+
+
+def _caller() -> FrameType | None:
+    """The nearest frame outside this module."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals is globals():
+        frame = frame.f_back
+    return frame
+
+
+class Chainable(asyncio.Future[T]):
+    """A future that coroutines can be chained to."""
+
+    __slots__ = ("_awaited", "_owner")
+    _owner: Owner
+    #: Unset until a task waits for this.
+    _awaited: bool
+    _delivery: Delivery | None = None
+
+    def result(self) -> T:
+        if self._delivery is not None:
+            self._hand_over(sys._getframe(1))
+        try:
+            return _Future.result(self)
+        except CommError as error:
+            self._owner.saw(error)
+            raise
+
+    def exception(self) -> BaseException | None:
+        error = _Future.exception(self)
+        self._owner.saw(error)
+        return error
+
+    def outcome(self) -> asyncio.Future[WorkResult]:
+        """A future of how this ends. It never raises, and cancelling it leaves this one alone."""
+        outcome: asyncio.Future[WorkResult] = self.get_loop().create_future()
+
+        def report(_: object) -> None:
+            if outcome.done():
+                return
+            if self.cancelled():
+                outcome.set_result(WorkResult.ABORTED)
+            elif (error := self.exception()) is None:
+                outcome.set_result(WorkResult.SUCCESS)
+            else:
+                outcome.set_result(_OUTCOMES.get(type(error), WorkResult.COMM_ERROR))
+
+        if self.done():
+            report(self)
+        else:
+            self.add_done_callback(report)
+        return outcome
+
+    def then(self, function: Callable[[T], Awaitable[U] | U]) -> Chainable[U]:
+        """A future of `await function(result)`. A failure passes through.
+
+        It runs whether or not anyone awaits it. Cancelling it cancels unfinished work, but never
+        `function` once that has started.
+        """
+        return _Sequel(self, function, on_error=False)
+
+    def on_error(self, handler: Callable[[Any], Awaitable[U] | U]) -> Chainable[T | U]:
+        """A future of the result, or after a failure of `await handler(error)`.
+
+        It runs whether or not anyone awaits it. Cancelling it cancels unfinished work, and `handler`
+        then gets an `AbortedError`. A running handler is never cancelled.
+        """
+        self._owner.expect_handler(self)
+        return _Sequel(self, handler, on_error=True)
+
+    def _wait(self) -> Generator[Any, None, T]:
+        """Give the loop a turn, or as many as it takes."""
+        task = asyncio.current_task()
+        settled = task.cancelling() if task else 0
+        try:
+            if self.done() and self._delivery is None:
+                yield
+            else:
+                self._awaited = self._asyncio_future_blocking = True
+                yield self
+        except asyncio.CancelledError as cancellation:
+            if task is None or not self._outlives(cancellation, task, settled):
+                raise
+        return self.result()
+
+    def _outlives(self, cancellation: asyncio.CancelledError, task: asyncio.Task[Any], settled: int) -> bool:
+        """Whether we succeeded in the turn in which the task was cancelled, and may put that off."""
+        if not self.done() or self.cancelled() or _Future.exception(self):
+            return False
+        message = cancellation.args[0] if cancellation.args else ""
+        if not isinstance(message, _Renewal):
+            message = _Renewal(message)
+            message.settled = min(settled, task.cancelling() - 1)
+        elif not self._holds_message():
+            return False
+        self.get_loop().call_soon(_renew, task, message)
+        return True
+
+    def _hand_over(self, caller: FrameType) -> None:
+        """`caller` asks for the result of a receive, but may be a helper that is about to drop it."""
+        if futures.is_cancelled_wait_for(caller):
+            self._give_back()
+        elif task := futures.task_awaiting_gather(caller):
+            self.get_loop().call_soon(self._hand_over_to, task)  # just before it wakes
+            return
+        self._keep()
+
+    def _hand_over_to(self, task: asyncio.Task[Any]) -> None:
+        if futures.wakes_cancelled(task):
+            self._give_back()
+        self._keep()
+
+    def _keep(self) -> None:
+        if (delivery := self._delivery) is not None:
+            self._delivery = None
+            delivery.keep()
+
+    def _cancel_finished(self, message: object) -> bool:
+        """A receive can still be cancelled for as long as its result is only on the way to its waiter."""
+        if self._delivery is None:
+            return False
+        canceller = futures.canceller_at(_caller())
+        if canceller is Canceller.GATHER or (canceller is Canceller.OTHER and hasattr(self, "_awaited")):
+            return self._give_back(message)
+        return False
+
+    def _give_back(self, message: object = None) -> bool:
+        if self._delivery is None or not self._delivery.give_back():
+            return False
+        self._become_cancelled(message)
+        return True
+
+    def _become_cancelled(self, message: object) -> None:
+        self._delivery = None
+        futures.cancel_finished(self, message)
+
+    def _holds_message(self) -> bool:
+        """Whether dropping the result would lose something that was received."""
+        raise NotImplementedError
+
+
+class Work(Chainable[T]):
+    """An operation under way.
+
+    Cancelling a receive leaves the group healthy and loses nothing. Cancelling any other unfinished
+    work breaks the group, as its timeout would: to only look, use `asyncio.shield` or `asyncio.wait`.
+    """
+
+    __slots__ = ("_entry", "_group", "_request")
+    _entry: Entry
+    #: The group stays open for as long as this is under way.
+    _group: object
+    _request: Any
+
+    @property
+    def op(self) -> str:
+        """The name of the method that issued it."""
+        return self._entry.signature.op
+
+    @property
+    def seq(self) -> int:
+        """Its number from 0: among untagged collectives, those of its tag, or messages with its peer."""
+        return self._entry.seq
+
+    @property
+    def tag(self) -> Tag | None:
+        return self._entry.tag
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds from the call until it ended, or until now."""
+        return (self._entry.ended or monotonic()) - self._entry.started
+
+    @property
+    def source(self) -> int | None:
+        """The sender of a receive, once it is known."""
+        return self._entry.peer if self._holds_message() else None
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self.done():
+            return self._cancel_finished(msg)
+        caller = _caller()
+        if self._owner.cancelling(self, futures.canceller_at(caller)):
+            return _Future.cancel(self, msg)
+        self._awaited = True
+        futures.if_deadline_gives_up(caller, self.cancel)
+        return False
+
+    def block_current_stream(self) -> None:
+        """Order the current CUDA stream after this work. It gives order, not success."""
+        raise RuntimeError(
+            f"this {self.op} cannot order a stream, which only untagged collectives of fixed size on "
+            "GPU arrays can: await it instead"
+        )
+
+    def __await__(self) -> Generator[Any, None, T]:
+        entry, owner = self._entry, self._owner
+        if not entry.ended:
+            owner.hurry(self)
+        # Awaiting a finished future never yields, so a tight loop of fast operations would starve
+        # every other task.
+        if entry.state == "succeeded" and not entry.ended > owner.slice_ends > 0.0:
+            if self._delivery is not None:
+                self._keep()
+            return _finished(self)
+        return self._wait()
+
+    __iter__ = __await__
+
+    def __repr__(self) -> str:
+        return f"<Work {self.op} #{self.seq} ({self._entry.signature.text}) {self._entry.state}>"
+
+    def _holds_message(self) -> bool:
+        return self.op.startswith("recv")
+
+    def _become_cancelled(self, message: object) -> None:
+        self._entry.state = "cancelled"
+        super()._become_cancelled(message)
+
+
+class PromptWork(Work[T]):
+    """Work that succeeded inside its call, with time left in the slice. Awaiting it runs no Python."""
+
+    __slots__ = ()
+    __await__ = __iter__ = _finished
+
+
+class StreamWork(Work[T]):
+    """An untagged collective on the GPU, which is launched at the call."""
+
+    __slots__ = ()
+
+    def block_current_stream(self) -> None:
+        self._owner.order_current_stream(self)
+
+
+class _Sequel(Chainable[Any]):
+    """The future of `then` or `on_error`."""
+
+    __slots__ = ("_earlier", "_function", "_on_error")
+
+    def __init__(self, earlier: Chainable[Any], function: Callable[[Any], Any], *, on_error: bool) -> None:
+        if not callable(function):
+            if inspect.iscoroutine(function):
+                function.close()
+            raise TypeError(f"expected a coroutine function, not {function!r}: pass it without calling it")
+        super().__init__(loop=earlier.get_loop())
+        self._owner, self._earlier = earlier._owner, earlier
+        self._function, self._on_error = function, on_error
+        earlier.add_done_callback(self._follow)
+
+    def cancel(self, msg: Any = None) -> bool:
+        earlier = self._earlier
+        if self.done():
+            return self._cancel_finished(msg)
+        if not earlier.cancel(msg):
+            if not earlier.done():
+                return False
+            if self._on_error and not earlier.cancelled() and _Future.exception(earlier) is None:
+                self._pass_result()
+                return self._cancel_finished(msg)
+        return _Future.cancel(self, msg)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._wait()
+
+    __iter__ = __await__
+
+    def _holds_message(self) -> bool:
+        return self._earlier._holds_message()
+
+    def _become_cancelled(self, message: object) -> None:
+        self._earlier._become_cancelled(message)
+        super()._become_cancelled(message)
+
+    def _pass_result(self) -> None:
+        """Passing a message on is not taking it."""
+        if not self.done():
+            self._delivery = self._earlier._delivery
+            self.set_result(_Future.result(self._earlier))
+
+    def _follow(self, earlier: asyncio.Future[Any]) -> None:
+        self._owner.passed_link()
+        error: BaseException | None
+        if earlier.cancelled():
+            if not self._on_error:
+                _Future.cancel(self)
+                return
+            error = AbortedError("the work was cancelled", work=self._work())
+        else:
+            error = _Future.exception(earlier)
+        if self._on_error == (error is not None):
+            self._owner.saw(error)
+            self._owner.run_handler(self._run(error or earlier.result()), name_of(self._function))
+        elif error is None:
+            self._pass_result()
+        else:
+            self._settle(None, error)
+
+    def _work(self) -> Work[Any] | None:
+        earlier = self._earlier
+        return earlier._work() if isinstance(earlier, _Sequel) else earlier  # type: ignore[return-value]
+
+    async def _run(self, argument: object) -> None:
+        try:
+            self._settle(await call_handler(self._function, argument), None)
+        except Exception as error:
+            if self.done():
+                _log.exception("handler %s failed", name_of(self._function))
+            self._settle(None, error)
+        finally:
+            _Future.cancel(self)  # still unsettled only if the handler's task was cancelled
+
+    def _settle(self, result: object, error: BaseException | None) -> None:
+        if self.done():
+            return
+        if error is None:
+            self.set_result(result)
+        else:
+            self.set_exception(error)
+            if isinstance(error, CommError):
+                _Future.exception(self)  # the group reports an unseen failure once, not once for each future
+
+
+async def call_handler(handler: Callable[[Any], Any], argument: object) -> Any:
+    result = handler(argument)
+    return await result if inspect.isawaitable(result) else result
+
+
+def name_of(handler: object) -> str:
+    return getattr(handler, "__qualname__", None) or repr(handler)

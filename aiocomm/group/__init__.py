@@ -1,6 +1,0 @@
-"""Process groups: check the arguments, describe the operation, hand it on, and see it end."""
-
-from aiocomm.group.joining import init_process_group
-from aiocomm.group.process_group import ProcessGroup
-
-__all__ = ["ProcessGroup", "init_process_group"]

@@ -1,5 +1,0 @@
-"""Pushing objects, such as a model's weights, to subscribers that come and go."""
-
-from aiocomm.publishing.ends import Publisher, Subscriber
-
-__all__ = ["Publisher", "Subscriber"]

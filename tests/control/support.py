@@ -1,0 +1,66 @@
+"""Members of a group in this process, with no process group above them."""
+
+import asyncio
+import contextlib
+import socket
+
+from aiocomm import _control as membership
+from aiocomm._runtime import monitor
+
+
+class Events:
+    """Queues a session's events by kind."""
+
+    def __init__(self, session):
+        self.links, self.causes, self.reports, self.departures = (asyncio.Queue() for _ in range(4))
+        self.on_link = lambda *link: self.links.put_nowait(link)
+        self.on_left = lambda *departure: self.departures.put_nowait(departure)
+        self.on_cause, self.on_report = self.causes.put_nowait, self.reports.put_nowait
+        session.attach(self)
+
+
+def free_port():
+    with socket.socket() as sock:
+        sock.bind(("127.0.0.1", 0))
+        return sock.getsockname()[1]
+
+
+def free_address():
+    return f"tcp://127.0.0.1:{free_port()}"
+
+
+async def leave(members):
+    await asyncio.gather(*(member.leave(0, 5) for member in members))
+
+
+@contextlib.asynccontextmanager
+async def group(size, address=None, *, timeout=20, **options):
+    if "store" not in options:
+        address = address or free_address()
+    joins = (
+        membership.join(address, rank=r, world_size=size, timeout=timeout, **options) for r in range(size)
+    )
+    members = await asyncio.gather(*joins)
+    try:
+        yield members
+    finally:
+        await leave(members)
+
+
+async def crash(member):
+    """What the others see of a death: every socket closes, with no goodbye."""
+
+    async def drop():
+        seat = member._seat
+        seat.endpoint.close()
+        seat.ballot_box.close()
+        seat.witnesses.close()
+        seat.session.mesh.close()
+        for guest in seat._guests:
+            guest.close()
+        if seat._recovery:
+            seat._recovery.mesh.close()
+        if seat.venue.hosting and seat.venue.host == seat.card.id:
+            seat.venue._lease._close()
+
+    await monitor.run(drop())

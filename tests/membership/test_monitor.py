@@ -1,7 +1,0 @@
-from aiocomm.runtime import monitor
-
-
-def test_a_finalizer_reaches_the_monitor_from_a_thread_that_was_about_to_start_it():
-    running = monitor.loop()
-    with monitor._starting:
-        assert monitor.loop() is running
