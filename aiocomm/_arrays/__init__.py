@@ -1,17 +1,15 @@
 """One view of any array; trees, byte streams and reduction kernels over views; objects made of them."""
 
-from aiocomm._arrays.decode import decode_object
 from aiocomm._arrays.describe import view_of
 from aiocomm._arrays.device import Place, current_place
 from aiocomm._arrays.dtypes import DType, dtype_of
-from aiocomm._arrays.encode import Encoded, encode_object
 from aiocomm._arrays.kernels import Kernel, ReduceOp, check_reduction, kernel_for, reduce_op
+from aiocomm._arrays.objects import Encoded, decode_object, decode_steps, encode_object
 from aiocomm._arrays.overlap import check_output, check_outputs, overlaps, same_elements
 from aiocomm._arrays.results import finish, new_bytes, new_like, split_rows
 from aiocomm._arrays.stream import Bytes, Stream, bytes_of, stream_of
-from aiocomm._arrays.table import Table, by_dtype
 from aiocomm._arrays.tree import Tree, flatten, is_tree
-from aiocomm._arrays.view import View, address
+from aiocomm._arrays.view import View, address, by_dtype
 
 __all__ = [
     "Bytes",
@@ -32,6 +30,7 @@ __all__ = [
     "check_reduction",
     "current_place",
     "decode_object",
+    "decode_steps",
     "dtype_of",
     "encode_object",
     "finish",
@@ -47,3 +46,10 @@ __all__ = [
     "stream_of",
     "view_of",
 ]
+
+
+class Table(list[View]):
+    """Nothing makes these any more."""
+
+    def spares(self, inputs: object) -> bool:
+        return False

@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+import math
 import numbers
+import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
 
 from aiocomm._arrays import device
 from aiocomm._arrays.dlpack import export_of
-from aiocomm._arrays.dtypes import NATIVE
-from aiocomm._arrays.tensors import check_tensor_type, tensor_view
-from aiocomm._arrays.view import View, array_at, host_view
+from aiocomm._arrays.dtypes import NATIVE, Array, DType, dtype_named
+from aiocomm._arrays.view import Memory, View, array_at, host_addresses, host_view
+
+#: From this many arrays on, describing them together is quicker.
+MANY = 16
 
 _MAX_REMEMBERED_TYPES = 256
 _ndarray = np.ndarray
 _readers: dict[type, Callable[[Any], View]] = {}
+_dtypes: dict[object, DType] = {}
+_memory_at = Memory.from_address
+_WHOLE_TENSORS = {
+    "DTensor": "x.full_tensor(), which all its ranks must call, or x.to_local() for this rank's shard",
+    "ShardedTensor": "the full tensor from x.gather(), or x.local_tensor() for this rank's shard",
+    "AsyncCollectiveTensor": "x.wait()",
+}
 
 
 def view_of(x: Any) -> View:
@@ -105,3 +117,162 @@ def _protocol_view(x: Any) -> View:
             "convert it with np.asarray, or use an object operation such as broadcast_object"
         ) from None
     return host_view(x, "buffer", np.asarray(buffer))
+
+
+def tensor_dtype(dtype: Any) -> DType:
+    name = str(dtype).removeprefix("torch.")
+    if name.startswith(("qint", "quint")):
+        raise TypeError("a quantized tensor would lose its scale: pass x.dequantize() or x.int_repr()")
+    return _dtypes.setdefault(dtype, dtype_named(name, dtype.itemsize))
+
+
+def tensor_view(tensor: Any) -> View:
+    """Describe a tensor.
+
+    `tensor.numpy()` would refuse bfloat16 and lazy bits, and forbid resizing the storage for good.
+    """
+    if tensor.requires_grad and tensor.grad_fn is not None:
+        raise ValueError(
+            "this tensor's gradient is being recorded (grad_fn is set), and autograd cannot follow it "
+            "across ranks: pass x.detach()"
+        )
+    dtype = _dtypes.get(tensor.dtype) or tensor_dtype(tensor.dtype)
+    try:
+        storage = tensor.untyped_storage()
+        pointer = tensor.data_ptr()
+        plain = tensor.is_contiguous() and not pointer % dtype.itemsize
+        shape = tensor.shape
+    except RuntimeError as error:
+        raise TypeError(
+            "this tensor is not a dense block of memory (it is sparse, nested or being traced): "
+            "pass x.to_dense(), or the tensors that it is made of"
+        ) from error
+    if tensor.is_cpu:
+        if plain:
+            memory = _memory_at(pointer)
+            memory.holder = storage
+            host = _ndarray(shape, dtype.storage, memory)
+        else:
+            strides = tuple([stride * dtype.itemsize for stride in tensor.stride()])
+            host = array_at(pointer, shape, strides, dtype.storage, storage)
+        view = View(tensor, "torch", dtype, host.shape, host.size, host.nbytes, host, plain, pointer)
+    elif tensor.is_cuda:
+        view = device.tensor_view(tensor, dtype, storage, plain)
+    else:
+        raise ValueError(f"this tensor is on the {tensor.device} device: move it to the CPU or to CUDA")
+    if view.size and not (pointer and storage.nbytes()):
+        raise ValueError(
+            "this tensor has no memory (its storage was freed, or never made): allocate it first"
+        )
+    if tensor.is_neg() or (dtype.itemsize > 2 and dtype.name[0] == "c" and tensor.is_conj()):
+        if dtype.category == "opaque":
+            raise ValueError(f"pass x.resolve_conj().resolve_neg() for a lazy view of {dtype.name}")
+        view.conjugate, view.negative, view.plain = tensor.is_conj(), tensor.is_neg(), False
+    return view
+
+
+class _TensorView(View, eq=False, gc=False):
+    """One of many plain tensors. Streams copy it by address, so its ndarray is made only on demand."""
+
+    @property  # type: ignore[misc]
+    def host(self) -> Array:  # type: ignore[override]
+        memory = _memory_at(self.pointer)
+        memory.holder = self.export
+        return _ndarray(self.shape, self.dtype.storage, memory)
+
+
+def _plain_tensor_views(tensors: list[Any]) -> list[View] | None:
+    torch = sys.modules["torch"]
+    tensor = torch.Tensor
+    if (
+        not all(_column("is_cpu", tensors))
+        or any(_column("grad_fn", tensors))
+        or not all(map(tensor.is_contiguous, tensors))
+        or any(map(tensor.is_neg, tensors))
+    ):
+        return None
+    torch_dtypes = list(_column("dtype", tensors))
+    known = {each: tensor_dtype(each) for each in set(torch_dtypes)}
+    if any(each.is_complex for each in known) and any(map(tensor.is_conj, tensors)):
+        return None
+    dtypes = list(map(known.__getitem__, torch_dtypes))
+    storages = list(map(tensor.untyped_storage, tensors))
+    pointers = list(map(tensor.data_ptr, tensors))
+    # Unlike a torch.Size, a tuple of integers never burdens the garbage collector.
+    shapes = list(map(tuple, _column("shape", tensors)))
+    sizes = list(map(math.prod, shapes))
+    if not (
+        _are_aligned(pointers, dtypes, known.values())
+        and all(compress(pointers, sizes))
+        and all(map(torch.UntypedStorage.nbytes, compress(storages, sizes)))
+    ):
+        return None
+    nbytes = map(operator.mul, sizes, _column("itemsize", dtypes))
+    columns = tensors, repeat("torch"), dtypes, shapes, sizes, nbytes, repeat(None), repeat(True), pointers
+    return list(map(_TensorView, *columns, repeat(None), repeat(()), storages))
+
+
+def _plain_ndarray_views(arrays: list[Any]) -> list[View] | None:
+    dtypes: list[Any] = list(map(NATIVE.get, _column("dtype", arrays)))
+    if None in (known := set(dtypes)):
+        return None
+    pointers = list(host_addresses(arrays))
+    if not _are_aligned(pointers, dtypes, known):
+        return None
+    shapes, sizes, nbytes = (_column(name, arrays) for name in ("shape", "size", "nbytes"))
+    return list(
+        map(View, arrays, repeat("numpy"), dtypes, shapes, sizes, nbytes, arrays, repeat(True), pointers)
+    )
+
+
+def _column(name: str, items: list[Any]) -> Iterator[Any]:
+    return map(operator.attrgetter(name), items)
+
+
+def _are_aligned(pointers: list[int], dtypes: list[DType], distinct: Iterable[DType]) -> bool:
+    common = math.gcd(*pointers)
+    return not any(common % dtype.itemsize for dtype in distinct) or not any(
+        map(operator.mod, pointers, _column("itemsize", dtypes))
+    )
+
+
+def plain_views(arrays: list[Any]) -> list[View] | None:
+    """`view_of` each, if they are many writable, plain CPU arrays of NumPy or of torch. Otherwise None.
+
+    It reads each attribute of them all in one C loop, which takes a third of the time.
+    """
+    if len(arrays) < MANY:
+        return None
+    types, torch = set(map(type, arrays)), sys.modules.get("torch")
+    try:
+        if types == {_ndarray}:
+            return _plain_ndarray_views(arrays)
+        if torch and hasattr(torch, "nn") and types <= {torch.Tensor, torch.nn.Parameter}:
+            return _plain_tensor_views(arrays)
+    except (RuntimeError, TypeError):  # `view_of` will say what is the matter, if anything is
+        pass
+    return None
+
+
+def check_tensor_type(kind: Any) -> None:
+    """Refuse subclasses whose memory is not what they stand for."""
+    check_not_distributed(kind)
+    if kind.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"a {kind.__name__} only wraps other tensors: pass the plain tensor inside, such as x.to_local()"
+        )
+
+
+def check_not_distributed(kind: type) -> None:
+    """Refuse torch.distributed's tensors. Even pickled, one has the whole's shape and this rank's part."""
+    for base in kind.__mro__:
+        if base.__module__.startswith("torch.distributed."):
+            remedy = _WHOLE_TENSORS.get(base.__name__, "the plain tensors inside it")
+            raise TypeError(
+                f"this {kind.__name__} holds only what this rank has of a distributed tensor: pass {remedy}"
+            )
+
+
+def mark_written(tensors: Any) -> None:
+    """Tell autograd that a tensor, or each of a list of them, was changed in place."""
+    sys.modules["torch"].autograd.graph.increment_version(tensors)

@@ -17,9 +17,8 @@ from typing import Any
 import numpy as np
 
 from aiocomm._arrays import device as gpu
-from aiocomm._arrays.describe import view_of
+from aiocomm._arrays.describe import mark_written, tensor_view, view_of
 from aiocomm._arrays.dtypes import Array, numpy_dtype
-from aiocomm._arrays.tensors import mark_written, tensor_view
 from aiocomm._arrays.view import View, aligned_bytes
 
 _HUGE_PAGE = 2 << 20

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, compress
 from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
 from numpy import frombuffer
 
-from aiocomm._arrays.batch import Batch
-from aiocomm._arrays.dtypes import UINT8, Array
-from aiocomm._arrays.strided import pack, unpack
-from aiocomm._arrays.table import Table
-from aiocomm._arrays.view import View
+from aiocomm._arrays.dtypes import BFLOAT16, UINT8, Array
+from aiocomm._arrays.view import Memory, View, address
 
 #: An array of this many bytes gets pieces of its own, so it is never packed with its neighbours.
 LARGE = 64 * 1024
@@ -23,6 +22,9 @@ MAX_ARRAYS = 1024
 
 _BYTE = UINT8.storage
 _NO_BYTES = np.empty(0, _BYTE)
+_SHORT_AXIS = 4
+_CACHE_LINE = 64
+_ALIASING_STRIDE = 2048
 
 
 class Stream(msgspec.Struct, eq=False):
@@ -68,14 +70,14 @@ class Stream(msgspec.Struct, eq=False):
 Bytes: TypeAlias = Array | Stream
 
 
-class _Strided(Stream):
+class _StridedStream(Stream):
     _view: View
 
     def _whole_elements(self, lo: int, hi: int) -> tuple[int, Array]:
         """The index of the first element that the range touches, and all that it touches, packed."""
         start, stop = lo // self._itemsize, -(-hi // self._itemsize)
         packed = np.empty((stop - start) * self._itemsize, _BYTE)
-        pack(self._view, start, packed)
+        _pack(self._view, start, packed)
         return start, packed
 
     def read(self, lo: int, hi: int) -> Array:
@@ -95,16 +97,15 @@ class _Strided(Stream):
             _, packed = self._whole_elements(lo, hi)
             packed[skip : skip + hi - lo] = data
             data = packed
-        unpack(self._view, start, data)
+        _unpack(self._view, start, data)
 
 
-class _Joined(Stream):
+class _JoinedStream(Stream):
     _views: Sequence[View]
     #: Where each array starts, and where the last one ends.
     _starts: Sequence[int]
     #: The indices of the large arrays.
     _large: list[int]
-    _batch: Batch
 
     def _locate(self, lo: int, hi: int) -> tuple[int, int]:
         """The indices of the first and last arrays that a range touches."""
@@ -122,7 +123,7 @@ class _Joined(Stream):
         head, tail = self._starts[first + 1] - lo, self._starts[last] - lo
         packed = np.empty(hi - lo, _BYTE)
         packed[:head] = self._part(first).read(lo - start, self._starts[first + 1] - start)
-        self._batch.pack(slice(first + 1, last), packed[head:tail])
+        _pack_each(self._views[first + 1 : last], packed[head:tail])
         packed[tail:] = self._part(last).read(0, hi - lo - tail)
         return packed
 
@@ -139,7 +140,7 @@ class _Joined(Stream):
             return
         head, tail = self._starts[first + 1] - lo, self._starts[last] - lo
         self._part(first).write(lo - start, self._starts[first + 1] - start, data[:head])
-        self._batch.unpack(slice(first + 1, last), data[head:tail])
+        _unpack_each(self._views[first + 1 : last], data[head:tail])
         self._part(last).write(0, hi - lo - tail, data[tail:])
 
     def cut(self, lo: int, limit: int) -> int:
@@ -171,12 +172,140 @@ def stream_of(views: Sequence[View]) -> Stream:
         view: Any = views[0]
         if view.plain:
             return Stream(view.nbytes, view.dtype.itemsize, frombuffer(view.host, _BYTE))
-        return _Strided(view.nbytes, view.dtype.itemsize, None, view)
-    filled = views.filled() if isinstance(views, Table) else [view for view in views if view.nbytes]
-    if not filled:
+        return _StridedStream(view.nbytes, view.dtype.itemsize, None, view)
+    sizes = [view.nbytes for view in views]
+    if not all(sizes):
+        views, sizes = list(compress(views, sizes)), list(filter(None, sizes))
+    if not sizes:
         return Stream(0, 1, _NO_BYTES)
-    batch = Batch(filled)
-    starts = np.zeros(len(filled) + 1, np.intp)
-    batch.sizes.cumsum(out=starts[1:])
-    large = (batch.sizes >= LARGE).nonzero()[0].tolist()
-    return _Joined(starts.item(-1), 1, None, filled, starts.data, large, batch)
+    starts = list(accumulate(sizes, initial=0))
+    large = [index for index, size in enumerate(sizes) if size >= LARGE]
+    return _JoinedStream(starts[-1], 1, None, views, starts, large)
+
+
+def _boxes(array: Array, start: int, stop: int) -> Iterator[Array]:
+    """The elements from `start` to `stop` as consecutive sub-arrays: at most two for each axis."""
+    if stop - start == array.size:
+        yield array
+        return
+    row = math.prod(array.shape[1:])
+    first, head = divmod(start, row)
+    last, tail = divmod(stop, row)
+    if first == last:
+        yield from _boxes(array[first], head, tail)
+        return
+    if head:
+        yield from _boxes(array[first], head, row)
+        first += 1
+    if first < last:
+        yield array[first:last]
+    if tail:
+        yield from _boxes(array[last], 0, tail)
+
+
+def _pairs(view: View, start: int, packed: Array) -> Iterator[tuple[Array, Array]]:
+    """Each box of the array from element `start`, with its part of `packed` in the same shape."""
+    assert view.host is not None
+    offset = 0
+    for box in _boxes(view.host, start, start + len(packed) // view.dtype.itemsize):
+        yield box, np.ndarray(box.shape, view.dtype.storage, packed, offset)
+        offset += box.nbytes
+
+
+def _thrashes(box: Array) -> bool:
+    """Whether reading in logical order would evict each cache line before the rest of it is used.
+
+    That befalls a transposed matrix whose rows are a power of two apart. Reading it in memory order
+    first, and transposing the compact copy, is several times faster.
+    """
+    if box.ndim < 2 or box.strides[-1] == 0 or box.strides[-1] % _ALIASING_STRIDE:
+        return False
+    return box.shape[-1] > _SHORT_AXIS and min(map(abs, box.strides)) < _CACHE_LINE
+
+
+def _copy(target: Array, source: Array) -> None:
+    rows, columns = (0, 0, *target.shape)[-2:]
+    if rows > 64 and columns <= _SHORT_AXIS and target.size > 1024 and target.strides[-1] == target.itemsize:
+        # NumPy would start an inner loop for every few elements.
+        for column in range(columns):
+            target[..., column] = source[..., column]
+    else:
+        target[...] = source
+
+
+def _toggle_lazy_bits(view: View, packed: Array) -> None:
+    values = packed.view(view.dtype.storage)
+    if view.conjugate:
+        np.conjugate(values, values)
+    if view.negative and view.dtype is BFLOAT16:
+        values ^= 0x8000
+    elif view.negative:
+        np.negative(values, values)
+
+
+def _pack(view: View, start: int, packed: Array) -> None:
+    """Fill the bytes `packed` with whole elements, from element `start` on."""
+    for box, part in _pairs(view, start, packed):
+        _copy(part, box.copy("K") if _thrashes(box) else box)
+    if view.conjugate or view.negative:
+        _toggle_lazy_bits(view, packed)
+
+
+def _unpack(view: View, start: int, packed: Array) -> None:
+    """Store the whole elements in the bytes `packed`, from element `start` on."""
+    if view.conjugate or view.negative:
+        packed = packed.copy()
+        _toggle_lazy_bits(view, packed)
+    for box, part in _pairs(view, start, packed):
+        _copy(box, part)
+
+
+def _is_direct(view: View, host: Any) -> bool:
+    return host.dtype == view.dtype.storage and not (view.conjugate or view.negative)
+
+
+def _pack_whole(view: View) -> bytes | memoryview:
+    """All of a small array's bytes, with little overhead."""
+    host: Any = view.host
+    if _is_direct(view, host):
+        return host.tobytes()  # type: ignore[no-any-return]
+    packed = np.empty(view.nbytes, np.uint8)
+    _pack(view, 0, packed)
+    return packed.data
+
+
+def _unpack_whole(view: View, packed: Array) -> None:
+    host: Any = view.host
+    if _is_direct(view, host):
+        host[...] = np.ndarray(view.shape, host.dtype, packed)
+    else:
+        _unpack(view, 0, packed)
+
+
+def _pack_each(views: Sequence[View], packed: Array) -> None:
+    memory, target, offset = _memory_by_address(), packed.data, 0
+    for view in views:
+        end = offset + view.nbytes
+        if not view.plain:
+            target[offset:end] = _pack_whole(view)
+        else:
+            pointer = view.pointer or address(view)
+            target[offset:end] = memory[pointer : pointer + view.nbytes]
+        offset = end
+
+
+def _unpack_each(views: Sequence[View], packed: Array) -> None:
+    memory, source, offset = _memory_by_address(), packed.data, 0
+    for view in views:
+        end = offset + view.nbytes
+        if not view.plain:
+            _unpack_whole(view, packed[offset:end])
+        else:
+            pointer = view.pointer or address(view)
+            memory[pointer : pointer + view.nbytes] = source[offset:end]
+        offset = end
+
+
+def _memory_by_address() -> memoryview:
+    """To slice at the addresses of live views only. An ndarray for each would take five times as long."""
+    return memoryview(Memory.from_address(0)).cast("B")

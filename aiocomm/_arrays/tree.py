@@ -2,62 +2,58 @@
 
 from __future__ import annotations
 
-import array
+import collections
 import copy
 import enum
 import functools
 import hashlib
 import numbers
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import chain
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from aiocomm._arrays.describe import view_of
+from aiocomm._arrays.describe import MANY, mark_written, plain_views, view_of
 from aiocomm._arrays.dtypes import DType
-from aiocomm._arrays.overlap import check_outputs, identity
+from aiocomm._arrays.overlap import check_outputs, identity, lie_apart, same_elements
 from aiocomm._arrays.results import finish, new_like
-from aiocomm._arrays.table import Table, ndarray_table
-from aiocomm._arrays.tensors import mark_written, tensor_table
-from aiocomm._arrays.view import View, address
+from aiocomm._arrays.view import Shape, View, address
 
 MAX_DEPTH = 64
 MAX_ITEMS = 1_000_000
 
 _CONTAINERS = (list, tuple, dict)
 _SHOWN = 3
-#: From this many arrays on, a table is quicker to make than views.
-_MANY = 64
+_MAX_PLANS = 64
 
 
 def is_tree(x: object) -> bool:
     return isinstance(x, _CONTAINERS)
 
 
-class _Node(msgspec.Struct):
+class _Container(msgspec.Struct):
     """A container, as it was at the call."""
 
     container: Any
     keys: Sequence[Any]
     #: For each key, a container's node or None for an array. Empty if all are arrays.
-    children: list[_Node | None]
+    children: list[_Container | None]
     #: What ranks must agree on: the keys or the length, and the children's outlines.
-    outline: object
+    outline: Hashable
     #: Which leaves are below it, how many items in all, and how many levels.
     leaves: slice
     items: int
     height: int
 
-    def branches(self) -> Iterator[tuple[Any, _Node | None]]:
+    def branches(self) -> Iterator[tuple[Any, _Container | None]]:
         return zip(self.keys, self.children or [None] * len(self.keys), strict=True)
 
 
 class Tree(msgspec.Struct, eq=False):
     """The arrays of a container."""
 
-    #: Each distinct array once. They are a `Table` only if no two overlap.
+    #: Each distinct array once.
     views: Sequence[View]
     dtypes: Sequence[DType]
     #: Elements in all.
@@ -65,30 +61,36 @@ class Tree(msgspec.Struct, eq=False):
     #: 63 bits that cover structure, keys, ties, dtypes, shapes, and CPU or GPU, alike in every process.
     digest: int
     text: str
-    _root: _Node
+    _root: _Container
     _leaves: Sequence[View]
+    #: Whether the views are already known to be plain, writable and apart.
+    writable: bool
     #: Each leaf's index in `views`, or None if no two are tied.
     _slots: list[int] | None
 
     def targets(self) -> Sequence[View]:
         """Where results that replace the arrays go. Raises ValueError if they cannot be written."""
         views = self.views
-        if isinstance(views, Table):
+        if self.writable:
             return views
         if any([view.immutable for view in views]):  # noqa: C419
             views = [new_like(view, view.shape) if view.immutable else view for view in views]
         check_outputs(views)
         return views
 
+    def check_can_hold(self, inputs: Tree) -> None:
+        """Raise ValueError unless each array can be written, and is its counterpart or overlaps no input."""
+        if self.writable and inputs.writable:
+            pairs = zip(inputs.views, self.views, strict=True)
+            if _are_apart([*self.views, *[view for view, own in pairs if view.pointer != own.pointer]]):
+                return
+        pairs = zip(inputs.views, self.views, strict=True)
+        check_outputs(self.views, [view for view, own in pairs if not same_elements(view, own)])
+
     def rebuild(self, results: Sequence[View]) -> Any:
         """Finish a result for each view: in the caller's container if they are `views`, else in a copy."""
-        leaves = self._leaves
         if results is self.views or list(results) == self.views:
-            if isinstance(leaves, Table):
-                tensors = leaves.owners if leaves.library == "torch" else []
-            else:
-                tensors = [leaf.owner for leaf in leaves if leaf.library == "torch"]
-            if tensors:
+            if tensors := [leaf.owner for leaf in self._leaves if leaf.library == "torch"]:
                 mark_written(tensors)
             return self._root.container
         arrays = [finish(result) for result in results]
@@ -101,7 +103,7 @@ class Tree(msgspec.Struct, eq=False):
         return _refill(self._root, iter(arrays))
 
 
-def _refill(node: _Node, arrays: Iterator[object]) -> object:
+def _refill(node: _Container, arrays: Iterator[object]) -> object:
     values = [next(arrays) if child is None else _refill(child, arrays) for _, child in node.branches()]
     container = node.container
     if isinstance(container, tuple):
@@ -148,19 +150,17 @@ _order_of_many = functools.lru_cache(maxsize=8)(_order_of_names)
 def _shared_order(mapping: dict[Any, Any]) -> tuple[list[Any], str]:
     """The keys in an order that ignores their insertion, and a text that stands for them."""
     if set(map(type, mapping)) <= {str}:
-        return (_order_of_many if len(mapping) >= _MANY else _order_of_names)(tuple(mapping))
+        return (_order_of_many if len(mapping) >= MANY else _order_of_names)(tuple(mapping))
     names = sorted([key for key in mapping if isinstance(key, str)], key=str.__str__)
     others = sorted([key for key in mapping if not isinstance(key, str)], key=_spell)
     return names + others, ascii(list(map(str.__str__, names))) + ",".join(map(_spell, others))
 
 
-class _Walk:
+class _TreeWalker:
     def __init__(self) -> None:
         self.leaves: list[Any] = []
-        #: Of the leaves.
-        self.types: set[type] = set()
         self._items = 0
-        self._seen: dict[int, _Node] = {}
+        self._seen: dict[int, _Container] = {}
 
     def _count(self, items: int, depth: int) -> None:
         self._items += items
@@ -171,7 +171,7 @@ class _Walk:
         if self._items > MAX_ITEMS:
             raise ValueError(f"this tree has more than {MAX_ITEMS:,} items: stack the small arrays into one")
 
-    def visit(self, container: Any, depth: int) -> _Node:
+    def visit(self, container: Any, depth: int) -> _Container:
         if node := self._seen.get(id(container)):  # so that a list that doubles at each level fails fast
             self._count(node.items, depth + node.height - 1)
             self.leaves += self.leaves[node.leaves]
@@ -179,18 +179,15 @@ class _Walk:
         first, before = len(self.leaves), self._items
         self._count(len(container), depth)
         keys: Sequence[Any]
-        label: object
+        label: Hashable
         if isinstance(container, dict):
             keys, label = _shared_order(container)
             values = list(map(container.__getitem__, keys))
         else:
             keys, label, values = range(len(container)), len(container), container
-        children: list[_Node | None] = []
+        children: list[_Container | None] = []
         height = 1
-        types = set(map(type, values))
-        leaf_types = {kind for kind in types if not issubclass(kind, _CONTAINERS)}
-        self.types |= leaf_types
-        if leaf_types != types:
+        if any(issubclass(kind, _CONTAINERS) for kind in set(map(type, values))):
             for value in values:
                 if isinstance(value, _CONTAINERS):
                     children.append(child := self.visit(value, depth + 1))
@@ -200,14 +197,14 @@ class _Walk:
                     self.leaves.append(value)
         else:
             self.leaves += values
-        outline = (label, [child and child.outline for child in children])
+        outline = (label, tuple([child and child.outline for child in children]))
         span = slice(first, len(self.leaves))
-        node = _Node(container, keys, children, outline, span, self._items - before, height)
+        node = _Container(container, keys, children, outline, span, self._items - before, height)
         self._seen[id(container)] = node
         return node
 
 
-def _paths(node: _Node, prefix: str = "") -> Iterator[str]:
+def _paths(node: _Container, prefix: str = "") -> Iterator[str]:
     for key, child in node.branches():
         path = f"{prefix}[{key!r}]"
         if child is None:
@@ -216,13 +213,7 @@ def _paths(node: _Node, prefix: str = "") -> Iterator[str]:
             yield from _paths(child, path)
 
 
-def _table(walk: _Walk) -> Table | None:
-    if len(walk.leaves) < _MANY:
-        return None
-    return ndarray_table(walk.leaves) if walk.types == {np.ndarray} else tensor_table(walk.leaves, walk.types)
-
-
-def _describe(root: _Node, leaves: list[Any]) -> list[View]:
+def _describe(root: _Container, leaves: list[Any]) -> list[View]:
     views: list[View] = []
     try:
         views.extend(map(view_of, leaves))
@@ -234,15 +225,17 @@ def _describe(root: _Node, leaves: list[Any]) -> list[View]:
 
 def _untie(leaves: list[View]) -> tuple[list[View], list[int] | None]:
     """The distinct arrays, and each leaf's index among them if some are tied."""
-    if len({leaf.pointer or address(leaf) for leaf in leaves}) == len(leaves):
+    addresses = [leaf.pointer or address(leaf) for leaf in leaves]
+    if len(set(addresses)) == len(leaves):
         return leaves, None
+    counts = collections.Counter(addresses)
     views: list[View] = []
     slots = []
     known: dict[Hashable, int] = {}
     for leaf in leaves:
         slot = len(views)
         # Empty arrays and immutable values share memory by chance, which would differ among ranks.
-        if leaf.nbytes and not (leaf.immutable or isinstance(leaf.owner, bytes)):
+        if counts[leaf.pointer] > 1 and leaf.nbytes and not (leaf.immutable or isinstance(leaf.owner, bytes)):
             slot = known.setdefault(identity(leaf), slot)
         if slot == len(views):
             views.append(leaf)
@@ -250,39 +243,68 @@ def _untie(leaves: list[View]) -> tuple[list[View], list[int] | None]:
     return views, slots if len(views) < len(leaves) else None
 
 
-def _folded(values: list[Any]) -> list[Any]:
-    """A list that is shorter to hash if, as usual, all its values are the same."""
-    return values[:1] if values and values.count(values[0]) == len(values) else values
+def _are_apart(views: list[View]) -> bool:
+    """Of plain views whose addresses have been looked up."""
+    starts, nbytes = [view.pointer for view in views], [view.nbytes for view in views]
+    return lie_apart(np.array(starts, np.int64), np.array(nbytes, np.int64))
 
 
-def _in_columns(shapes: list[tuple[int, ...]]) -> tuple[memoryview, memoryview]:
-    return memoryview(array.array("q", map(len, shapes))), memoryview(array.array("q", chain(*shapes)))
+class _TreeStructure(msgspec.Struct, frozen=True):
+    """All that ranks must agree on."""
+
+    outline: Hashable
+    slots: tuple[int, ...] | None
+    #: For each leaf.
+    dtypes: tuple[DType, ...]
+    shapes: tuple[Shape, ...]
+    on_cpu: tuple[bool, ...]
+
+
+class _TreePlan(msgspec.Struct, frozen=True):
+    """What follows from a structure. It holds no array, so it can be kept."""
+
+    dtypes: list[DType]
+    size: int
+    digest: int
+    text: str
+
+
+_plans: dict[_TreeStructure, _TreePlan] = {}
+
+
+def _plan(structure: _TreeStructure, root: _Container, leaves: list[View], views: list[View]) -> _TreePlan:
+    names = [dtype.name for dtype in structure.dtypes]
+    facts = (structure.outline, structure.slots, names, structure.shapes, structure.on_cpu)
+    hashed = hashlib.sha256(msgspec.msgpack.encode(facts)).digest()
+    shown = [f"{path[:60]} {leaf}" for path, leaf in zip(_paths(root), leaves[:_SHOWN], strict=False)]
+    if len(leaves) > _SHOWN:
+        shown.append(f"... digest {hashed[:3].hex()}")
+    tied = f", {len(leaves) - len(views)} tied" if structure.slots else ""
+    text = f"{len(leaves)} array{'s' * (len(leaves) != 1)}{tied}: {', '.join(shown) or 'none'}"
+    size = sum([view.size for view in views])
+    return _TreePlan(list(dict.fromkeys(structure.dtypes)), size, int.from_bytes(hashed[:8]) >> 1, text)
 
 
 def flatten(x: Any) -> Tree:
     """Find and describe the arrays in a nested list, tuple or dict."""
-    walk = _Walk()
-    root = walk.visit(x, 1)
-    leaves: Sequence[View]
-    views: Sequence[View]
-    # Ranks may describe the same tree in either way, so both must state the same facts.
-    if (table := _table(walk)) is not None and (untied := table.untie()) is not None:
-        leaves, (views, slots) = table, untied
-        dtypes, size = table.dtypes, untied[0].count_elements()
-        names, on_cpu, shapes = table.type_names(), [True], (table.ndims.data, table.lengths.data)
-    else:
-        leaves = _describe(root, walk.leaves)
-        views, slots = _untie(leaves)
-        dtypes, size = list({view.dtype: None for view in views}), sum([view.size for view in views])
-        names = _folded([leaf.dtype.name for leaf in leaves])
-        on_cpu = _folded([leaf.device is None for leaf in leaves])
-        shapes = _in_columns([leaf.shape for leaf in leaves])
-    facts = (root.outline, slots, names, on_cpu, shapes)
-    hashed = hashlib.sha256(msgspec.msgpack.encode(facts)).digest()
-    digest = int.from_bytes(hashed[:8]) >> 1
-    shown = [f"{path[:60]} {leaf}" for path, leaf in zip(_paths(root), leaves[:_SHOWN], strict=False)]
-    if len(leaves) > _SHOWN:
-        shown.append(f"... digest {hashed[:3].hex()}")
-    tied = f", {len(leaves) - len(views)} tied" if slots else ""
-    text = f"{len(leaves)} array{'s' * (len(leaves) != 1)}{tied}: {', '.join(shown) or 'none'}"
-    return Tree(views, dtypes, size, digest, text, root, leaves, slots)
+    walker = _TreeWalker()
+    root = walker.visit(x, 1)
+    plain = plain_views(walker.leaves)
+    leaves = plain or _describe(root, walker.leaves)
+    writable = plain is not None and _are_apart(plain)
+    views, slots = (leaves, None) if writable else _untie(leaves)
+    if plain and slots:
+        writable = _are_apart(views)
+    structure = _TreeStructure(
+        root.outline,
+        tuple(slots) if slots else None,
+        tuple([leaf.dtype for leaf in leaves]),
+        tuple([leaf.shape for leaf in leaves]),
+        (True,) * len(plain) if plain else tuple([leaf.device is None for leaf in leaves]),
+    )
+    plan = _plans.get(structure)
+    if plan is None:
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        plan = _plans[structure] = _plan(structure, root, leaves, views)
+    return Tree(views, plan.dtypes, plan.size, plan.digest, plan.text, root, leaves, writable, slots)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -14,8 +15,8 @@ Library: TypeAlias = Literal["numpy", "cupy", "torch", "jax", "buffer", "dlpack"
 Shape: TypeAlias = tuple[int, ...]
 
 ALIGNMENT = 64
-CONTIGUOUS_AND_ALIGNED = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED
-WRITEABLE = 0x400
+_CONTIGUOUS_AND_ALIGNED = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED
+_WRITEABLE = 0x400
 
 
 # Untracked, so that a tree of thousands of arrays does not set off the garbage collector. The price:
@@ -58,14 +59,14 @@ def host_view(owner: object, library: Library, array: Array) -> View:
     """Describe `owner`, whose elements are those of the base-class ndarray `array`."""
     dtype = NATIVE.get(array.dtype)
     flags = array.flags.num
-    plain = flags & CONTIGUOUS_AND_ALIGNED == CONTIGUOUS_AND_ALIGNED
+    plain = flags & _CONTIGUOUS_AND_ALIGNED == _CONTIGUOUS_AND_ALIGNED
     if dtype is None:
         dtype = dtype_of(array.dtype)
         if dtype.foreign:
             array = array.view(dtype.storage.newbyteorder(array.dtype.byteorder))
         plain = plain and array.dtype == dtype.storage
     view = View(owner, library, dtype, array.shape, array.size, array.nbytes, array, plain)
-    view.readonly = not flags & WRITEABLE
+    view.readonly = not flags & _WRITEABLE
     return view
 
 
@@ -75,12 +76,7 @@ class Memory(ctypes.c_char * (1 << 56)):  # type: ignore[misc]
     __slots__ = ("holder",)
 
 
-#: Indexed by address. It keeps nothing alive, so slice it only while holding the view.
-ADDRESS_SPACE = memoryview(Memory.from_address(0)).cast("B")
-_WORDS = ADDRESS_SPACE.cast("Q")
-# An ndarray's data pointer follows its object header. That is fixed by NumPy's C ABI (PyArray_DATA is
-# inlined into every extension), and reading it is ten times faster than `array.ctypes.data`.
-_DATA_WORD = object.__basicsize__ // 8
+_NO_BYTES: Any = ctypes.c_char * 0
 
 
 def array_at(pointer: int, shape: Shape, strides: Shape, dtype: np.dtype[Any], holder: object) -> Array:
@@ -116,8 +112,16 @@ def strides_of(view: View) -> Shape:
     return view.strides if view.host is None else view.host.strides
 
 
+def host_addresses(arrays: Iterable[Array]) -> Iterator[int]:
+    """Of writable, C-contiguous arrays; others raise TypeError. It is five times as fast as `ctypes.data`."""
+    return map(ctypes.addressof, map(_NO_BYTES.from_buffer, arrays))
+
+
 def host_address(array: Array) -> int:
-    return _WORDS[(id(array) >> 3) + _DATA_WORD]
+    try:
+        return ctypes.addressof(_NO_BYTES.from_buffer(array))
+    except (TypeError, ValueError):  # the buffer protocol refuses its layout or its dtype
+        return array.ctypes.data
 
 
 def address(view: View) -> int:
@@ -131,3 +135,13 @@ def aligned_bytes(nbytes: int) -> Array:
     spare = np.empty(nbytes + ALIGNMENT, np.uint8)
     start = -host_address(spare) % ALIGNMENT
     return spare[start : start + nbytes]
+
+
+def by_dtype(views: Sequence[View]) -> dict[DType, Sequence[View]]:
+    """The views of each type, in order of first appearance."""
+    if len({view.dtype for view in views}) == 1:
+        return {views[0].dtype: views}
+    groups: dict[DType, list[View]] = {}
+    for view in views:
+        groups.setdefault(view.dtype, []).append(view)
+    return dict(groups)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from aiocomm._arrays import ReduceOp, half, kernel_for, reduce_op, view_of
+from aiocomm._arrays import ReduceOp, kernel_for, reduce_op, view_of
 from aiocomm.testing.samples import UFUNCS
 from tests.arrays.samples import varied
 
@@ -20,12 +20,6 @@ HALVES = [np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)]
 def quiet_floats():
     with np.errstate(all="ignore"), warnings.catch_warnings(action="error"):
         yield
-
-
-@pytest.fixture(params=["numpy", "torch"])
-def engine(request, monkeypatch):
-    if request.param == "numpy":
-        monkeypatch.setattr(half, "_loaded_torch", lambda: None)
 
 
 def reduce(arrays, op):
@@ -143,11 +137,14 @@ def operands(dtype):
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("op", ["sum", "avg", "prod"])
-def test_half_pairs_round_once(engine, dtype, op):
+def test_half_pairs_round_once(dtype, op):
     for a, b in operands(dtype):
         x, y = a.astype("f8"), b.astype("f8")
         exact = (x + y) / 2 if op == "avg" else UFUNCS[op](x, y)
         np.testing.assert_array_equal(reduce([a, b], op).view("u2"), bits(exact.astype("f4"), dtype))
+        second = view_of(b.copy())
+        kernel_for(second.dtype, reduce_op(op), 2).combine(view_of(a).host, second.host, second.host)
+        np.testing.assert_array_equal(second.host.view("u2"), bits(exact.astype("f4"), dtype))
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
@@ -159,7 +156,7 @@ def test_half_ordering(dtype, op):
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-def test_half_conversions(engine, dtype):
+def test_half_conversions(dtype):
     kernel = kernel_for(view_of(np.zeros(1, dtype)).dtype, ReduceOp.SUM, 3)
     every = np.arange(65536, dtype="u2").view(dtype)
     for values in (every, every[np.isfinite(every.astype("f4"))]):
@@ -176,19 +173,28 @@ def test_half_conversions(engine, dtype):
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("ranks", [2, 3, 7, 8])
-def test_half_average_neither_overflows_nor_underflows(engine, dtype, ranks):
+def test_half_average_neither_overflows_nor_underflows(dtype, ranks):
     limits = ml_dtypes.finfo(dtype)
     values = np.array([limits.max, -limits.max, limits.smallest_subnormal] * 1000, dtype)
     assert reduce([values] * ranks, "avg").tobytes() == values.tobytes()
 
 
-def test_half_sums_accumulate_in_float32(engine):
+def test_half_sums_accumulate_in_float32():
     arrays = [np.array([value], ml_dtypes.bfloat16) for value in (256, 1, 1, 1, 1)]
     assert reduce(arrays, "sum").item() == 260
 
 
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("nan", [0x7F800001, 0x7FFFFFFF, 0xFFFFFFFF, 0xFF807FFF])
+def test_every_nan_narrows_to_a_nan(dtype, nan):
+    wide, narrow = varied((70,)), np.empty(70, "u2")
+    wide.view("u4")[[3, 69]] = nan
+    kernel_for(view_of(np.zeros(1, dtype)).dtype, ReduceOp.SUM, 3).narrow(wide, narrow)
+    np.testing.assert_array_equal(narrow, bits(wide, dtype))
+
+
 @pytest.mark.parametrize("op", ["sum", "avg", "max"])
-def test_half_operands_of_any_layout(engine, op):
+def test_half_operands_of_any_layout(op):
     a, b = varied((70, 80), "f2", 1), varied((70, 80), "f2", 2)
     expected = reduce([a, b], op)
     frozen = np.frombuffer(b"\0" + a.tobytes(), "f2", offset=1).reshape(a.shape)
@@ -198,7 +204,7 @@ def test_half_operands_of_any_layout(engine, op):
         np.testing.assert_array_equal(out, expected)
 
 
-def test_float16_subnormals_survive_flushing(engine):
+def test_float16_subnormals_survive_flushing():
     values = (np.arange(5000, dtype="u2") % 500).view("f2")
     torch.set_flush_denormal(True)
     try:
@@ -208,7 +214,7 @@ def test_float16_subnormals_survive_flushing(engine):
     np.testing.assert_array_equal(total.view("u2"), values.view("u2") * 2)
 
 
-def test_torch_starts_no_threads():
+def test_half_arithmetic_starts_no_threads():
     code = """if True:
         import os, numpy as np, torch
         from aiocomm._arrays import *

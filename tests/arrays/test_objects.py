@@ -3,6 +3,7 @@ import collections
 import contextlib
 import dataclasses
 import pickle
+import signal
 import tracemalloc
 
 import jax.numpy as jnp
@@ -12,8 +13,8 @@ import numpy as np
 import pytest
 import torch
 
-from aiocomm._arrays import decode_object, encode_object, layout, new_bytes, stream_of, view_of
-from aiocomm._arrays.layout import Block, Skeleton, Tag
+from aiocomm._arrays import decode_object, decode_steps, encode_object, new_bytes, objects, stream_of, view_of
+from aiocomm._arrays.objects import ArrayBlock, NodeType, Skeleton
 from tests.arrays.samples import bytes_of, varied
 
 
@@ -82,6 +83,49 @@ ARRAYS = [
 @pytest.mark.parametrize("obj", [*PLAIN, *ARRAYS, [PLAIN, ARRAYS]], ids=lambda obj: type(obj).__name__)
 def test_round_trip(obj):
     assert_same(travel(obj), obj)
+
+
+@pytest.mark.parametrize("allow_pickle", [False, True])
+@pytest.mark.parametrize(
+    "kind", [np.asarray, torch.from_numpy, lambda x: torch.nn.Parameter(torch.from_numpy(x))]
+)
+def test_many_arrays_keep_their_values_and_ties(kind, allow_pickle):
+    many = [kind(varied((index % 5, 3), "f8" if index % 3 else "f4", index)) for index in range(1, 100)]
+    alias = kind(many[0].detach().numpy() if torch.is_tensor(many[0]) else many[0][...])
+    for sent in (many, dict(enumerate(many)), [*many, "text", 1.5, torch.ones(2), varied((2,)), b"x" * 5000]):
+        assert_same(travel(sent, allow_pickle), sent)
+    sent = [many, [*many[:20], alias]]
+    got = travel(sent, allow_pickle)
+    assert_same(got, sent)
+    assert got[0][7] is got[1][7] and got[1][20] is not got[0][0]
+    assert np.shares_memory(view_of(got[1][20]).host, view_of(got[0][0]).host)
+
+
+def test_one_tensor_among_many_keeps_its_attribute_by_pickle():
+    sent = list(torch.rand(30, 2))
+    sent[20].note = "kept"
+    assert travel(sent, True)[20].note == "kept"
+
+
+@pytest.mark.parametrize("item", [lambda n: varied((2,), seed=n), lambda n: (n, "text"), complex])
+def test_many_items_are_decoded_in_many_steps(item):
+    assert len(list(decode_steps(blob_of([item(n) for n in range(3000)]), None, 0, False))) > 10
+
+
+def test_a_signal_handlers_exception_is_not_called_malformed():
+    def ring(*_):
+        raise TimeoutError("rang")
+
+    class Interrupted(np.ndarray):
+        def __getitem__(self, index):
+            signal.raise_signal(signal.SIGUSR1)
+
+    previous = signal.signal(signal.SIGUSR1, ring)
+    try:
+        with pytest.raises(TimeoutError, match="rang"):
+            decode(blob_of([1]).view(Interrupted))
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
 
 
 def test_training_state_just_works():
@@ -184,7 +228,7 @@ def test_limits(allow_pickle):
     cycle = {}
     cycle["self"] = cycle
     deep = doubling = 1
-    for _ in range(layout.MAX_DEPTH):
+    for _ in range(objects.MAX_DEPTH):
         deep, doubling = collections.OrderedDict(a=deep), (doubling, doubling)
     assert travel(deep) == deep
     for obj, message in [
@@ -200,13 +244,13 @@ def test_limits(allow_pickle):
 
 def forged(root, *blocks):
     packed = msgspec.msgpack.encode(Skeleton(list(blocks), root, []))
-    return np.frombuffer(bytearray(layout.HEADER.pack(len(packed)) + packed + bytes(256)), "u1")
+    return np.frombuffer(bytearray(objects.HEADER.pack(len(packed)) + packed + bytes(256)), "u1")
 
 
 def nested(depth):
     root = None
     for _ in range(depth):
-        root = (Tag.LIST, [root])
+        root = (NodeType.LIST, [root])
     return root
 
 
@@ -215,24 +259,24 @@ def nested(depth):
     [
         np.zeros(0, "u1"),
         np.full(64, 255, "u1"),
-        np.frombuffer(layout.HEADER.pack(8) + b"\x93\x90\xdd\xff\xff\xff\xff\x90", "u1"),
-        np.frombuffer(layout.HEADER.pack(100_002) + b"\x93\x90" + b"\x91" * 100_000, "u1"),
-        forged(nested(layout.MAX_DEPTH + 1)),
+        np.frombuffer(objects.HEADER.pack(8) + b"\x93\x90\xdd\xff\xff\xff\xff\x90", "u1"),
+        np.frombuffer(objects.HEADER.pack(100_002) + b"\x93\x90" + b"\x91" * 100_000, "u1"),
+        forged(nested(objects.MAX_DEPTH + 1)),
         forged({"a": "map"}),
-        forged((Tag.BLOCK, 0)),
-        forged((Tag.SET, [(Tag.LIST, [])])),
-        forged((Tag.SCALAR, "|O", bytes(8))),
-        forged((Tag.SCALAR, "<f8", bytes(1))),
-        forged(None, Block("numpy", "|O8", (1,), False, 0)),
-        forged(None, Block("numpy", "[('a', '|O')]", (1,), False, 0)),
-        forged(None, Block("numpy", "+finfo", (1,), False, 0)),
-        forged(None, Block("numpy", "<f4", (2**40, 2**40), False, 0)),
-        forged(None, Block("numpy", "<f4", (-1,), False, 0)),
-        forged(None, Block("numpy", "<f4", (1,), False, 2**20)),
-        forged(None, Block("cupy", "<f4", (1,), True, 0)),
-        forged(None, Block("torch", "load", (1,), False, 0)),
-        forged(None, Block("torch", "qint8", (1,), False, 0)),
-        forged(None, *[Block("bytes", "|u1", (128,), False, 0)] * 3),
+        forged((NodeType.BLOCK, 0)),
+        forged((NodeType.SET, [(NodeType.LIST, [])])),
+        forged((NodeType.SCALAR, "|O", bytes(8))),
+        forged((NodeType.SCALAR, "<f8", bytes(1))),
+        forged(None, ArrayBlock("numpy", "|O8", (1,), False, 0)),
+        forged(None, ArrayBlock("numpy", "[('a', '|O')]", (1,), False, 0)),
+        forged(None, ArrayBlock("numpy", "+finfo", (1,), False, 0)),
+        forged(None, ArrayBlock("numpy", "<f4", (2**40, 2**40), False, 0)),
+        forged(None, ArrayBlock("numpy", "<f4", (-1,), False, 0)),
+        forged(None, ArrayBlock("numpy", "<f4", (1,), False, 2**20)),
+        forged(None, ArrayBlock("cupy", "<f4", (1,), True, 0)),
+        forged(None, ArrayBlock("torch", "load", (1,), False, 0)),
+        forged(None, ArrayBlock("torch", "qint8", (1,), False, 0)),
+        forged(None, *[ArrayBlock("bytes", "|u1", (128,), False, 0)] * 3),
     ],
 )
 def test_malformed_blobs(blob):
@@ -244,7 +288,7 @@ def test_fuzz():
     rng = np.random.default_rng(0)
     outcomes = collections.Counter()
     for original in [blob_of([obj, obj]) for obj in PLAIN + ARRAYS]:
-        used = 8 + layout.HEADER.unpack(original[:8].data)[0]
+        used = 8 + objects.HEADER.unpack(original[:8].data)[0]
         for _ in range(60):
             blob = original.copy()
             for position in rng.integers(0, used, rng.integers(1, 3)):

@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from aiocomm._arrays import Table, by_dtype, check_outputs, flatten, is_tree, new_like, stream_of, view_of
+from aiocomm._arrays import by_dtype, check_outputs, flatten, is_tree, new_like, stream_of, view_of
 from aiocomm._arrays.tree import MAX_DEPTH
 from tests.arrays.samples import bytes_of, fill, varied
 
@@ -157,7 +158,7 @@ def test_many_tensors_are_described_as_each_would_be(odd):
 
 
 def random_leaves(chooser, kind):
-    """Enough for a table: of any shape, of one type or several, and some tied."""
+    """Enough to be described together: of any shape, of one type or several, and some tied."""
     dtypes = chooser.sample(["f4", "f8", "i2", "u1", "c8", "?"], chooser.choice([1, 3]))
     leaves = []
     for number in range(chooser.randint(64, 300)):
@@ -172,18 +173,20 @@ def random_leaves(chooser, kind):
 
 @pytest.mark.parametrize("kind", ["numpy", "torch"])
 @pytest.mark.parametrize("seed", range(20))
-def test_a_table_says_what_views_would(kind, seed, monkeypatch):
+def test_arrays_described_together_are_as_each_alone(kind, seed, monkeypatch):
     leaves = random_leaves(random.Random(seed), kind)
     tree = {"nested": [leaves[:10], ()], "rest": leaves[10:]}
-    tabled = flatten(tree)
-    monkeypatch.setattr("aiocomm._arrays.tree._MANY", 1000)
-    plain = flatten(tree)
-    assert isinstance(tabled.views, Table) and isinstance(plain.views, list)
+    together = flatten(tree)
+    monkeypatch.setattr("aiocomm._arrays.describe.MANY", 1000)
+    alone = flatten(tree)
+    assert together.writable and not alone.writable
     for field in ("digest", "text", "dtypes", "size"):
-        assert getattr(tabled, field) == getattr(plain, field)
-    groups, expected = by_dtype(tabled.views), by_dtype(plain.views)
+        assert getattr(together, field) == getattr(alone, field)
+    groups, expected = by_dtype(together.views), by_dtype(alone.views)
     assert list(groups) == list(expected)
-    for ours, theirs in zip([tabled.views, *groups.values()], [plain.views, *expected.values()], strict=True):
+    for ours, theirs in zip(
+        [together.views, *groups.values()], [alone.views, *expected.values()], strict=True
+    ):
         assert [(id(v.owner), v.dtype, v.shape) for v in ours] == [
             (id(v.owner), v.dtype, v.shape) for v in theirs
         ]
@@ -215,6 +218,18 @@ def test_an_unusual_array_among_many_keeps_its_meaning(odd):
     leaves = [*(z(2) for _ in range(100)), odd]
     stream = stream_of(flatten(leaves).views)
     assert stream.read(800, stream.nbytes).tobytes() == odd.astype(odd.dtype.newbyteorder("=")).tobytes()
+
+
+def test_a_known_structure_is_checked_again_and_holds_no_array():
+    leaves = [z(4) for _ in range(100)]
+    digest = flatten(leaves).digest
+    overlapping = flatten([*leaves[:98], *np.lib.stride_tricks.as_strided(z(5), (2, 4), (4, 4))])
+    assert overlapping.digest == digest
+    with pytest.raises(ValueError, match="overlap"):
+        overlapping.targets()
+    first = weakref.ref(leaves[0])
+    del leaves, overlapping
+    assert first() is None
 
 
 def test_a_bad_leaf_is_named():

@@ -1,0 +1,697 @@
+"""Encodes plain data and arrays for travel, without copying the arrays, and decodes them.
+
+The host blob is an 8-byte length, a MessagePack `Skeleton`, and then the CPU blocks. The device blob is
+the GPU blocks. Each part is padded to 64 bytes.
+
+In a skeleton, None, bools, 64-bit integers, floats and short strings and bytes stand for themselves.
+Everything else is a list of a `NodeType` and its fields. A container's items are a list of nodes or, if
+they are many arrays, the 32-bit indices of their blocks as bytes.
+"""
+
+from __future__ import annotations
+
+import array
+import ast
+import collections
+import enum
+import importlib
+import inspect
+import io
+import math
+import pickle
+import re
+import struct
+import traceback
+from collections.abc import Collection, Generator, Hashable, Iterable
+from itertools import pairwise, repeat
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+
+import msgspec
+import numpy as np
+
+from aiocomm._arrays import device as gpu
+from aiocomm._arrays.describe import check_not_distributed, is_instance, plain_views, tensor_dtype, view_of
+from aiocomm._arrays.device import current_place
+from aiocomm._arrays.dtypes import Array, dtype_of, extension_dtype
+from aiocomm._arrays.overlap import identity
+from aiocomm._arrays.results import new_bytes, to_jax, to_typed_array
+from aiocomm._arrays.view import ALIGNMENT, View
+
+MAX_DEPTH = 100
+#: Of everything but arrays and long strings or bytes, with `ITEM_BYTES` charged for each item.
+MAX_PLAIN_BYTES = 256 * 2**20
+ITEM_BYTES = 16
+#: Strings and bytes from this length on travel as blocks.
+LONG = 4096
+
+HEADER = struct.Struct("<Q")
+
+
+class NodeType(enum.IntEnum):
+    LIST = 0  # items
+    TUPLE = 1
+    SET = 2
+    FROZENSET = 3
+    DICT = 4  # keys, values
+    COUNTER = 5
+    ORDERED_DICT = 6  # keys, values, attributes
+    BLOCK = 7  # index
+    INTEGER = 8  # bytes
+    COMPLEX = 9  # real, imaginary
+    TEXT = 10  # UTF-8 with lone surrogates
+    SCALAR = 11  # NumPy dtype, bytes
+
+
+COLLECTIONS: dict[Any, NodeType] = {
+    list: NodeType.LIST,
+    tuple: NodeType.TUPLE,
+    set: NodeType.SET,
+    frozenset: NodeType.FROZENSET,
+}
+MAPPINGS: dict[Any, NodeType] = {
+    dict: NodeType.DICT,
+    collections.Counter: NodeType.COUNTER,
+    collections.OrderedDict: NodeType.ORDERED_DICT,
+}
+
+Kind: TypeAlias = Literal[
+    "numpy", "cupy", "torch", "parameter", "jax", "bytes", "bytearray", "str", "array", "memoryview"
+]
+_Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class ArrayBlock(msgspec.Struct, array_like=True, gc=False):
+    """An array, or a long string of bytes, whose elements are outside the skeleton."""
+
+    kind: Kind
+    #: torch's name, `array`'s type code, a foreign type's name after "+", or a NumPy dtype's description.
+    dtype: str
+    shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=64)]
+    on_gpu: bool
+    #: From the first block of its blob. Tied arrays have the same.
+    offset: _Count
+    requires_grad: bool = False
+
+
+class Skeleton(msgspec.Struct, array_like=True):
+    blocks: list[ArrayBlock]
+    root: Any
+    #: For a pickled object: the blocks that hold the pickle and then its out-of-band buffers.
+    pickled: list[_Count]
+
+
+def padded(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT
+
+
+_NUMBERS = {type(None), bool, int, float}
+_SHORT_VALUES = {*_NUMBERS, str}
+_BLOCK = int(NodeType.BLOCK)
+_BUFFERS: dict[type, Kind] = {
+    bytes: "bytes",
+    bytearray: "bytearray",
+    array.array: "array",
+    memoryview: "memoryview",
+}
+_PADDING = [view_of(bytes(length)) for length in range(ALIGNMENT)]
+_pack = msgspec.msgpack.Encoder().encode
+
+
+class Encoded(msgspec.Struct):
+    """The views whose bytes, end to end, are an object's two blobs. Both totals are multiples of 64."""
+
+    host: list[View]
+    device: list[View]
+    host_bytes: int
+    device_bytes: int
+
+
+class _NotPlain(TypeError):
+    """Only pickle can carry this."""
+
+
+def _spell_dtype(dtype: np.dtype[Any]) -> str:
+    if dtype.names is not None:
+        return repr(dtype.descr)
+    ours = dtype_of(dtype)
+    return f"+{ours.name}" if ours.foreign else dtype.str
+
+
+def _array_kind(x: object, exact: bool) -> Kind | None:
+    """What `x` arrives as, if it is an array. With `exact`, only if that loses nothing of it."""
+    kind = type(x)
+    if kind is np.ndarray:
+        return "numpy"
+    if is_instance(x, "torch", "Tensor"):
+        check_not_distributed(kind)
+        if exact and (kind.__module__ not in ("torch", "torch.nn.parameter") or vars(x)):
+            return None
+        return "parameter" if is_instance(x, "torch.nn", "Parameter") else "torch"
+    if is_instance(x, "jax", "Array"):
+        return "jax"
+    if isinstance(x, np.ndarray):
+        return None if exact else "numpy"
+    if hasattr(kind, "__cuda_array_interface__") or (not exact and hasattr(x, "__cuda_array_interface__")):
+        return "cupy"
+    return "numpy" if not exact and hasattr(kind, "__dlpack__") else None
+
+
+def _shared_array_kind(items: Collection[Any], exact: bool) -> Kind | None:
+    """What these values of one type arrive as, if they are all NumPy arrays or all tensors."""
+    first = next(iter(items))
+    if type(first) is np.ndarray:
+        return "numpy"
+    if not is_instance(first, "torch", "Tensor") or (exact and any(map(vars, items))):
+        return None
+    return _array_kind(first, exact)
+
+
+class _BlockNode(msgspec.Struct, array_like=True, gc=False):
+    tag: int
+    index: int
+
+
+class _BlockTable:
+    """The arrays of an object. They are found one by one, and then laid out together in the two blobs."""
+
+    def __init__(self) -> None:
+        self.blobs = Encoded([], [], 0, 0)
+        self._arrays: list[Any] = []  # holds them, so their ids are not reused
+        self._kinds: list[Kind] = []
+        self._indices: dict[int, int] = {}
+        self._offsets: dict[Hashable, int] = {}
+        self._device_padding: View | None = None
+
+    def add(self, x: object, kind: Kind) -> int:
+        """The index of the block for `x`."""
+        index = self._indices.setdefault(id(x), len(self._arrays))
+        if index == len(self._arrays):
+            self._arrays.append(x)
+            self._kinds.append(kind)
+        return index
+
+    def add_all(self, arrays: list[Any], kind: Kind) -> Iterable[int]:
+        indices = range(len(self._arrays), len(self._arrays) + len(arrays))
+        found = dict(zip(map(id, arrays), indices, strict=True))
+        if len(found) < len(arrays) or not self._indices.keys().isdisjoint(found.keys()):
+            return [self.add(x, kind) for x in arrays]
+        self._indices |= found
+        self._arrays += arrays
+        self._kinds += [kind] * len(arrays)
+        return indices
+
+    def lay_out(self) -> list[ArrayBlock]:
+        """Fill `blobs`, and give the block for each index. Raises TypeError if an array cannot travel."""
+        if not self._arrays:
+            return []
+        kinds = set(self._kinds)
+        if len(kinds) == 1:
+            return self._lay_out_alike(self._arrays, *kinds)
+        pairs = list(zip(self._arrays, self._kinds, strict=True))
+        tables = {
+            kind: iter(self._lay_out_alike([x for x, own in pairs if own == kind], kind))
+            for kind in sorted(kinds)
+        }
+        return [next(tables[kind]) for kind in self._kinds]
+
+    def _lay_out_alike(self, arrays: list[Any], kind: Kind) -> list[ArrayBlock]:
+        views = plain_views(arrays)
+        if views is None:
+            return [self._block(x, kind) for x in arrays]
+        # Plain arrays are tied if they agree in these three, and most often no two share an address.
+        pointers, dtypes = [view.pointer for view in views], [view.dtype for view in views]
+        shapes = [view.shape for view in views]
+        if len(set(pointers)) == len(views):
+            offsets = self._place_all(views)
+        else:
+            ties = list(zip(pointers, dtypes, shapes, strict=True))
+            distinct = dict(zip(ties, views, strict=True))
+            offset_of = dict(zip(distinct, self._place_all(list(distinct.values())), strict=True))
+            offsets = [offset_of[tie] for tie in ties]
+        names = {
+            dtype: _spell_dtype(dtype.storage) if kind == "numpy" else dtype.name for dtype in set(dtypes)
+        }
+        grads = repeat(False) if kind == "numpy" else [x.requires_grad for x in arrays]
+        return list(
+            map(
+                ArrayBlock,
+                repeat(kind),
+                map(names.__getitem__, dtypes),
+                shapes,
+                repeat(False),
+                offsets,
+                grads,
+            )
+        )
+
+    def _block(self, x: Any, kind: Kind) -> ArrayBlock:
+        view = view_of(x.encode(errors="surrogatepass") if kind == "str" else x)
+        if view.library == "torch":
+            dtype = view.dtype.name
+        elif kind == "array":
+            dtype = x.typecode
+        elif view.dtype.foreign:
+            dtype = f"+{view.dtype.name}"
+        elif view.host is None:
+            dtype = _spell_dtype(view.dtype.storage)
+        else:
+            dtype = _spell_dtype(view.host.dtype)
+            if view.host.dtype != view.dtype.storage:  # travels unswapped, to keep its byte order
+                view = view_of(view.host.view(view.dtype.storage))
+        on_gpu = view.device is not None
+        if on_gpu and kind == "numpy":
+            kind = "cupy"
+        tie = (kind, dtype, identity(view))
+        if tie not in self._offsets:
+            self._offsets[tie] = self._place_on_gpu(view) if on_gpu else self._place_one(view)
+        requires_grad = view.library == "torch" and x.requires_grad
+        return ArrayBlock(kind, dtype, view.shape, on_gpu, self._offsets[tie], requires_grad)
+
+    def _place_one(self, view: View) -> int:
+        offset, gap = self.blobs.host_bytes, -view.nbytes % ALIGNMENT
+        self.blobs.host += (view, _PADDING[gap])
+        self.blobs.host_bytes += view.nbytes + gap
+        return offset
+
+    def _place_all(self, views: list[View]) -> list[int]:
+        sizes = np.array([view.nbytes for view in views], np.int64)
+        gaps = -sizes % ALIGNMENT
+        ends = np.cumsum(sizes + gaps) + self.blobs.host_bytes
+        padded_views = views * 2
+        padded_views[::2], padded_views[1::2] = views, map(_PADDING.__getitem__, gaps.tolist())
+        self.blobs.host += padded_views
+        self.blobs.host_bytes = ends.item(-1)
+        return (ends - gaps - sizes).tolist()  # type: ignore[no-any-return]
+
+    def _place_on_gpu(self, view: View) -> int:
+        offset = self.blobs.device_bytes
+        self.blobs.device.append(view)
+        # An empty array takes room too, or the receiver might have no memory on the GPU to put it in.
+        room = padded(view.nbytes or 1)
+        if gap := room - view.nbytes:
+            spare = self._device_padding or new_bytes(ALIGNMENT, current_place(view.device))
+            self._device_padding = spare
+            self.blobs.device.append(view_of(spare.owner[:gap]))
+        self.blobs.device_bytes += room
+        return offset
+
+
+class _SkeletonBuilder:
+    """Builds the skeleton of plain data."""
+
+    def __init__(self, blocks: _BlockTable, exact: bool) -> None:
+        self._blocks = blocks
+        self._exact = exact
+        self._bytes = 0
+        self._deepest = 0
+        # Each container's node, bytes and height, so that one that doubles at each level fails fast.
+        self._seen: dict[int, tuple[object, int, int, object]] = {}
+
+    def _charge(self, nbytes: int, depth: int = 0) -> None:
+        self._bytes += nbytes
+        if self._bytes > MAX_PLAIN_BYTES:
+            raise ValueError(
+                f"this object has more than {MAX_PLAIN_BYTES >> 20} MiB of plain data, counting "
+                f"{ITEM_BYTES} bytes for each item: put the bulk in arrays, which have no limit"
+            )
+        if depth > self._deepest:
+            self._deepest = depth
+            if depth > MAX_DEPTH:
+                raise ValueError(
+                    f"this object contains itself, or is nested more than {MAX_DEPTH} deep: flatten it"
+                )
+
+    def node(self, x: Any, depth: int) -> object:
+        kind = type(x)
+        if kind in _NUMBERS:
+            if kind is not int or -(2**63) <= x < 2**64:
+                return x
+            self._charge(length := x.bit_length() // 8 + 1)
+            return (NodeType.INTEGER, x.to_bytes(length, signed=True))
+        if (kind is str or kind is bytes) and len(x) < LONG:
+            self._charge(len(x))
+            return x if kind is bytes or x.isascii() else (NodeType.TEXT, x.encode(errors="surrogatepass"))
+        if kind is np.ndarray:
+            return _BlockNode(_BLOCK, self._blocks.add(x, "numpy"))
+        if kind in COLLECTIONS or kind in MAPPINGS:
+            return self._container(x, depth + 1)
+        if kind is complex:
+            return (NodeType.COMPLEX, x.real, x.imag)
+        if isinstance(x, np.generic) and not x.dtype.hasobject:
+            self._charge(x.nbytes)
+            return (NodeType.SCALAR, _spell_dtype(x.dtype), x.tobytes()[: x.nbytes])
+        block = "str" if kind is str else _BUFFERS.get(kind) or _array_kind(x, self._exact)
+        if block is None:
+            raise _NotPlain(
+                f"a {kind.__module__}.{kind.__qualname__} is neither plain data nor an array: convert it, or "
+                "pass allow_pickle=True at both ends if you trust the peers to run code"
+            )
+        return _BlockNode(_BLOCK, self._blocks.add(x, block))
+
+    def _container(self, x: Any, depth: int) -> object:
+        if seen := self._seen.get(id(x)):
+            self._charge(seen[1], depth + seen[2])
+            return seen[0]
+        before, deepest, self._deepest = self._bytes, self._deepest, 0
+        node: tuple[object, ...]
+        if type(x) in COLLECTIONS:
+            node = (COLLECTIONS[type(x)], self._items(x, depth))
+        else:
+            node = (MAPPINGS[type(x)], self._items(x, depth), self._items(x.values(), depth))
+            if type(x) is collections.OrderedDict:  # a torch state dict keeps its versions in an attribute
+                node += (self.node(vars(x) or None, depth),)
+        self._seen[id(x)] = (node, self._bytes - before, self._deepest - depth, x)
+        self._deepest = max(deepest, self._deepest)
+        return node
+
+    def _items(self, items: Collection[Any], depth: int) -> object:
+        self._charge(len(items) * ITEM_BYTES, depth)
+        if len(items) > 8:  # many simple items need no visit each
+            kinds = set(map(type, items))
+            if kinds <= _SHORT_VALUES:
+                if (packed := self._pack_short_values(list(items), kinds)) is not None:
+                    return packed
+            elif len(kinds) == 1 and (kind := _shared_array_kind(items, self._exact)):
+                return array.array("I", self._blocks.add_all(list(items), kind)).tobytes()
+        return [self.node(item, depth) for item in items]
+
+    def _pack_short_values(self, items: list[Any], kinds: set[type]) -> msgspec.Raw | None:
+        if str in kinds:
+            lengths = list(map(len, items)) if len(kinds) == 1 else [len(x) for x in items if type(x) is str]
+            if max(lengths) >= LONG:
+                return None
+        before = self._bytes
+        self._charge(sum(lengths) if str in kinds else 0)
+        try:
+            return msgspec.Raw(_pack(items))
+        except (OverflowError, UnicodeEncodeError):
+            self._bytes = before
+            return None
+
+
+def _pickle(obj: object, blocks: _BlockTable) -> list[int]:
+    """Pickle `obj`, leaving its arrays and buffers where they are. Gives `Skeleton.pickled`."""
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, x: Any) -> int | None:
+            kind = type(x)
+            if kind.__module__ == "builtins":
+                long = kind in (bytes, bytearray) and len(x) >= LONG
+                block = _BUFFERS[kind] if long else None
+            else:
+                block = _array_kind(x, exact=True)
+            if block is None:
+                return None
+            try:
+                view_of(x)
+            except TypeError:  # an array that only pickle can carry
+                return None
+            return blocks.add(x, block)
+
+    file = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
+    try:
+        Pickler(file, 5, buffer_callback=buffers.append).dump(obj)
+    except RecursionError:
+        raise ValueError("this object is nested too deep to pickle: flatten it") from None
+    except (pickle.PicklingError, AttributeError, RuntimeError) as error:
+        raise TypeError(f"this object cannot be pickled: {error}") from error
+    parts = [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
+    return [blocks.add(np.frombuffer(part, np.uint8), "numpy") for part in parts]
+
+
+def encode_object(obj: object, allow_pickle: bool) -> Encoded:
+    """Lay `obj` out for travel, or raise TypeError or ValueError. Its arrays must not change meanwhile."""
+    blocks = _BlockTable()
+    try:
+        root = _SkeletonBuilder(blocks, allow_pickle).node(obj, 0)
+        try:
+            skeleton = Skeleton(blocks.lay_out(), root, [])
+        except TypeError as error:
+            raise _NotPlain(str(error)) from None
+    except _NotPlain as error:
+        if not allow_pickle:
+            raise TypeError(str(error)) from None
+        blocks = _BlockTable()  # all of it is pickled, so that shared references survive
+        pickled = _pickle(obj, blocks)
+        skeleton = Skeleton(blocks.lay_out(), None, pickled)
+    packed = _pack(skeleton)
+    if len(packed) > MAX_PLAIN_BYTES:
+        raise ValueError(f"this object's skeleton is over {MAX_PLAIN_BYTES >> 20} MiB: send it in parts")
+    head = HEADER.pack(len(packed)) + packed
+    head = head.ljust(padded(len(head)), b"\0")
+    encoded = blocks.blobs
+    encoded.host.insert(0, view_of(np.frombuffer(head, np.uint8)))
+    encoded.host_bytes += len(head)
+    return encoded
+
+
+_SIMPLE = {type(None), bool, int, float, str, bytes}
+_COLLECTION_TYPES = {int(tag): kind for kind, tag in COLLECTIONS.items()}
+_MAPPING_TYPES = {int(tag): kind for kind, tag in MAPPINGS.items()}
+_TYPE_STRING = re.compile(r"[<>|][biufcSUVmM]\d+(\[\w+\])?")
+_CONTAINER_TAGS = {*_COLLECTION_TYPES, *_MAPPING_TYPES}
+_MAX_DTYPE_TEXT = 65536
+_BLOCKS_PER_STEP = 32
+_NODES_PER_STEP = 256
+
+_T = TypeVar("_T")
+Steps: TypeAlias = Generator[None, None, _T]
+
+_skip = msgspec.msgpack.Decoder(msgspec.Raw).decode
+_unpack = msgspec.msgpack.Decoder(Skeleton).decode
+
+
+class _MissingLibrary(TypeError):
+    """The object is sound, but this process cannot hold it."""
+
+
+def _library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise _MissingLibrary(f"the object holds arrays that need {name}: pip install {name}") from error
+
+
+def _parse_dtype(text: str) -> np.dtype[Any]:
+    dtype: np.dtype[Any]
+    if _TYPE_STRING.fullmatch(text):
+        return np.dtype(text)
+    if text.startswith("+"):
+        _library("ml_dtypes")
+        dtype = extension_dtype(text[1:])
+    elif text.startswith("[") and len(text) <= _MAX_DTYPE_TEXT:
+        try:
+            fields = ast.literal_eval(text)
+        except MemoryError:  # how Python's parser says that its stack is full
+            raise ValueError("a dtype that is nested too deep") from None
+        dtype = np.lib.format.descr_to_dtype(fields)
+    else:
+        raise ValueError("an unknown dtype")
+    dtype_of(dtype)  # refuses references, which would make pointers of a peer's bytes
+    return dtype
+
+
+class _ObjectDecoder:
+    def __init__(self, host: Array, device: View | None, device_offset: int) -> None:
+        self._host, self._device, self._device_offset = host, device, device_offset
+        self._copied = 0
+        self._visited = 0
+        self._dtypes: dict[str, np.dtype[Any]] = {}
+        self.blocks: list[object] = []
+
+    def read_blocks(self, table: list[ArrayBlock]) -> Steps[None]:
+        for start in range(0, len(table), _BLOCKS_PER_STEP):
+            if start:
+                yield
+            self.blocks += map(self._block, table[start : start + _BLOCKS_PER_STEP])
+
+    def _dtype(self, text: str) -> np.dtype[Any]:
+        if text not in self._dtypes:
+            self._dtypes[text] = _parse_dtype(text)
+        return self._dtypes[text]
+
+    def _extent(self, block: ArrayBlock, itemsize: int) -> tuple[int, int]:
+        """A block's offset in its blob and its length, checked."""
+        offset, nbytes, available = block.offset, math.prod(block.shape) * itemsize, len(self._host)
+        if block.on_gpu:
+            offset += self._device_offset
+            available = -1 if self._device is None else self._device.nbytes
+        if block.offset % ALIGNMENT or offset + nbytes > available:
+            raise ValueError("an array outside the data")
+        return offset, nbytes
+
+    def _array(self, block: ArrayBlock, dtype: np.dtype[Any]) -> Any:
+        offset, nbytes = self._extent(block, dtype.itemsize)
+        if block.on_gpu:
+            assert self._device is not None
+            return gpu.carve(self._device, offset, nbytes, dtype, block.shape)
+        return np.ndarray(block.shape, dtype, self._host[offset : offset + nbytes])
+
+    def _tensor(self, block: ArrayBlock) -> Any:
+        torch = _library("torch")
+        dtype = vars(torch).get(block.dtype)
+        if not isinstance(dtype, torch.dtype):
+            raise ValueError("an unknown torch dtype")
+        offset, nbytes = self._extent(block, tensor_dtype(dtype).itemsize)
+        if block.on_gpu:
+            assert self._device is not None
+            tensor = gpu.carve_tensor(torch, self._device, offset, nbytes, dtype, block.shape)
+        elif nbytes:
+            # Not a view of another tensor, so that it can be detached in place.
+            tensor = (
+                torch.frombuffer(self._host[offset : offset + nbytes], dtype=dtype).view(block.shape).data
+            )
+        else:
+            tensor = torch.empty(block.shape, dtype=dtype, device="cpu")
+        if block.kind == "parameter":
+            return torch.nn.Parameter(tensor, block.requires_grad)
+        return tensor.requires_grad_() if block.requires_grad else tensor
+
+    def _block(self, block: ArrayBlock) -> object:
+        kind = block.kind
+        if kind in ("torch", "parameter"):
+            return self._tensor(block)
+        if kind == "jax":
+            _library("jax")
+            dtype = self._dtype(block.dtype)
+            array = self._array(block, dtype_of(dtype).storage if block.on_gpu else dtype)
+            return to_jax(array, dtype, stream=None if self._device is None else self._device.stream)
+        if block.on_gpu != (kind == "cupy"):
+            raise ValueError("an array on the wrong device")
+        if kind in ("numpy", "cupy"):
+            return self._array(block, self._dtype(block.dtype))
+        if kind == "memoryview":
+            return self._array(block, self._dtype(block.dtype)).data
+        itemsize = to_typed_array(block.dtype, memoryview(b"")).itemsize if kind == "array" else 1
+        offset, nbytes = self._extent(block, itemsize)
+        self._copied += nbytes
+        if self._copied > len(self._host):
+            raise ValueError("more bytes than were sent")
+        data = self._host[offset : offset + nbytes].data
+        if kind == "array":
+            return to_typed_array(block.dtype, data)
+        if kind == "str":
+            return str(data, errors="surrogatepass")
+        return bytes(data) if kind == "bytes" else bytearray(data)
+
+    def values(self, nodes: list[Any] | bytes, depth: int) -> Steps[list[Any]]:
+        if depth > MAX_DEPTH:
+            raise ValueError(f"nesting deeper than {MAX_DEPTH}")
+        if isinstance(nodes, bytes):
+            self._visited += len(nodes) >> 6
+            return list(map(self.blocks.__getitem__, array.array("I", nodes)))
+        if set(map(type, nodes)) <= _SIMPLE:
+            self._visited += len(nodes) >> 4
+            return nodes
+        values = []
+        for node in nodes:
+            if type(node) in _SIMPLE:
+                values.append(node)
+            elif type(node) is list and node[0] in _CONTAINER_TAGS:
+                values.append((yield from self._container(node, depth + 1)))
+            else:
+                values.append(self._leaf(node))
+            self._visited += 1
+            if self._visited >= _NODES_PER_STEP:
+                self._visited = 0
+                yield
+        return values
+
+    def _container(self, node: list[Any], depth: int) -> Steps[object]:
+        match node:
+            case [int(tag), list(items) | bytes(items)] if tag in _COLLECTION_TYPES:
+                return _COLLECTION_TYPES[tag]((yield from self.values(items, depth)))
+            case [int(tag), list(keys) | bytes(keys), list(items) | bytes(items), *rest] if (
+                tag in _MAPPING_TYPES
+            ):
+                keys = yield from self.values(keys, depth)
+                pairs = dict(zip(keys, (yield from self.values(items, depth)), strict=True))
+                mapping = pairs if tag == NodeType.DICT else _MAPPING_TYPES[tag](pairs)
+                if tag == NodeType.ORDERED_DICT:
+                    (attributes,) = yield from self.values(rest, depth)
+                    vars(mapping).update(attributes or {})
+                return mapping
+        raise ValueError("an unknown kind of container")
+
+    def _leaf(self, node: object) -> object:
+        match node:
+            case [NodeType.BLOCK, int(index)] if index >= 0:
+                return self.blocks[index]
+            case [NodeType.INTEGER, bytes(data)]:
+                return int.from_bytes(data, signed=True)
+            case [NodeType.COMPLEX, float(real), float(imaginary)]:
+                return complex(real, imaginary)
+            case [NodeType.TEXT, bytes(data)]:
+                return data.decode(errors="surrogatepass")
+            case [NodeType.SCALAR, str(text), bytes(data)]:
+                return np.ndarray((), self._dtype(text), bytearray(data))[()]
+        raise ValueError("an unknown kind of value")
+
+
+def _read_skeleton(host: Array) -> tuple[Skeleton, Array]:
+    """The skeleton, and the bytes that hold the CPU blocks."""
+    start = HEADER.size
+    (length,) = HEADER.unpack(host[:start].data)
+    if length > min(MAX_PLAIN_BYTES, len(host) - start):
+        raise ValueError("a skeleton that is too long")
+    packed = host[start : start + length].data
+    _skip(packed)  # finds false lengths before any list is allocated for them
+    return _unpack(packed), host[padded(start + length) :]
+
+
+def _is_from_signal_handler(error: Exception) -> bool:
+    """A handler runs between two bytecodes of any function, and is given that function's frame."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for caller, callee in pairwise(frames):
+        names, rest, _, values = inspect.getargvalues(callee)
+        if any(each is caller for each in (*map(values.get, names), *values.get(rest or "", ()))):
+            return True
+    return False
+
+
+def decode_steps(host: Array, device: View | None, device_offset: int, allow_pickle: bool) -> Steps[Any]:
+    """Rebuild an object in short steps. Its device blob starts at `device_offset` in `device`.
+
+    Its arrays share the blobs' memory. Nothing in the blobs is trusted: malformed ones raise ValueError.
+    """
+    try:
+        skeleton, blocks = _read_skeleton(host)
+        if allow_pickle or not skeleton.pickled:
+            decoder = _ObjectDecoder(blocks, device, device_offset)
+            yield from decoder.read_blocks(skeleton.blocks)
+            if not skeleton.pickled:
+                return (yield from decoder.values([skeleton.root], 0))[0]
+            data, *buffers = [decoder.blocks[index] for index in skeleton.pickled]
+    except _MissingLibrary as error:
+        raise TypeError(str(error)) from error.__cause__
+    except MemoryError as error:
+        raise MemoryError(
+            f"this rank ran out of memory while rebuilding a received object of {len(host):,} bytes: free "
+            "some, or have the bulk sent as arrays, which are not copied on arrival"
+        ) from error
+    except Exception as error:  # the array libraries each refuse nonsense in their own way
+        if _is_from_signal_handler(error):
+            raise
+        raise ValueError(f"the received object is malformed: {str(error)[:200]!r}") from error
+    if not allow_pickle:
+        raise TypeError(
+            "the sender pickled this object, and unpickling can run any code: pass allow_pickle=True here "
+            "too if you trust it, or send only plain data and arrays"
+        )
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, index: int) -> object:
+            return decoder.blocks[index]
+
+    return Unpickler(io.BytesIO(data), buffers=buffers).load()  # type: ignore[arg-type]
+
+
+def decode_object(host: Array, device: View | None, device_offset: int, allow_pickle: bool) -> Any:
+    """All of `decode_steps` at once."""
+    steps = decode_steps(host, device, device_offset, allow_pickle)
+    try:
+        while True:
+            next(steps)
+    except StopIteration as done:
+        return done.value
