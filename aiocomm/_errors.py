@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from aiocomm._diagnostics import Report
+    from aiocomm._diagnostics.report import Report
     from aiocomm._work import Work
 
 

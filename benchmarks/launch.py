@@ -16,7 +16,7 @@ from pathlib import Path
 import uvloop
 from tabulate import tabulate
 
-from aiocomm._cli.launch.hosts import Hosts
+from aiocomm._cli.launch.rendezvous import HostGroup
 from aiocomm._store import PrefixStore, TCPStore
 from benchmarks import harness
 from tests.offline import offline
@@ -76,8 +76,8 @@ def compare_starts(repeats):
 
 async def launcher_life(store, node, count):
     """What a launcher asks of the store from start to end, with no ranks to run in between."""
-    hosts = Hosts(PrefixStore("aiocomm-run/", store), node, count)
-    share = await hosts.deal(RANKS_PER_HOST, 120)
+    hosts = HostGroup(PrefixStore("aiocomm-run/", store), node, count)
+    share = await hosts.assign_ranks(RANKS_PER_HOST, 120)
     dealt = time.perf_counter()
     outcome, _ = await asyncio.gather(hosts.outcome(), hosts.finish())
     if (share.first_rank, share.world_size, outcome) != (node * RANKS_PER_HOST, count * RANKS_PER_HOST, None):

@@ -30,12 +30,12 @@ _FEWEST_DESCRIPTORS = 1024
 _SELF_TEST_SECONDS = 90
 
 
-class Finding(NamedTuple):
+class CheckResult(NamedTuple):
     """One line of the report. A note is something that matters only to some jobs."""
 
     subject: str
     detail: str
-    verdict: Literal["ok", "note", "FAIL"] = "ok"
+    status: Literal["ok", "note", "FAIL"] = "ok"
     fix: str = ""
 
 
@@ -48,85 +48,85 @@ def run(args: argparse.Namespace) -> int:
     gpus = _cuda.describe()
     loopback = _loopback()
     findings = [*_versions(), *_gpus(gpus), *_network(), loopback, *_limits(), *_variables()]
-    if loopback.verdict == "ok" and not args.no_self_test:
+    if loopback.status == "ok" and not args.no_self_test:
         findings += _self_tests(with_gpu=bool(gpus.devices) and not gpus.problems)
     rows = [
-        (each.verdict, each.subject, each.detail + (f"\nfix: {each.fix}" if each.fix else ""))
+        (each.status, each.subject, each.detail + (f"\nfix: {each.fix}" if each.fix else ""))
         for each in findings
     ]
     print(tabulate(rows, tablefmt="plain", disable_numparse=True))
-    failed = sum(each.verdict == "FAIL" for each in findings)
+    failed = sum(each.status == "FAIL" for each in findings)
     print(f"\n{failed} of {len(findings)} checks failed." if failed else "\nNothing is wrong.")
     return 1 if failed else 0
 
 
-def _versions() -> Iterator[Finding]:
-    yield Finding("system", f"{platform.system()} {platform.release()} on {platform.machine()}")
-    yield Finding("python", f"{platform.python_version()} at {sys.executable}")
-    yield Finding("aiocomm", f"{aiocomm.__version__} at {os.path.dirname(aiocomm.__file__)}")
-    for package in ("numpy", "uvloop", "msgspec", "torch", "jax"):
+def _versions() -> Iterator[CheckResult]:
+    yield CheckResult("system", f"{platform.system()} {platform.release()} on {platform.machine()}")
+    yield CheckResult("python", f"{platform.python_version()} at {sys.executable}")
+    yield CheckResult("aiocomm", f"{aiocomm.__version__} at {os.path.dirname(aiocomm.__file__)}")
+    for package in ("numpy", "uvloop", "msgspec", "numkong", "torch", "jax"):
         for found in list(metadata.distributions(name=package))[:1]:
-            yield Finding(package, found.version)
+            yield CheckResult(package, found.version)
 
 
-def _gpus(gpus: _cuda.Description) -> Iterator[Finding]:
+def _gpus(gpus: _cuda.Description) -> Iterator[CheckResult]:
     for index, device in enumerate(gpus.devices):
-        yield Finding(f"GPU {index}", device)
+        yield CheckResult(f"GPU {index}", device)
     versions = {
         "CUDA driver": gpus.driver,
         "CUDA runtime": gpus.runtime,
         "CuPy": gpus.cupy,
         "NCCL": gpus.nccl,
     }
-    yield from (Finding(name, version) for name, version in versions.items() if version)
-    yield from (Finding("GPU", what, "FAIL", fix) for what, fix in gpus.problems)
+    yield from (CheckResult(name, version) for name, version in versions.items() if version)
+    yield from (CheckResult("GPU", what, "FAIL", fix) for what, fix in gpus.problems)
     if not gpus.devices and not gpus.problems:
-        yield Finding("GPU", "none, so CUDA and NCCL are not needed")
+        yield CheckResult("GPU", "none, so CUDA and NCCL are not needed")
 
 
-def _network() -> Iterator[Finding]:
+def _network() -> Iterator[CheckResult]:
     for _, name in socket.if_nameindex():
         try:
-            yield Finding(f"interface {name}", net.interface_address(name))
+            yield CheckResult(f"interface {name}", net.interface_address(name))
         except RendezvousError:
-            yield Finding(f"interface {name}", "no address")
+            yield CheckResult(f"interface {name}", "no address")
     host = socket.gethostname()
     fix = "for several hosts, give host 0's IP address as --master-addr or MASTER_ADDR"
     try:
         addresses = asyncio.run(net.resolve(host))
     except RendezvousError:
-        yield Finding("host name", f"{host} does not resolve", "note", fix)
+        yield CheckResult("host name", f"{host} does not resolve", "note", fix)
         return
-    finding = Finding("host name", f"{host} is {', '.join(addresses)}")
-    yield finding._replace(verdict="note", fix=fix) if all(map(net.is_loopback, addresses)) else finding
+    finding = CheckResult("host name", f"{host} is {', '.join(addresses)}")
+    yield finding._replace(status="note", fix=fix) if all(map(net.is_loopback, addresses)) else finding
 
 
-def _loopback() -> Finding:
+def _loopback() -> CheckResult:
     try:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             socket.create_connection(listener.getsockname(), timeout=5).close()
     except OSError as error:
         fix = "bring it up (ip link set lo up), and open it in the firewall"
-        return Finding("loopback", f"{error}, so no self-test can run", "FAIL", fix)
-    return Finding("loopback", "accepts connections")
+        return CheckResult("loopback", f"{error}, so no self-test can run", "FAIL", fix)
+    return CheckResult("loopback", "accepts connections")
 
 
-def _limits() -> Iterator[Finding]:
-    yield Finding("cores", f"{len(os.sched_getaffinity(0))} usable of {os.cpu_count()}")
+def _limits() -> Iterator[CheckResult]:
+    yield CheckResult("cores", f"{len(os.sched_getaffinity(0))} usable of {os.cpu_count()}")
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    finding = Finding("open files", f"{soft}, raised up to {hard} as needed")
+    finding = CheckResult("open files", f"{soft}, raised up to {hard} as needed")
     fix = f"raise the hard limit to {_FEWEST_DESCRIPTORS} or more: limits.conf, or docker run --ulimit nofile"
-    yield finding._replace(verdict="FAIL", fix=fix) if hard < _FEWEST_DESCRIPTORS else finding
+    yield finding._replace(status="FAIL", fix=fix) if hard < _FEWEST_DESCRIPTORS else finding
     try:
         os.close(memfd.create("aiocomm-doctor"))
     except OSError as error:
         fix = "allow memfd_create in this sandbox, or set AIOCOMM_BACKEND=tcp"
-        yield Finding("shared memory", f"memfd_create: {error.strerror}", "FAIL", fix)
+        yield CheckResult("shared memory", f"memfd_create: {error.strerror}", "FAIL", fix)
     else:
-        yield Finding("shared memory", "memfd, which the size of /dev/shm does not limit")
+        yield CheckResult("shared memory", "memfd, which the size of /dev/shm does not limit")
 
 
-def _variables() -> Iterator[Finding]:
+def _variables() -> Iterator[CheckResult]:
     checks = (
         environment.position,
         lambda: variables.integer("MASTER_PORT", 1, 65535),
@@ -138,17 +138,17 @@ def _variables() -> Iterator[Finding]:
         try:
             check()
         except RendezvousError as error:
-            yield Finding("environment", str(error), "FAIL")
+            yield CheckResult("environment", str(error), "FAIL")
     if (backend := (variables.text("AIOCOMM_BACKEND") or "auto").lower()) not in BUILT_IN:
         try:
             plugin_class(backend)
         except ValueError as error:
-            yield Finding("environment", f"AIOCOMM_BACKEND: {error}", "FAIL")
+            yield CheckResult("environment", f"AIOCOMM_BACKEND: {error}", "FAIL")
     for name in sorted(name for name in os.environ if name.startswith("AIOCOMM_")):
-        yield Finding("environment", f"{name} is {'set' if 'TOKEN' in name else repr(os.environ[name])}")
+        yield CheckResult("environment", f"{name} is {'set' if 'TOKEN' in name else repr(os.environ[name])}")
 
 
-def _self_tests(*, with_gpu: bool) -> Iterator[Finding]:
+def _self_tests(*, with_gpu: bool) -> Iterator[CheckResult]:
     command = [sys.executable, "-m", "aiocomm", "run", "-n", "2", "-m", selftest.__name__]
     paths = [path for path in selftest.PATHS if with_gpu or path != "GPU"]
     # This tests the installation, whatever is wrong with the variables that are reported above.
@@ -170,6 +170,6 @@ def _self_tests(*, with_gpu: bool) -> Iterator[Finding]:
     for path in paths:
         if not all(f"[{rank}] {path}: passed" in lines for rank in range(2)):
             fix = f"mend the error above, which `aiocomm run -n 2 -m {selftest.__name__}` shows in full"
-            yield Finding("self-test", "\n".join([f"{path} failed", *errors[-3:]]), "FAIL", fix)
+            yield CheckResult("self-test", "\n".join([f"{path} failed", *errors[-3:]]), "FAIL", fix)
             return
-        yield Finding("self-test", f"{path}: two ranks got the right results")
+        yield CheckResult("self-test", f"{path}: two ranks got the right results")

@@ -14,8 +14,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from aiocomm._cli.launch import guard, supervisor
-from aiocomm._cli.launch.plan import Plan
+from aiocomm._cli.launch import supervisor
+from aiocomm._cli.launch.rendezvous import LaunchOptions
 from aiocomm._net import Address, bare_host, parse_address
 from aiocomm._runtime import variables
 
@@ -151,10 +151,10 @@ def run(args: argparse.Namespace) -> int:
         plan = _plan(args)
     except ValueError as error:
         args.refuse(str(error))
-    return guard.guarded(functools.partial(supervisor.supervise, plan))
+    return supervisor.guarded(functools.partial(supervisor.supervise, plan))
 
 
-def _plan(args: argparse.Namespace) -> Plan:
+def _plan(args: argparse.Namespace) -> LaunchOptions:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:
         raise ValueError("name the script to run, as in: aiocomm run -n 2 train.py")
@@ -169,7 +169,7 @@ def _plan(args: argparse.Namespace) -> Plan:
     if node_rank is not None and node_rank >= hosts:
         raise ValueError(f"--node-rank is {node_rank}, but with --nnodes {hosts} the highest is {hosts - 1}")
     host, port = _address(args, hosts)
-    return Plan(
+    return LaunchOptions(
         command=_command(args, words),
         program=words[0],
         local_size=args.nproc_per_node or 1,

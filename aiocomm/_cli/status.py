@@ -13,11 +13,11 @@ import time
 import msgspec
 from tabulate import tabulate
 
-from aiocomm._cli import subject
-from aiocomm._diagnostics import Survey, printable
-from aiocomm._diagnostics.rows import Narrator
+from aiocomm._cli import jobs
+from aiocomm._diagnostics import ReportBundle, printable
+from aiocomm._diagnostics.diagnosis import FaultAnalysis
+from aiocomm._diagnostics.formatter import ReportFormatter
 from aiocomm._diagnostics.text import duration
-from aiocomm._diagnostics.verdict import Inquiry
 from aiocomm._errors import Error
 
 FORMAT = "aiocomm-status"
@@ -28,7 +28,7 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    subject.add_argument(parser)
+    jobs.add_argument(parser)
     parser.add_argument("--watch", action="store_true", help="keep showing it until the job ends, or Ctrl-C")
     parser.add_argument(
         "--interval", type=seconds, default=1.0, metavar="SECONDS", help="between updates (default: 1)"
@@ -50,49 +50,49 @@ def seconds(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> int:
-    source = subject.find(args.subject)
-    surveys = source.surveys(history=0)
+    source = jobs.find(args.subject)
+    bundles = source.bundles(history=0)
     while True:
         if args.json:
-            print(msgspec.json.encode({"format": FORMAT, "version": VERSION, "groups": surveys}).decode())
+            print(msgspec.json.encode({"format": FORMAT, "version": VERSION, "groups": bundles}).decode())
         else:
             clear = _CLEAR_SCREEN if args.watch and sys.stdout.isatty() else ""
             print(
                 clear
-                + ("\n\n".join(_show(each, args.all) for each in surveys) or "The job has no group now.")
+                + ("\n\n".join(_show(each, args.all) for each in bundles) or "The job has no group now.")
             )
-        if not args.watch or isinstance(source, subject.SavedReport):
+        if not args.watch or isinstance(source, jobs.SavedReport):
             return 0
         sys.stdout.flush()
         time.sleep(args.interval)
         try:
-            surveys = source.surveys(history=0)
+            bundles = source.bundles(history=0)
         except (Error, OSError) as error:
             print(f"aiocomm status: the job no longer answers: {error}", file=sys.stderr)
             return 0
 
 
-def _show(survey: Survey, every_rank: bool) -> str:
-    report = survey.report
+def _show(bundle: ReportBundle, every_rank: bool) -> str:
+    report = bundle.report
     state = "broken" if report.cause else "running"
     ranks = f"{report.world_size} rank{'s' * (report.world_size != 1)}"
     title = printable(f'group "{report.group}": {ranks}, generation {report.generation}, {state}')
     if report.world_size > _MOST_LISTED and not every_rank:
         return f"{title}\n{report}"
-    return f"{title}\n{printable(report.summary, 4000)}\n\n{_table(survey)}"
+    return f"{title}\n{printable(report.summary, 4000)}\n\n{_table(bundle)}"
 
 
-def _table(survey: Survey) -> str:
-    report = survey.report
-    inquiry = Inquiry(report.world_size, report.cause, survey.snapshots, survey.absences)
-    narrator, blamed = Narrator(inquiry, inquiry.verdict()), set(report.culprits)
+def _table(bundle: ReportBundle) -> str:
+    report = bundle.report
+    analysis = FaultAnalysis(report.world_size, report.cause, bundle.snapshots, bundle.absences)
+    formatter, blamed = ReportFormatter(analysis, analysis.diagnosis()), set(report.culprits)
     rows = []
     for rank in range(report.world_size):
         figures = [""] * 4
-        if snapshot := inquiry.snapshots.get(rank):
+        if snapshot := analysis.snapshots.get(rank):
             waited = duration(max(op.elapsed for op in snapshot.pending)) if snapshot.pending else ""
             figures = [printable(snapshot.host), str(snapshot.pid), str(snapshot.issued), waited]
-        state = "\n".join(map(printable, narrator.lines(rank)))
+        state = "\n".join(map(printable, formatter.lines(rank)))
         rows.append([f"{'*' * (rank in blamed)}{rank}", *figures, state])
     headers = ["rank", "host", "pid", "issued", "waited", "state"]
     alignment = ["right", "left", "right", "right", "right", "left"]

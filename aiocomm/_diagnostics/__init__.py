@@ -1,14 +1,16 @@
-"""The flight recorder, snapshots of it, and the verdict on whose fault a failure is."""
+"""The flight recorder, snapshots of it, and the diagnosis of whose fault a failure is."""
 
 from aiocomm._diagnostics.cause import Cause, CauseKind, Subject
 from aiocomm._diagnostics.evidence import Absence, Place, Snapshot
-from aiocomm._diagnostics.exceptions import INTERRUPT, interrupted, quote
-from aiocomm._diagnostics.judging import judge
+from aiocomm._diagnostics.formatter import diagnose, error_for
 from aiocomm._diagnostics.recorder import Entry, Recorder, Signature
-from aiocomm._diagnostics.report import Report, error_for
-from aiocomm._diagnostics.saved import Survey, history_to_save, load_report, save_report
+from aiocomm._diagnostics.report import Report
+from aiocomm._diagnostics.saved import ReportBundle, history_to_save, load_report, save_report
 from aiocomm._diagnostics.snapshot import take_snapshot
+from aiocomm._diagnostics.stacks import INTERRUPT, interrupted, quote
 from aiocomm._diagnostics.text import name_ranks, printable
+
+judge = diagnose
 
 __all__ = [
     "INTERRUPT",
@@ -19,10 +21,11 @@ __all__ = [
     "Place",
     "Recorder",
     "Report",
+    "ReportBundle",
     "Signature",
     "Snapshot",
     "Subject",
-    "Survey",
+    "diagnose",
     "error_for",
     "history_to_save",
     "interrupted",

@@ -33,7 +33,7 @@ class Cause(msgspec.Struct, frozen=True):
 
     kind: CauseKind
     origin: int
-    #: The culprits, where the origin knows them. Empty leaves it to the verdict.
+    #: The culprits, where the origin knows them. Empty leaves it to the diagnosis.
     ranks: tuple[int, ...] = ()
     #: The abort's reason, the exception, the exit status, or a mismatch that digests cannot show.
     detail: str = ""

@@ -47,7 +47,7 @@ class Frame(msgspec.Struct, frozen=True):
         return f"{self.location} in {self.function}"
 
 
-class Operation(msgspec.Struct, frozen=True, omit_defaults=True):
+class OperationRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     """A recorder's entry, as it stood when the snapshot was taken."""
 
     op: str
@@ -82,7 +82,7 @@ class Operation(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"{self.label} ({self.text})" if self.text else self.label
 
 
-class Task(msgspec.Struct, frozen=True, omit_defaults=True):
+class TaskState(msgspec.Struct, frozen=True, omit_defaults=True):
     """Where a task waits; or where the user's thread is, if the loop has a thread of its own."""
 
     name: str
@@ -92,30 +92,30 @@ class Task(msgspec.Struct, frozen=True, omit_defaults=True):
     thread: bool = False
 
 
-class Loop(msgspec.Struct, frozen=True, omit_defaults=True):
+class LoopState(msgspec.Struct, frozen=True, omit_defaults=True):
     """What the event loop of a rank is doing."""
 
     state: Literal["running", "blocked", "stopped"] = "running"
     blocked_for: float = 0.0
     stack: tuple[Frame, ...] = ()  # of its thread, innermost first, unless it is running
-    tasks: tuple[Task, ...] = ()
-    #: The name that the main task or thread has in `Operation.task`, if that is known.
+    tasks: tuple[TaskState, ...] = ()
+    #: The name that the main task or thread has in `OperationRecord.task`, if that is known.
     main: str = ""
 
 
-class Standing(msgspec.Struct, frozen=True, omit_defaults=True):
+class GroupProgress(msgspec.Struct, frozen=True, omit_defaults=True):
     """How far a process has come in one group."""
 
     rank: int
     issued: int = 0  # untagged collectives
     #: Unfinished, or ended by the failure; oldest first. A long queue keeps only its ends.
-    pending: tuple[Operation, ...] = ()
+    pending: tuple[OperationRecord, ...] = ()
     #: False if there were too many queues to keep them all.
     complete: bool = True
 
 
-class OtherGroup(Standing, frozen=True, omit_defaults=True):
-    """The same process's standing in another group, whose numbering `rank` and the operations use."""
+class OtherGroup(GroupProgress, frozen=True, omit_defaults=True):
+    """The same process's progress in another group, whose numbering `rank` and the operations use."""
 
     key: str = ""
     name: str = ""
@@ -125,13 +125,13 @@ class OtherGroup(Standing, frozen=True, omit_defaults=True):
     members: tuple[tuple[int, int, int], ...] = ()
 
 
-class Snapshot(Standing, frozen=True, omit_defaults=True):
+class Snapshot(GroupProgress, frozen=True, omit_defaults=True):
     """One rank's state in one group."""
 
     host: str = ""
     pid: int = 0
     taken: float = 0.0  # time.time()
-    recent: tuple[Operation, ...] = ()  # finished, oldest first
+    recent: tuple[OperationRecord, ...] = ()  # finished, oldest first
     waiting_for: tuple[int, ...] = ()
     elsewhere: tuple[OtherGroup, ...] = ()
-    loop: Loop = Loop()
+    loop: LoopState = LoopState()

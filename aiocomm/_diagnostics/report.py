@@ -1,4 +1,4 @@
-"""The report that users see, and the error that carries it."""
+"""The report that users see."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from aiocomm._diagnostics.cause import Cause, CauseKind
-from aiocomm._diagnostics.evidence import Operation, Snapshot
+from aiocomm._diagnostics.cause import Cause
+from aiocomm._diagnostics.evidence import OperationRecord, Snapshot
 from aiocomm._diagnostics.text import name_ranks, printable
-from aiocomm._errors import AbortedError, CommError, CommTimeoutError, MismatchError, PeerLostError
 
 Finding: TypeAlias = Literal[
     "healthy",
@@ -25,18 +24,6 @@ Finding: TypeAlias = Literal[
     "exception",
     "backend",
 ]
-
-_ERRORS: dict[CauseKind, type[CommError]] = {
-    "timeout": CommTimeoutError,
-    "cancelled": CommTimeoutError,
-    "died": PeerLostError,
-    "unreachable": PeerLostError,
-    "left": PeerLostError,
-    "mismatch": MismatchError,
-    "abort": AbortedError,
-    "exception": AbortedError,
-    "backend": CommError,
-}
 
 
 class Row(msgspec.Struct, frozen=True):
@@ -58,7 +45,7 @@ class Report(msgspec.Struct, frozen=True):
     summary: str
     rows: tuple[Row, ...] = ()
     cause: Cause | None = None  # None while the group works
-    operation: Operation | None = None  # the one that failed, or has waited longest
+    operation: OperationRecord | None = None  # the one that failed, or has waited longest
     #: False when asking again shortly could name the culprit better.
     conclusive: bool = True
 
@@ -76,9 +63,3 @@ class Report(msgspec.Struct, frozen=True):
 
     def __repr__(self) -> str:
         return f"<Report {self.finding}: {printable(self.summary)}>"
-
-
-def error_for(report: Report) -> CommError:
-    """A new error of the class that the report's cause calls for."""
-    kind = _ERRORS[report.cause.kind] if report.cause else CommError
-    return kind(str(report), ranks=report.culprits, report=report)

@@ -30,7 +30,7 @@ class _Header(msgspec.Struct, frozen=True):
     version: int
 
 
-class Survey(msgspec.Struct, frozen=True, kw_only=True):
+class ReportBundle(msgspec.Struct, frozen=True, kw_only=True):
     """A report with the evidence for it."""
 
     format: str = FORMAT
@@ -56,14 +56,14 @@ def save_report(
     if not _directory():
         return None
     in_order = tuple(sorted(snapshots, key=lambda snapshot: snapshot.rank))
-    survey = Survey(report=report, snapshots=in_order, absences=tuple(absences))
+    bundle = ReportBundle(report=report, snapshots=in_order, absences=tuple(absences))
     name = re.sub(r"[^A-Za-z0-9_-]", "_", report.group)[:60]
     stem = f"{name}-{report.generation}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
     path = Path(os.path.expanduser(_directory()), f"{stem}.json")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
-        partial.write_bytes(msgspec.json.encode(survey))
+        partial.write_bytes(msgspec.json.encode(bundle))
         partial.replace(path)
     except OSError as error:
         logger.warning("could not save the report in AIOCOMM_REPORT_DIR: %s", error)
@@ -72,7 +72,7 @@ def save_report(
     return path
 
 
-def load_report(path: Path) -> Survey:
+def load_report(path: Path) -> ReportBundle:
     """Read what `save_report` wrote. Raises `OSError`, or a `ValueError` that says what is wrong."""
     with path.open("rb") as file:
         data = file.read(LARGEST_FILE + 1)
@@ -84,7 +84,7 @@ def load_report(path: Path) -> Survey:
         if header.format != FORMAT:
             raise ValueError(f"its format is {header.format[:60]!r}")
         if header.version <= VERSION:
-            return _checked(msgspec.json.decode(text, type=Survey))
+            return _checked(msgspec.json.decode(text, type=ReportBundle))
     except (ValueError, RecursionError) as error:
         raise ValueError(
             f"{path} is not a report as aiocomm saves them ({error}); give a file from AIOCOMM_REPORT_DIR"
@@ -94,22 +94,22 @@ def load_report(path: Path) -> Survey:
     )
 
 
-def _checked(survey: Survey) -> Survey:
-    size = survey.report.world_size
+def _checked(bundle: ReportBundle) -> ReportBundle:
+    size = bundle.report.world_size
     if not 0 < size <= MOST_RANKS:
         raise ValueError(f"its world size is {size}")
-    for rank in _ranks_named(survey):
+    for rank in _ranks_named(bundle):
         if rank is not None and not 0 <= rank < size:
             raise ValueError(f"it names rank {rank} in a group of {size}")
-    return survey
+    return bundle
 
 
-def _ranks_named(survey: Survey) -> Iterator[int | None]:
-    yield from survey.report.culprits
-    if cause := survey.report.cause:
+def _ranks_named(bundle: ReportBundle) -> Iterator[int | None]:
+    yield from bundle.report.culprits
+    if cause := bundle.report.cause:
         yield from (cause.origin, *cause.ranks, cause.subject.peer if cause.subject else None)
-    yield from (absence.rank for absence in survey.absences)
-    for snapshot in survey.snapshots:
+    yield from (absence.rank for absence in bundle.absences)
+    for snapshot in bundle.snapshots:
         yield from (snapshot.rank, *(op.peer for op in snapshot.pending))
         for other in snapshot.elsewhere:
             yield from other.peers.values()

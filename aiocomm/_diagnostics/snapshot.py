@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from types import CodeType
 
 from aiocomm._diagnostics.cause import Subject
-from aiocomm._diagnostics.evidence import Frame, Operation, OtherGroup, Place, Snapshot, direction_of
+from aiocomm._diagnostics.evidence import Frame, OperationRecord, OtherGroup, Place, Snapshot, direction_of
 from aiocomm._diagnostics.recorder import Entry, Recorder
 from aiocomm._diagnostics.stacks import frame_at, inspect_loop
 from aiocomm._diagnostics.text import printable
@@ -109,14 +109,14 @@ def call_site(code: CodeType, offset: int, file: str) -> Frame:
     return frame_at(code, next((line for start, end, line in code.co_lines() if start <= offset < end), None))
 
 
-def _operations(entries: list[Entry], now: float) -> tuple[Operation, ...]:
+def _operations(entries: list[Entry], now: float) -> tuple[OperationRecord, ...]:
     distinct = {id(entry): entry for entry in entries}.values()
     return tuple(_operation(entry, now) for entry in sorted(distinct, key=lambda entry: entry.started))
 
 
-def _operation(entry: Entry, now: float) -> Operation:
+def _operation(entry: Entry, now: float) -> OperationRecord:
     signature = entry.signature
-    return Operation(
+    return OperationRecord(
         op=signature.op,
         seq=entry.seq,
         state=entry.state,

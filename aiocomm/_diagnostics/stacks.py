@@ -1,4 +1,4 @@
-"""Looks at a user's event loop from the monitor thread: is it blocked, and where is the user's code?"""
+"""Finds where the user's code is: in an event loop that may be blocked, a task, or an exception."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ import re
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Collection, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
 import msgspec
 
-from aiocomm._diagnostics.evidence import Frame, Loop, Task
+from aiocomm._diagnostics.evidence import Frame, LoopState, TaskState
 from aiocomm._diagnostics.recorder import Recorder
 from aiocomm._diagnostics.text import printable
 from aiocomm._runtime import monitor
@@ -41,14 +42,14 @@ def frame_at(code: CodeType, line: int | None) -> Frame:
     return Frame(printable(code.co_filename[-200:]), line or 0, printable(code.co_name, 100))
 
 
-async def inspect_loop(recorder: Recorder, issuers: Collection[str], *, shared: bool) -> Loop:
+async def inspect_loop(recorder: Recorder, issuers: Collection[str], *, shared: bool) -> LoopState:
     """The state of the recorder's loop, which other ranks use too if it is `shared`.
 
     Tasks named in `issuers` come first. Cancelling is harmless.
     """
     loop, thread = recorder.loop, recorder.thread_id
     if not loop.is_running():
-        return Loop("stopped", stack=_users_stack(frames_of(thread)))
+        return LoopState("stopped", stack=_users_stack(frames_of(thread)))
     tasks = _tasks(loop, issuers) or _calling_thread(recorder)
     if shared:  # an occupied task could be any rank's
         tasks = tuple(msgspec.structs.replace(task, occupied=False) for task in tasks)
@@ -57,8 +58,8 @@ async def inspect_loop(recorder: Recorder, issuers: Collection[str], *, shared: 
         age, frames = _turn_age(loop, thread), frames_of(thread)
         # A loop that is merely short of a core is still in its own code, with a stale clock.
         if age > _LONG_TURN and frames and package_of(frames[0]) not in _LOOP_PACKAGES:
-            return Loop("blocked", age, _users_stack(frames))
-    return Loop(tasks=tasks, main=_main_task(loop) if recorder.caller is None else MAIN_THREAD)
+            return LoopState("blocked", age, _users_stack(frames))
+    return LoopState(tasks=tasks, main=_main_task(loop) if recorder.caller is None else MAIN_THREAD)
 
 
 def task_number(task: asyncio.Task[Any]) -> int | None:
@@ -150,21 +151,21 @@ def awaiting(coroutine: Any) -> Iterator[FrameType]:
         coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
 
 
-def _tasks(loop: asyncio.AbstractEventLoop, issuers: Collection[str]) -> tuple[Task, ...]:
+def _tasks(loop: asyncio.AbstractEventLoop, issuers: Collection[str]) -> tuple[TaskState, ...]:
     coroutines = [task.get_coro() for task in asyncio.all_tasks(loop)]
     named = [(getattr(coroutine, "__qualname__", ""), coroutine) for coroutine in coroutines]
     named.sort(key=lambda pair: (pair[0] not in issuers, pair[0]))
-    tasks: dict[Task, None] = {}
+    tasks: dict[TaskState, None] = {}
     for name, coroutine in named[:_MOST_TASKS_INSPECTED]:
         frames = list(awaiting(coroutine))[::-1]
         if stack := _users_stack(frames):
             callee = frames[0].f_code.co_qualname
             occupied = package_of(frames[0]) == "asyncio" and callee.startswith(_OCCUPATIONS)
-            tasks[Task(printable(name, 100), stack, occupied)] = None
+            tasks[TaskState(printable(name, 100), stack, occupied)] = None
     return tuple(tasks)[:_MOST_TASKS]
 
 
-def _calling_thread(recorder: Recorder) -> tuple[Task, ...]:
+def _calling_thread(recorder: Recorder) -> tuple[TaskState, ...]:
     threads = (recorder.caller, threading.main_thread().ident)
     frames = next(filter(None, (frames_of(each) for each in threads if each != recorder.thread_id)), [])
     if not (stack := _users_stack(frames)):
@@ -173,4 +174,30 @@ def _calling_thread(recorder: Recorder) -> tuple[Task, ...]:
         package_of(frame) == "aiocomm" or frame.f_code is concurrent.futures.Future.result.__code__
         for frame in frames[:4]
     )
-    return (Task("thread", stack, occupied=not on_future, thread=True),)
+    return (TaskState("thread", stack, occupied=not on_future, thread=True),)
+
+
+INTERRUPT = "KeyboardInterrupt (Ctrl-C)"
+
+
+def interrupted() -> bool:
+    """Whether `asyncio.run` or `uvloop.run` is cancelling this thread's main task because of Ctrl-C."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is asyncio.Runner.run.__code__:
+            runner, task = frame.f_locals.get("self"), frame.f_locals.get("task")
+            return bool(getattr(runner, "_interrupt_count", 0) and task and task.cancelling())
+    return False
+
+
+def quote(error: BaseException) -> str:
+    """An exception, and where in the user's code it was raised."""
+    summary = traceback.TracebackException(type(error), error, None, compact=True)
+    summary.__notes__ = None
+    text = list(summary.format_exception_only())[-1].strip()
+    if isinstance(error, asyncio.CancelledError) and interrupted():
+        text = INTERRUPT
+    places = list(traceback.walk_tb(error.__traceback__))
+    if places := [place for place in places if is_users(place[0])] or places:
+        frame, line = places[-1]
+        return f"{printable(text, 800)} (at {frame_at(frame.f_code, line)})"
+    return printable(text, 800)

@@ -7,15 +7,15 @@ synchronise, so one waits for exactly the ranks that have not issued it. Sets of
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias
+from collections import defaultdict, deque
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias, TypeVar
 
 import msgspec
 
-from aiocomm._diagnostics.evidence import Operation, OtherGroup, Snapshot, Standing
+from aiocomm._diagnostics.evidence import GroupProgress, OperationRecord, OtherGroup, Snapshot
 
-HERE = ""  # the key of the group being judged
+HERE = ""  # the key of the group being diagnosed
 
 #: A loop must be blocked for this many seconds before it is blamed for holding up a transfer.
 _STALLED = 0.1
@@ -23,11 +23,11 @@ _STALLED = 0.1
 
 class Wait(msgspec.Struct, frozen=True):
     rank: int
-    operation: Operation
+    operation: OperationRecord
     group: str = HERE
 
 
-class Meeting(msgspec.Struct, frozen=True):
+class CollectiveNode(msgspec.Struct, frozen=True):
     """One collective, as all of its ranks see it."""
 
     group: str
@@ -43,17 +43,17 @@ class Span(msgspec.Struct, frozen=True):
     stop: int
 
 
-Node: TypeAlias = int | Wait | Meeting | Span
+Node: TypeAlias = int | Wait | CollectiveNode | Span
 
 
 class WaitGraph:
-    """Every rank here is numbered as in the group being judged, whichever group it waits in."""
+    """Every rank here is numbered as in the group being diagnosed, whichever group it waits in."""
 
     def __init__(self, world_size: int, snapshots: Mapping[int, Snapshot], failed: Wait | None) -> None:
         self._snapshots = snapshots
         self._failed = failed
         self._edges: dict[Node, Sequence[Node]] = {}
-        self._standings: dict[str, dict[int, Standing]] = defaultdict(dict, {HERE: dict(snapshots)})
+        self._progress: dict[str, dict[int, GroupProgress]] = defaultdict(dict, {HERE: dict(snapshots)})
         #: (group, tag) -> rank -> the last such collective that it has issued
         self._reached: dict[tuple[str, str | None], dict[int, int]] = defaultdict(dict)
         #: (group, rank, direction, tag) -> the peers that its sends or receives name
@@ -67,7 +67,7 @@ class WaitGraph:
                 if operation.direction == "collective":
                     self._note(Wait(rank, operation))
             for other in snapshot.elsewhere:
-                self._standings[other.key][rank] = other
+                self._progress[other.key][rank] = other
                 self._index(other.key, rank, other)
                 ranges[other.key] = ranges.get(other.key) or other.members
         if failed:
@@ -75,14 +75,14 @@ class WaitGraph:
         self._members: dict[str, Sequence[int]] = {HERE: range(world_size)}
         for key, spans in ranges.items():
             listed = (rank for span in spans for rank in range(*span))
-            self._members[key] = sorted({*listed, *self._standings[key]})
+            self._members[key] = sorted({*listed, *self._progress[key]})
         self._positions = {
             key: {rank: index for index, rank in enumerate(members)} for key, members in self._members.items()
         }
 
-    def _index(self, group: str, rank: int, standing: Standing) -> None:
-        self._reached[group, None][rank] = standing.issued - 1
-        for operation in standing.pending:
+    def _index(self, group: str, rank: int, progress: GroupProgress) -> None:
+        self._reached[group, None][rank] = progress.issued - 1
+        for operation in progress.pending:
             self._note(Wait(rank, operation, group))
 
     def _note(self, wait: Wait) -> None:
@@ -101,8 +101,8 @@ class WaitGraph:
         if self._failed and self._failed.rank == rank:
             firsts[None] = self._failed
         if snapshot := self._snapshots.get(rank):
-            for group, standing in [(HERE, snapshot), *((other.key, other) for other in snapshot.elsewhere)]:
-                for op in standing.pending:
+            for group, progress in [(HERE, snapshot), *((other.key, other) for other in snapshot.elsewhere)]:
+                for op in progress.pending:
                     firsts.setdefault((group, op.direction, op.peer, op.tag), Wait(rank, op, group))
         return list(firsts.values())
 
@@ -115,7 +115,7 @@ class WaitGraph:
         if isinstance(node, int):
             waits = self.waits_of(node)
             return [] if self._is_free(node, waits) else [wait for wait in waits if self._leads_on(wait)]
-        if isinstance(node, Meeting):
+        if isinstance(node, CollectiveNode):
             return self._absent_from(node)
         if isinstance(node, Span):
             if node.stop - node.start == 1:
@@ -123,8 +123,8 @@ class WaitGraph:
             middle = (node.start + node.stop) // 2
             return [Span(node.group, node.start, middle), Span(node.group, middle, node.stop)]
         if node.operation.direction == "collective":
-            meeting = Meeting(node.group, node.operation.tag, node.operation.seq)
-            return [meeting] if self.edges(meeting) else []
+            collective = CollectiveNode(node.group, node.operation.tag, node.operation.seq)
+            return [collective] if self.edges(collective) else []
         return self._other_end(node)
 
     def _leads_on(self, wait: Wait) -> bool:
@@ -154,23 +154,25 @@ class WaitGraph:
         snapshot = self._snapshots.get(rank)
         return snapshot is None or snapshot.loop.state == "stopped" or snapshot.loop.blocked_for >= _STALLED
 
-    def _absent_from(self, meeting: Meeting) -> Sequence[Node]:
-        group, positions = meeting.group, self._positions[meeting.group]
-        arrived = [rank for rank, seq in self._reached[group, meeting.tag].items() if seq >= meeting.seq]
+    def _absent_from(self, collective: CollectiveNode) -> Sequence[Node]:
+        group, positions = collective.group, self._positions[collective.group]
+        arrived = [
+            rank for rank, seq in self._reached[group, collective.tag].items() if seq >= collective.seq
+        ]
         if len(arrived) < len(positions):
             return list(_gaps(group, sorted(positions[rank] for rank in arrived), len(positions)))
         stalled = [
             rank
-            for rank, standing in self._standings[group].items()
-            if self._is_stalled(rank) and any(op.direction == "collective" for op in standing.pending)
+            for rank, progress in self._progress[group].items()
+            if self._is_stalled(rank) and any(op.direction == "collective" for op in progress.pending)
         ]
         # If all are blocked, they are waiting for the transfer: in a GPU synchronise, say.
         return stalled if len(stalled) < len(positions) else []
 
     def _other_end(self, wait: Wait) -> Sequence[Node]:
         group, operation = wait.group, wait.operation
-        standing = self._standings[group].get(wait.rank)
-        known_as = standing.rank if standing else wait.rank
+        progress = self._progress[group].get(wait.rank)
+        known_as = progress.rank if progress else wait.rank
         if operation.peer is None:
             if (group, known_as, operation.tag) in self._incoming:
                 return []
@@ -178,7 +180,7 @@ class WaitGraph:
                 *_gaps(group, [self._positions[group][wait.rank]], len(self._members[group]))
             ]
             return anyone or ([wait.rank] if group == HERE else [])
-        peer = standing.peers.get(operation.peer) if isinstance(standing, OtherGroup) else operation.peer
+        peer = progress.peers.get(operation.peer) if isinstance(progress, OtherGroup) else operation.peer
         if peer is None:
             return []
         opposite = "send" if operation.direction == "recv" else "recv"
@@ -197,3 +199,57 @@ def _gaps(group: str, present: list[int], size: int) -> Iterator[Span]:
             yield Span(group, start, start + length)
             start += length
         start = stop + 1
+
+
+_N = TypeVar("_N", bound=Hashable)
+
+
+def sinks(starts: Iterable[_N], edges: Callable[[_N], Sequence[_N]]) -> list[set[_N]]:
+    """The strongly connected components that `starts` reach and that no edge leaves.
+
+    This is Tarjan's algorithm without recursion, as chains have thousands of links.
+    """
+    order: dict[_N, int] = {}
+    lowest: dict[_N, int] = {}  # of the nodes whose component is still open
+    open_nodes: list[_N] = []
+    found = []
+    for start in starts:
+        path = [] if start in order else [(start, iter(edges(start)))]
+        while path:
+            node, successors = path[-1]
+            if node not in order:
+                order[node] = lowest[node] = len(order)
+                open_nodes.append(node)
+            if (unseen := next((each for each in successors if each not in order), None)) is not None:
+                path.append((unseen, iter(edges(unseen))))
+                continue
+            path.pop()
+            lowest[node] = min([lowest[node], *(lowest[each] for each in edges(node) if each in lowest)])
+            if lowest[node] == order[node]:
+                component: set[_N] = set()
+                while node not in component:
+                    del lowest[open_nodes[-1]]
+                    component.add(open_nodes.pop())
+                if all(each in component for member in component for each in edges(member)):
+                    found.append(component)
+    return found
+
+
+def shortest_path(
+    starts: Iterable[_N], goals: Container[_N], edges: Callable[[_N], Sequence[_N]]
+) -> list[_N]:
+    """From one of `starts` to one of `goals`, both included. Empty if there is no way."""
+    previous: dict[_N, _N | None] = dict.fromkeys(starts)
+    queue = deque(previous)
+    while queue:
+        node = queue.popleft()
+        if node in goals:
+            path = [node]
+            while (before := previous[path[-1]]) is not None:
+                path.append(before)
+            return path[::-1]
+        for each in edges(node):
+            if each not in previous:
+                previous[each] = node
+                queue.append(each)
+    return []

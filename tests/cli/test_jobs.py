@@ -7,7 +7,7 @@ import pytest
 
 from aiocomm._cli import jobs
 
-JOB = jobs.Job(1, "tcp://127.0.0.1:1", "secret", 2, "train.py", 10.0)
+JOB = jobs.JobRecord(1, "tcp://127.0.0.1:1", "secret", 2, "train.py", 10.0)
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +18,7 @@ def records(tmp_path, monkeypatch):
 
 
 def test_jobs_are_listed_while_they_run_and_to_their_owner_alone(records):
-    older = jobs.Job(2, "tcp://[::1]:2", None, 4, "other.py", 5.0)
+    older = jobs.JobRecord(2, "tcp://[::1]:2", None, 4, "other.py", 5.0)
     with jobs.registered(JOB), jobs.registered(older):
         assert jobs.running() == [older, JOB]
         assert not any(path.stat().st_mode & 0o077 for path in (records, *records.iterdir()))
@@ -29,7 +29,7 @@ def test_jobs_are_listed_while_they_run_and_to_their_owner_alone(records):
 def test_a_killed_launcher_leaves_no_job(records):
     program = (
         "import os; from aiocomm._cli.jobs import *\n"
-        "with registered(Job(1, '', '', 1, '', 0)): os.kill(os.getpid(), 9)"
+        "with registered(JobRecord(1, '', '', 1, '', 0)): os.kill(os.getpid(), 9)"
     )
     subprocess.run([sys.executable, "-c", program])
     assert len(list(records.iterdir())) == 1

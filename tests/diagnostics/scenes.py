@@ -1,20 +1,20 @@
-"""Made-up snapshots, for putting situations to the verdict."""
+"""Made-up snapshots, for putting situations to the diagnosis."""
 
 import zlib
 
-from aiocomm._diagnostics import Cause, Snapshot, Subject, judge
-from aiocomm._diagnostics.evidence import Frame, Loop, Operation, Task
+from aiocomm._diagnostics import Cause, Snapshot, Subject, diagnose
+from aiocomm._diagnostics.evidence import Frame, LoopState, OperationRecord, TaskState
 
 TRAIN = Frame("/job/train.py", 88, "main")
 LOADER = Frame("/job/loader.py", 17, "next_batch")
-BLOCKED = Loop("blocked", 5.2, (LOADER,))
-SLEEPING = Loop(tasks=(Task("main", (LOADER,), occupied=True),))
-AWAITING = Loop(tasks=(Task("main", (TRAIN,)),))
+BLOCKED = LoopState("blocked", 5.2, (LOADER,))
+SLEEPING = LoopState(tasks=(TaskState("main", (LOADER,), occupied=True),))
+AWAITING = LoopState(tasks=(TaskState("main", (TRAIN,)),))
 
 
 def call(op="allreduce", seq=41, text="float32[1024, 768], sum", state="pending", age=5.0, **fields):
     digest = zlib.crc32(f"{op}{text}".encode())
-    return Operation(op, seq, state, age, age, TRAIN, text, digest, **{"task": "main", **fields})
+    return OperationRecord(op, seq, state, age, age, TRAIN, text, digest, **{"task": "main", **fields})
 
 
 def send(peer, **fields):
@@ -39,4 +39,4 @@ def report_on(snapshots, kind="timeout", origin=0, absences=(), size=None, **fie
         first = next((each.pending[0] for each in snapshots if each.rank == origin and each.pending), None)
         subject = first and Subject(first.op, first.seq, first.tag, first.peer)
         cause = Cause(kind, origin, **{"subject": subject, **fields})
-    return judge("default", 0, size or len(snapshots) + len(absences), cause, snapshots, absences)
+    return diagnose("default", 0, size or len(snapshots) + len(absences), cause, snapshots, absences)

@@ -25,7 +25,7 @@ async def push(pg, give_up):
         await asyncio.wait_for(pg.send(np.ones(3), 1), 0.2)
 
 
-async def verdict_of(pg, *awaitables):
+async def diagnosis_of(pg, *awaitables):
     await asyncio.gather(*awaitables, return_exceptions=True)
     failed = asyncio.Event()
     pg.on_error(lambda _: failed.set())
@@ -40,27 +40,27 @@ async def the_peer_only_listens(pg, give_up):
         await asyncio.sleep(600)
 
     if pg.rank == 0:
-        return await verdict_of(pg, push(pg, give_up))
+        return await diagnosis_of(pg, push(pg, give_up))
     issued = asyncio.Event()
     preparing = asyncio.create_task(prepare())
     try:
-        return await verdict_of(pg, listen(pg, issued))
+        return await diagnosis_of(pg, listen(pg, issued))
     finally:
         preparing.cancel()
 
 
 async def the_peer_waits_for_the_cancellers_main_task(pg):
     if pg.rank == 0:
-        return await verdict_of(pg, push(pg, "cancel"))
+        return await diagnosis_of(pg, push(pg, "cancel"))
     work = pg.barrier()
     await pg.store.set("waiting", b"")
-    return await verdict_of(pg, work)
+    return await diagnosis_of(pg, work)
 
 
 async def both_send_first(pg):
     with contextlib.suppress(TimeoutError):
         await (push(pg, "cancel") if pg.rank == 0 else send_back(pg))
-    return await verdict_of(pg)
+    return await diagnosis_of(pg)
 
 
 async def send_back(pg):
@@ -80,7 +80,7 @@ async def test_a_peer_whose_other_task_waits_is_late_in_a_local_group():
         await issued.wait()
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(first.send(np.ones(3), 1), 0.05)
-        assert await verdict_of(second, listening) == ("late", (1,))
+        assert await diagnosis_of(second, listening) == ("late", (1,))
 
 
 async def test_a_side_task_that_cancels_is_no_deadlock_either():

@@ -22,8 +22,8 @@ def test_each_report_gets_a_file_of_its_own_inside_the_directory(monkeypatch, tm
     report = msgspec.structs.replace(report_on(SNAPSHOTS), group="../a b/é")
     paths = {save_report(report, SNAPSHOTS) for _ in range(2)}
     assert len(paths) == 2 and paths == set((tmp_path / "new/reports").iterdir())
-    survey = load_report(paths.pop())
-    assert (survey.version, survey.report, survey.snapshots) == (1, report, SNAPSHOTS)
+    bundle = load_report(paths.pop())
+    assert (bundle.version, bundle.report, bundle.snapshots) == (1, report, SNAPSHOTS)
 
 
 def test_a_directory_that_cannot_be_made_is_only_logged(monkeypatch, caplog):
@@ -35,9 +35,9 @@ def test_a_directory_that_cannot_be_made_is_only_logged(monkeypatch, caplog):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_version_1_still_opens(tmp_path, encoding):
     (path := tmp_path / "copy.json").write_text(SAMPLE.read_text(), encoding, newline="\r\n")
-    survey = load_report(path)
-    assert (survey.report.finding, survey.report.culprits) == ("late", (1,))
-    assert survey.snapshots[1].loop.stack[0].function == "next_batch"
+    bundle = load_report(path)
+    assert (bundle.report.finding, bundle.report.culprits) == ("late", (1,))
+    assert bundle.snapshots[1].loop.stack[0].function == "next_batch"
 
 
 def edited(change):

@@ -30,7 +30,7 @@ _BATCHES = 7
 
 
 @dataclass
-class Case:
+class BenchCase:
     """One rank's arrays. Rank 0 is the root, and "sendrecv" passes the array round the ring."""
 
     op: str
@@ -42,7 +42,7 @@ class Case:
     expected: Array | None
 
 
-def make_case(op: str, size: int, dtype: np.dtype[Any], rank: int, ranks: int) -> Case:
+def make_case(op: str, size: int, dtype: np.dtype[Any], rank: int, ranks: int) -> BenchCase:
     count = max(size // dtype.itemsize, 1)
     if op not in ("allreduce", "reduce", "broadcast", "sendrecv", "broadcast_object"):
         count = -(-count // ranks) * ranks
@@ -75,7 +75,9 @@ def make_case(op: str, size: int, dtype: np.dtype[Any], rank: int, ranks: int) -
             out_count, expected = block, total(rank * block, block)
         case "alltoall" | "alltoallv":
             expected = np.concatenate([values(of, rank * block, block) for of in range(ranks)])
-    return Case(op, 0 if op == "barrier" else count * dtype.itemsize, x, np.zeros(out_count, dtype), expected)
+    return BenchCase(
+        op, 0 if op == "barrier" else count * dtype.itemsize, x, np.zeros(out_count, dtype), expected
+    )
 
 
 def bind(pg: ProcessGroup, op: str, x: Any, out: Any) -> Callable[[], Awaitable[Any]]:
@@ -112,7 +114,7 @@ def bind(pg: ProcessGroup, op: str, x: Any, out: Any) -> Callable[[], Awaitable[
 
 
 async def rehearse(
-    pg: ProcessGroup, case: Case, place: Callable[[Array], Any]
+    pg: ProcessGroup, case: BenchCase, place: Callable[[Array], Any]
 ) -> tuple[Callable[[], Awaitable[Any]], Any]:
     """The call to time, and a result to check: not the first of its shape, as repeats take a short cut."""
     await bind(pg, case.op, place(case.x.copy()), place(case.out.copy()))()
@@ -120,7 +122,7 @@ async def rehearse(
     return call, await call()
 
 
-def count_wrong(case: Case, result: Any, read: Callable[[Any], Array]) -> int:
+def count_wrong(case: BenchCase, result: Any, read: Callable[[Any], Array]) -> int:
     if case.expected is None:
         return 0
     parts = result if isinstance(result, list) else [result]

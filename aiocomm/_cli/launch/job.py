@@ -6,23 +6,171 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections import Counter
-from collections.abc import Coroutine, Iterator
+import subprocess
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from aiocomm._cli.launch.guard import describe, shell_status
-from aiocomm._cli.launch.hosts import Failure
-from aiocomm._cli.launch.ledger import Ledger
-from aiocomm._cli.launch.meeting import Meeting
 from aiocomm._cli.launch.output import Output
-from aiocomm._cli.launch.ranks import RankProcess
-from aiocomm._cli.launch.shutdown import Shutdown
+from aiocomm._cli.launch.rendezvous import JobContext, JobFailure
 from aiocomm._control import outside
+from aiocomm._diagnostics import name_ranks
 from aiocomm._errors import CommTimeoutError
+from aiocomm._runtime.lifeline import kill_on_hangup
 from aiocomm._store import StoreConnectionError
 
+#: Time for a rank's children to tidy up after it, as multiprocessing's resource tracker does.
+ORPHAN_SECONDS = 1.0
+
+
+class RankProcess:
+    """A running rank. It leads a process group, so signals reach its children too."""
+
+    def __init__(
+        self, rank: int, worker: str, command: Sequence[str], variables: Mapping[str, str], output: Output
+    ) -> None:
+        self.rank = rank
+        #: How the ranks and launchers of the job refer to this process.
+        self.worker = worker
+        with contextlib.ExitStack() as ours:
+            stdout, stderr = (output.pipe_to(target, f"[{rank}] ") for target in (1, 2))
+            lifeline, self._lifeline = os.pipe()
+            for descriptor in (stdout, stderr, lifeline):
+                ours.callback(os.close, descriptor)
+            self._process = subprocess.Popen(
+                command,
+                env=variables,
+                stdin=None if rank == 0 else subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                pass_fds=[lifeline],
+                process_group=0,
+            )
+            self.pid = self._process.pid
+            kill_on_hangup(lifeline, self.pid)
+
+    def signal_group(self, number: int) -> None:
+        """Signal the rank and its children, as a terminal would."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, number)
+
+    def reaped(self, status: int) -> None:
+        """Note the end of the process. A failed rank's children go now; others, when the job ends."""
+        self._process.returncode = status
+        if status != 0:
+            self.signal_group(signal.SIGTERM)
+            asyncio.get_running_loop().call_later(ORPHAN_SECONDS, os.close, self._lifeline)
+
+
+class Shutdown:
+    """Ends whatever is in `live`, which its owner keeps up to date."""
+
+    def __init__(self, live: Collection[RankProcess], timeout: float, say: Callable[[str], None]) -> None:
+        self._live, self._timeout, self._say = live, timeout, say
+        self._timer: asyncio.TimerHandle | None = None
+        #: The ranks have been told to end, so how they end is no longer their own doing.
+        self.signalled = False
+
+    @property
+    def begun(self) -> bool:
+        return self._timer is not None
+
+    def after(self, grace: float) -> None:
+        """Send SIGTERM to the ranks that have not ended by themselves in `grace` seconds."""
+        if not self.begun:
+            self._schedule(grace, self._terminate)
+
+    def now(self, number: int) -> None:
+        """Send the signal `number`, or SIGKILL if the ranks have had a signal already."""
+        if self.signalled:
+            self._kill()
+            return
+        self.signalled = True
+        for process in self._live:
+            process.signal_group(number)
+            process.signal_group(signal.SIGCONT)  # A stopped process handles nothing.
+        self._schedule(self._timeout, self._kill)
+
+    def _terminate(self) -> None:
+        self._announce("SIGTERM")
+        self.now(signal.SIGTERM)
+
+    def _kill(self) -> None:
+        self._announce("SIGKILL")
+        for process in self._live:
+            process.signal_group(signal.SIGKILL)
+
+    def _announce(self, name: str) -> None:
+        if ranks := sorted(process.rank for process in self._live):
+            self._say(f"sending {name} to {name_ranks(ranks)}")
+
+    def _schedule(self, delay: float, step: Callable[[], None]) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(delay, step)
+
+
+class FailureLog:
+    """The failures that the launcher saw, and what the ranks' groups said of them.
+
+    If `forgiving`, a failure does not count once the job has got over it.
+    """
+
+    def __init__(self, *, forgiving: bool) -> None:
+        self._forgiving = forgiving
+        self._failures: dict[str, JobFailure] = {}
+        self._replacements: dict[str, str] = {}
+        self._news: defaultdict[str, set[str]] = defaultdict(set)
+
+    def failed(self, worker: str, failure: JobFailure) -> None:
+        self._failures[worker] = failure
+
+    def replaced(self, worker: str, replacement: str) -> None:
+        self._replacements[worker] = replacement
+
+    def heard(self, kind: str, workers: Iterable[str]) -> None:
+        self._news[kind].update(workers)
+
+    @property
+    def restarts(self) -> int:
+        return len(self._replacements)
+
+    @property
+    def has_failures(self) -> bool:
+        return bool(self._failures)
+
+    def left_out(self, worker: str) -> bool:
+        """Whether the group recovered without `worker`."""
+        return worker in self._news["left_out"]
+
+    def turned_away(self, worker: str) -> bool:
+        """Whether `worker` was a replacement that found no group left to join."""
+        return worker in self._news["turned_away"]
+
+    def is_victim(self, worker: str) -> bool:
+        """Whether a group has failed, and blames others for it."""
+        return bool(self._news["blamed"]) and worker not in self._news["blamed"]
+
+    def first_failure(self, elsewhere: JobFailure | None = None) -> JobFailure | None:
+        """The first failure that counts, given the one that ended the job from `elsewhere`.
+
+        A rank that raises takes its peers down, and they may exit before it does, so one that its
+        group blames comes first.
+        """
+        standing = [worker for worker in self._failures if not (self._forgiving and self._overcome(worker))]
+        for worker in standing:
+            if worker in self._news["blamed"]:
+                return self._failures[worker]
+        return elsewhere or (self._failures[standing[0]] if standing else None)
+
+    def _overcome(self, worker: str) -> bool:
+        if self.left_out(worker) or self.turned_away(worker):
+            return True
+        return worker in self._replacements and not self.turned_away(self._replacements[worker])
+
+
 #: How long an ending job waits for a store that has stopped answering.
-_LAST_WORDS_SECONDS = 2.0
+_STORE_GRACE_SECONDS = 2.0
 #: How long a rank's failure is kept from the other hosts, if it follows from another's that should go first.
 _CULPRIT_SECONDS = 1.0
 
@@ -30,22 +178,22 @@ _CULPRIT_SECONDS = 1.0
 class LocalJob:
     """The ranks of this host."""
 
-    def __init__(self, meeting: Meeting, output: Output) -> None:
-        self._meeting, self._plan, self._output = meeting, meeting.plan, output
+    def __init__(self, context: JobContext, output: Output) -> None:
+        self._context, self._plan, self._output = context, context.plan, output
         self._live: dict[int, RankProcess] = {}
         self._starts: Counter[int] = Counter()
-        self._ledger = Ledger(forgiving=self._plan.on_failure != "stop")
+        self._failure_log = FailureLog(forgiving=self._plan.on_failure != "stop")
         self._shutdown = Shutdown(self._live.values(), self._plan.shutdown_timeout, output.say)
         self._all_ended = asyncio.Event()
-        #: Why the job is being ended, if that is not for a failure in the ledger.
-        self._stopped: asyncio.Future[Failure] = asyncio.Future()
+        #: Why the job is being ended, if that is not for a failure in the failure log.
+        self._stopped: asyncio.Future[JobFailure] = asyncio.Future()
         self._early_exit: asyncio.Task[None] | None = None
-        self._errands: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def run(self) -> int:
         """Run the ranks until the job is over, and give the exit status. Cancelling abandons them."""
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
-        first = self._meeting.share.first_rank
+        first = self._context.assignment.first_rank
         for rank in range(first, first + self._plan.local_size):
             if not self._shutdown.signalled:
                 self._start(rank)
@@ -56,19 +204,19 @@ class LocalJob:
             await self._all_ended.wait()
             if self._plan.hosts > 1:
                 await self._pass_exit_barrier(others)
-            if self._ledger.has_failures:
+            if self._failure_log.has_failures:
                 self._send(self._catch_up())
-            if self._errands:
-                await asyncio.wait(self._errands, timeout=_LAST_WORDS_SECONDS)
+            if self._tasks:
+                await asyncio.wait(self._tasks, timeout=_STORE_GRACE_SECONDS)
         finally:
-            for task in filter(None, (following, others, self._early_exit, *self._errands)):
+            for task in filter(None, (following, others, self._early_exit, *self._tasks)):
                 task.cancel()
-        failure = self._ledger.first_failure(self._stopped.result() if self._stopped.done() else None)
-        if failure is not None and self._ledger.has_failures:
+        failure = self._failure_log.first_failure(self._stopped.result() if self._stopped.done() else None)
+        if failure is not None and self._failure_log.has_failures:
             self._output.say(f"the job failed: {failure.reason}")
         return failure.status if failure else 0
 
-    def interrupt(self, number: int, failure: Failure) -> None:
+    def interrupt(self, number: int, failure: JobFailure) -> None:
         """End this host's ranks with the signal `number`."""
         if self._plan.on_failure == "stop" and not self._has_failed:
             self._send(self._tell_other_hosts(failure))
@@ -82,20 +230,20 @@ class LocalJob:
 
     @property
     def _has_failed(self) -> bool:
-        return self._ledger.has_failures or self._stopped.done()
+        return self._failure_log.has_failures or self._stopped.done()
 
     def _start(self, rank: int) -> str:
         """Start a process for `rank`, or else end the job, and give the process's name."""
         restarts = self._starts[rank]
         self._starts[rank] += 1
-        worker = f"{self._meeting.share.run_id}-{rank}-{restarts}"
-        variables = self._meeting.variables(rank, worker, restarts)
+        worker = f"{self._context.assignment.run_id}-{rank}-{restarts}"
+        variables = self._context.variables(rank, worker, restarts)
         try:
             process = RankProcess(rank, worker, self._plan.command, variables, self._output)
             self._live[process.pid] = process
         except OSError as error:
             if not self._shutdown.signalled:
-                self.interrupt(signal.SIGTERM, Failure(1, f"cannot start rank {rank}: {error}"))
+                self.interrupt(signal.SIGTERM, JobFailure(1, f"cannot start rank {rank}: {error}"))
         return worker
 
     def _reap(self) -> None:
@@ -112,27 +260,27 @@ class LocalJob:
 
     def _on_failure(self, process: RankProcess, status: int) -> None:
         plan, rank, worker = self._plan, process.rank, process.worker
-        needed = not (self._shutdown.begun or self._ledger.turned_away(worker))
-        replace = needed and plan.on_failure == "respawn" and self._ledger.restarts < plan.max_restarts
-        store, token = self._meeting.store, self._meeting.token
+        needed = not (self._shutdown.begun or self._failure_log.turned_away(worker))
+        replace = needed and plan.on_failure == "respawn" and self._failure_log.restarts < plan.max_restarts
+        store, token = self._context.store, self._context.token
         self._send(outside.announce_death(store, token, worker, rank, describe(status), replaced=replace))
         if self._shutdown.signalled:
             return
-        failure = Failure(shell_status(status), f"rank {rank} {describe(status)}")
+        failure = JobFailure(shell_status(status), f"rank {rank} {describe(status)}")
         if plan.on_failure == "stop" and not self._has_failed:
             self._send(self._tell_other_hosts(failure, worker))
             self._shutdown.after(plan.grace)
-        self._ledger.failed(worker, failure)
+        self._failure_log.failed(worker, failure)
         if replace:
-            count = f"{self._ledger.restarts + 1} of at most {plan.max_restarts}"
+            count = f"{self._failure_log.restarts + 1} of at most {plan.max_restarts}"
             self._output.say(f"{failure.reason}; restarting it ({count})")
-            self._ledger.replaced(worker, self._start(rank))
+            self._failure_log.replaced(worker, self._start(rank))
         elif needed and plan.on_failure == "respawn":
             self._output.say(f"{failure.reason}; --max-restarts {plan.max_restarts} allows no restart")
         elif self._live or plan.on_failure != "stop":
             self._output.say(failure.reason)
 
-    def _stop(self, failure: Failure) -> None:
+    def _stop(self, failure: JobFailure) -> None:
         if not self._stopped.done():
             self._stopped.set_result(failure)
             if not self._shutdown.begun:
@@ -140,18 +288,18 @@ class LocalJob:
 
     def _end_stragglers(self) -> None:
         """A frozen rank that its group went on without must not keep the job from ending."""
-        if self._live and all(self._ledger.left_out(process.worker) for process in self._live.values()):
+        if self._live and all(self._failure_log.left_out(process.worker) for process in self._live.values()):
             self._shutdown.after(self._plan.grace)
 
     async def _announce_early_exit(self, rank: int) -> None:
         """Ranks may be waiting for this one to join. A job whose ranks end together never gets to say so."""
         await asyncio.sleep(1.0)
-        await outside.announce_exit(self._meeting.store, rank)
+        await outside.announce_exit(self._context.store, rank)
 
     async def _follow_news(self) -> None:
         with contextlib.suppress(StoreConnectionError):
-            async for item in outside.news(self._meeting.store):
-                self._ledger.heard(item.kind, item.workers)
+            async for item in outside.news(self._context.store):
+                self._failure_log.heard(item.kind, item.workers)
                 if self._plan.on_failure != "respawn":
                     self._end_stragglers()
                     continue
@@ -161,16 +309,16 @@ class LocalJob:
                         process.signal_group(signal.SIGKILL)
 
     async def _catch_up(self) -> None:
-        for item in await outside.news_so_far(self._meeting.store):
-            self._ledger.heard(item.kind, item.workers)
+        for item in await outside.news_so_far(self._context.store):
+            self._failure_log.heard(item.kind, item.workers)
 
     async def _follow_other_hosts(self) -> None:
         if self._plan.hosts == 1:
             return
         try:
-            failure = await self._meeting.hosts.outcome()
+            failure = await self._context.hosts.outcome()
         except StoreConnectionError:
-            failure = Failure(1, f"lost the connection to host 0 at {self._meeting.address}")
+            failure = JobFailure(1, f"lost the connection to host 0 at {self._context.address}")
             if self._plan.on_failure != "stop":
                 self._output.say(f"{failure.reason}; the ranks go on")
                 return
@@ -181,42 +329,55 @@ class LocalJob:
     async def _pass_exit_barrier(self, others: asyncio.Task[None]) -> None:
         if self._plan.on_failure == "stop" and self._has_failed:
             return
-        self._send(self._meeting.hosts.finish())
-        store = self._meeting.store
+        self._send(self._context.hosts.finish())
+        store = self._context.store
         # The other hosts' ranks need the store for as long as they run, so its host sets no limit.
         limit = asyncio.ensure_future(
             store.wait_until_alone() if store.hosting else asyncio.sleep(self._plan.timeout)
         )
         events: list[asyncio.Future[Any]] = [others, limit, self._stopped]
         await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
-        if not limit.cancel() and not (await asyncio.wait([others], timeout=_LAST_WORDS_SECONDS))[0]:
+        if not limit.cancel() and not (await asyncio.wait([others], timeout=_STORE_GRACE_SECONDS))[0]:
             if store.hosting and self._plan.on_failure == "stop":
-                self._stop(Failure(1, "another host vanished without saying how its ranks ended"))
+                self._stop(JobFailure(1, "another host vanished without saying how its ranks ended"))
             elif not store.hosting:
                 self._output.say(f"other hosts are still running after {self._plan.timeout:g} s; leaving")
 
-    async def _tell_other_hosts(self, failure: Failure, worker: str | None = None) -> None:
+    async def _tell_other_hosts(self, failure: JobFailure, worker: str | None = None) -> None:
         if self._plan.hosts == 1:
             return
         if worker is not None:
             await self._catch_up()
-            if self._ledger.is_victim(worker):
+            if self._failure_log.is_victim(worker):
                 await asyncio.wait([self._stopped], timeout=_CULPRIT_SECONDS)
-        hosts, failure = self._meeting.hosts, self._ledger.first_failure() or failure
-        await hosts.fail(Failure(failure.status, f"on host {hosts.node}, {failure.reason}"))
+        hosts, failure = self._context.hosts, self._failure_log.first_failure() or failure
+        await hosts.fail(JobFailure(failure.status, f"on host {hosts.node}, {failure.reason}"))
 
-    def _send(self, errand: Coroutine[Any, Any, None]) -> None:
+    def _send(self, request: Coroutine[Any, Any, None]) -> None:
         async def attempt() -> None:
             # A lost store is reported once, by `_follow_other_hosts`.
             with contextlib.suppress(StoreConnectionError, CommTimeoutError):
-                await errand
+                await request
 
         task = asyncio.create_task(attempt())
-        self._errands.add(task)
-        task.add_done_callback(self._errands.discard)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
 
 def _ended_children() -> Iterator[tuple[int, int]]:
     with contextlib.suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+def shell_status(status: int) -> int:
+    """A return code as a shell reports it: 128 plus the number of a fatal signal."""
+    return status if status >= 0 else 128 - status
+
+
+def describe(status: int) -> str:
+    """What a return code says of a process, as the end of a sentence."""
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}"

@@ -44,7 +44,7 @@ class Page:
         return start + _BEFORE_TEXT.sub(rb"\g<0>" + prefix, text)
 
 
-class _Source:
+class _OutputSource:
     """One rank's stdout or stderr."""
 
     def __init__(self, pipe: int, target: int, prefix: bytes) -> None:
@@ -61,7 +61,7 @@ class Output:
         self._pages = {1: Page(), 2: Page()}
         if os.path.sameopenfile(1, 2):
             self._pages[2] = self._pages[1]
-        self._sources: set[_Source] = set()
+        self._sources: set[_OutputSource] = set()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="aiocomm-output", daemon=True).start()
 
@@ -69,7 +69,7 @@ class Output:
         """A descriptor, the caller's to close, whose data goes to `target` (1 or 2) with `prefix`."""
         reading, writing = os.pipe()
         os.set_blocking(reading, False)
-        self._loop.call_soon_threadsafe(self._open, _Source(reading, target, prefix.encode()))
+        self._loop.call_soon_threadsafe(self._open, _OutputSource(reading, target, prefix.encode()))
         return writing
 
     def say(self, message: str) -> None:
@@ -92,11 +92,11 @@ class Output:
             self._read(source)
         self._write(2, self._pages[2].lay_out(self, b"aiocomm run: ", line))
 
-    def _open(self, source: _Source) -> None:
+    def _open(self, source: _OutputSource) -> None:
         self._sources.add(source)
         self._loop.add_reader(source.pipe, self._read, source)
 
-    def _close(self, source: _Source) -> None:
+    def _close(self, source: _OutputSource) -> None:
         self._sources.remove(source)
         self._loop.remove_reader(source.pipe)
         os.close(source.pipe)
@@ -104,7 +104,7 @@ class Output:
             source.held += b"\n"
             self._show(source, len(source.held))
 
-    def _read(self, source: _Source) -> bool:
+    def _read(self, source: _OutputSource) -> bool:
         try:
             data = os.read(source.pipe, _PIPE_BYTES)
         except BlockingIOError:
@@ -122,7 +122,7 @@ class Output:
             source.timer = self._loop.call_later(delay, self._show_unfinished, source, len(source.held))
         return True
 
-    def _show_unfinished(self, source: _Source, held_before: int) -> None:
+    def _show_unfinished(self, source: _OutputSource, held_before: int) -> None:
         held = len(source.held)
         # A long line that is still pouring in is no prompt, and is worth keeping whole.
         if held - held_before >= _PIPE_BYTES // 16:
@@ -130,7 +130,7 @@ class Output:
         else:
             self._show(source, held)
 
-    def _show(self, source: _Source, length: int) -> None:
+    def _show(self, source: _OutputSource, length: int) -> None:
         if source.timer is not None:
             source.timer.cancel()
             source.timer = None

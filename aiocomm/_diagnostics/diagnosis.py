@@ -8,10 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from aiocomm._diagnostics.cause import Cause, Subject
-from aiocomm._diagnostics.evidence import Absence, Operation, Snapshot
-from aiocomm._diagnostics.graph import shortest_path, sinks
+from aiocomm._diagnostics.evidence import Absence, OperationRecord, Snapshot
 from aiocomm._diagnostics.report import Finding
-from aiocomm._diagnostics.waits import HERE, Node, Wait, WaitGraph
+from aiocomm._diagnostics.waits import HERE, Node, Wait, WaitGraph, shortest_path, sinks
 
 #: Nobody can be late for an operation that was cancelled within this many seconds of its call.
 _AT_ONCE = 0.005
@@ -19,7 +18,7 @@ _AT_ONCE = 0.005
 _SKEW = 0.1
 
 
-class Verdict(msgspec.Struct, frozen=True):
+class Diagnosis(msgspec.Struct, frozen=True):
     finding: Finding
     culprits: tuple[int, ...] = ()
     #: The operation to speak of.
@@ -27,12 +26,12 @@ class Verdict(msgspec.Struct, frozen=True):
     #: The ranks between it and the culprits, or those of a deadlock: each waits for the next.
     chain: tuple[int, ...] = ()
     #: Each rank's side of a mismatch.
-    calls: Mapping[int, Operation] = {}
+    calls: Mapping[int, OperationRecord] = {}
     conclusive: bool = True
 
 
-class Inquiry:
-    """The evidence, and the verdict that follows from it."""
+class FaultAnalysis:
+    """The evidence, and the diagnosis that follows from it."""
 
     def __init__(
         self, world_size: int, cause: Cause | None, snapshots: Iterable[Snapshot], absences: Iterable[Absence]
@@ -44,19 +43,19 @@ class Inquiry:
         self._failed = self._find(cause.origin, cause.subject) if cause and cause.subject else None
         self.graph = WaitGraph(world_size, self.snapshots, self._failed)
 
-    def verdict(self) -> Verdict:
+    def diagnosis(self) -> Diagnosis:
         cause = self.cause
         if cause is None:
             return self._while_working()
         if cause.kind == "mismatch":
             return self._mismatch(cause)
         if cause.kind in ("timeout", "cancelled"):
-            verdict = self._overdue(cause)
-            return msgspec.structs.replace(verdict, culprits=_sorted(cause.ranks or verdict.culprits))
+            diagnosis = self._overdue(cause)
+            return msgspec.structs.replace(diagnosis, culprits=_sorted(cause.ranks or diagnosis.culprits))
         finding: Finding = "unresponsive" if cause.kind == "unreachable" else cause.kind
         # A backend often learns of a death first, and calls it an error of its own.
         dead = self._absent("died") if cause.kind == "backend" else []
-        return Verdict(
+        return Diagnosis(
             finding, _sorted(cause.ranks or dead or [cause.origin]), self._failed or self._longest()
         )
 
@@ -65,7 +64,7 @@ class Inquiry:
             rank for rank, why in self.absences.items() if why.kind in kinds and rank not in self.snapshots
         ]
 
-    def _operations(self, rank: int) -> Sequence[Operation]:
+    def _operations(self, rank: int) -> Sequence[OperationRecord]:
         snapshot = self.snapshots.get(rank)
         return (*snapshot.pending, *snapshot.recent[::-1]) if snapshot else ()
 
@@ -74,7 +73,7 @@ class Inquiry:
             if (op.op, op.seq, op.tag, op.peer) == (subject.op, subject.seq, subject.tag, subject.peer):
                 return Wait(rank, op)
         return Wait(
-            rank, Operation(subject.op, subject.seq, "failed", 0, 0, tag=subject.tag, peer=subject.peer)
+            rank, OperationRecord(subject.op, subject.seq, "failed", 0, 0, tag=subject.tag, peer=subject.peer)
         )
 
     def _waits(self) -> list[Wait]:
@@ -86,7 +85,7 @@ class Inquiry:
         waits = self._waits()
         return min(waits, key=lambda wait: wait.operation.direction != "collective") if waits else None
 
-    def _sides_of(self, wait: Wait) -> dict[int, Operation]:
+    def _sides_of(self, wait: Wait) -> dict[int, OperationRecord]:
         """Each rank's call that goes with the operation, its own included."""
         own = wait.operation
         if own.direction == "collective":
@@ -104,40 +103,40 @@ class Inquiry:
                     return {rank: op, wait.rank: own}
         return {wait.rank: own}
 
-    def _mismatch(self, cause: Cause) -> Verdict:
+    def _mismatch(self, cause: Cause) -> Diagnosis:
         failed = self._failed
         if failed is None:
-            return Verdict("mismatch", _sorted(cause.ranks or [cause.origin]))
+            return Diagnosis("mismatch", _sorted(cause.ranks or [cause.origin]))
         calls = self._sides_of(failed)
         if failed.operation.direction != "collective":
             ends = {*calls, failed.operation.peer} - {None}
-            return Verdict("mismatch", _sorted(cause.ranks or ends), failed, calls=calls)  # type: ignore[arg-type]
+            return Diagnosis("mismatch", _sorted(cause.ranks or ends), failed, calls=calls)  # type: ignore[arg-type]
         camps: dict[int, list[int]] = defaultdict(list)
         for rank, call in calls.items():
             camps[call.digest].append(rank)
         if len(camps) < 2:
-            return Verdict("mismatch", _sorted(cause.ranks or {cause.origin, *calls}), failed, calls=calls)
+            return Diagnosis("mismatch", _sorted(cause.ranks or {cause.origin, *calls}), failed, calls=calls)
         largest, second, *_ = sorted(camps.values(), key=len, reverse=True)
         lead = len(largest) - len(second)
         culprits = calls.keys() - largest if lead else calls.keys()
         yet_to_arrive = len(self.snapshots) - len(calls)
         conclusive = not yet_to_arrive or lead > yet_to_arrive
-        return Verdict("mismatch", _sorted(culprits), failed, calls=calls, conclusive=conclusive)
+        return Diagnosis("mismatch", _sorted(culprits), failed, calls=calls, conclusive=conclusive)
 
-    def _overdue(self, cause: Cause) -> Verdict:
+    def _overdue(self, cause: Cause) -> Diagnosis:
         wait = self._failed or next(iter(self.graph.waits_of(cause.origin)), None)
-        canceller = Verdict("cancelled", (cause.origin,), wait)
+        canceller = Diagnosis("cancelled", (cause.origin,), wait)
         if wait is None:
-            return canceller if cause.kind == "cancelled" else Verdict("stuck")
+            return canceller if cause.kind == "cancelled" else Diagnosis("stuck")
         waited = wait.operation.elapsed
         at_once = wait.operation.site is not None and waited < _AT_ONCE
         if cause.kind == "cancelled" and (at_once or not (self.snapshots or self.absences)):
             return canceller
-        if verdict := self._follow([wait]):
-            return verdict
+        if diagnosis := self._follow([wait]):
+            return diagnosis
         sides = self._sides_of(wait)
         if late := [rank for rank, op in sides.items() if op.age < min(waited / 2, waited - _SKEW)]:
-            return Verdict("late", _sorted(late), wait)
+            return Diagnosis("late", _sorted(late), wait)
         if cause.kind == "cancelled":
             return canceller
         # A rank that others await data from, and that awaits none itself, is where the transfer stopped.
@@ -147,26 +146,26 @@ class Inquiry:
             if rank in self.snapshots and op.state != "succeeded"
         }
         awaited = {peer for peers in awaiting.values() for peer in peers}
-        return Verdict("stuck", _sorted(peer for peer in awaited if awaiting.get(peer) == ()), wait)
+        return Diagnosis("stuck", _sorted(peer for peer in awaited if awaiting.get(peer) == ()), wait)
 
-    def _while_working(self) -> Verdict:
+    def _while_working(self) -> Diagnosis:
         waits = self._waits()
         # A receive from any rank is how a server idles: it is only a problem if nobody can ever send.
         definite = [w for w in waits if w.operation.direction == "collective" or w.operation.peer is not None]
-        if verdict := self._follow(definite):
-            return verdict
-        if (verdict := self._follow(waits)) and verdict.finding == "deadlock":
-            return verdict
+        if diagnosis := self._follow(definite):
+            return diagnosis
+        if (diagnosis := self._follow(waits)) and diagnosis.finding == "deadlock":
+            return diagnosis
         if missing := self._absent("died", "silent", "unreachable"):
-            return Verdict(self._state_of(missing), _sorted(missing))
-        return Verdict("healthy", wait=next(iter(definite), None))
+            return Diagnosis(self._state_of(missing), _sorted(missing))
+        return Diagnosis("healthy", wait=next(iter(definite), None))
 
-    def _follow(self, waits: list[Wait]) -> Verdict | None:
-        """The verdict on the ranks at which the chains from `waits` end, if they lead anywhere."""
+    def _follow(self, waits: list[Wait]) -> Diagnosis | None:
+        """The diagnosis of the ranks at which the chains from `waits` end, if they lead anywhere."""
         edges = self.graph.edges
         starts: list[Node] = [wait for wait in waits if edges(wait)]
         ends = sinks(starts, edges)
-        knots = [end for end in ends if len(end) > 1]
+        components = [end for end in ends if len(end) > 1]
         ranks = [node for end in ends for node in end if isinstance(node, int)]
         # A rank that left in good order, or that nobody could ask, is blamed only for want of another.
         suspects = {*self.snapshots, *self._absent("died", "silent", "unreachable")}
@@ -176,30 +175,30 @@ class Inquiry:
         blamed = set(culprits)
         path = next(filter(None, (shortest_path(some, blamed, edges) for some in (starts[:1], starts))))
         assert isinstance(path[0], Wait)
-        if knots and (free := self._free_to_act(knots[0])):
+        if components and (free := self._free_to_act(components[0])):
             return self._late_among(free, starts, path[0])
-        if knots and self._is_settled(knots[0]):
-            first = min(node for node in knots[0] if isinstance(node, int))
+        if components and self._is_settled(components[0]):
+            first = min(node for node in components[0] if isinstance(node, int))
             cycle = [first, *_ranks_on(shortest_path(edges(first), {first}, edges))]
-            return Verdict("deadlock", culprits, path[0], tuple(cycle))
-        return Verdict(self._state_of(culprits), culprits, path[0], _ranks_on(path[:-1]))
+            return Diagnosis("deadlock", culprits, path[0], tuple(cycle))
+        return Diagnosis(self._state_of(culprits), culprits, path[0], _ranks_on(path[:-1]))
 
-    def _late_among(self, free: list[int], starts: list[Node], wait: Wait) -> Verdict:
+    def _late_among(self, free: list[int], starts: list[Node], wait: Wait) -> Diagnosis:
         others = [rank for rank in free if rank != wait.rank]
         if not others and self.cause is not None and self.cause.kind == "cancelled":
-            return Verdict("cancelled", (self.cause.origin,), wait)
+            return Diagnosis("cancelled", (self.cause.origin,), wait)
         path = shortest_path(starts, set(others or free), self.graph.edges)
         assert isinstance(path[0], Wait)
-        return Verdict("late", _sorted(others or free), path[0], _ranks_on(path[:-1]))
+        return Diagnosis("late", _sorted(others or free), path[0], _ranks_on(path[:-1]))
 
-    def _free_to_act(self, knot: set[Node]) -> list[int]:
+    def _free_to_act(self, component: set[Node]) -> list[int]:
         """The ranks on a cycle where only a side task waits, so that another may yet make the missing call.
 
         A task is no side task if it is the main one, or if another rank on the cycle waits in the same one.
         A cancellation comes too early to show that the other tasks would never have gone on.
         """
         waiting: dict[int, set[str]] = defaultdict(set)
-        for node in knot:
+        for node in component:
             if isinstance(node, Wait) and node.rank in self.snapshots:
                 waiting[node.rank].add(node.operation.task)
         ranks_in = Counter(task for tasks in waiting.values() for task in tasks)
@@ -212,11 +211,11 @@ class Inquiry:
                 free.append(rank)
         return free
 
-    def _is_settled(self, knot: set[Node]) -> bool:
+    def _is_settled(self, component: set[Node]) -> bool:
         """Whether a cycle is real, and no artefact of catching a busy group at different moments."""
         if self.cause is not None:
             return True
-        ranks = [node for node in knot if isinstance(node, int)]
+        ranks = [node for node in component if isinstance(node, int)]
         return all(
             self.snapshots[rank].complete
             and any(isinstance(wait, Wait) and wait.operation.age >= _SKEW for wait in self.graph.edges(rank))

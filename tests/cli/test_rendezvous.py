@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
-from aiocomm._cli.launch import hosts
-from aiocomm._cli.launch.hosts import Failure, Hosts
-from aiocomm._cli.launch.ledger import Ledger
+from aiocomm._cli.launch import rendezvous
+from aiocomm._cli.launch.job import FailureLog
+from aiocomm._cli.launch.rendezvous import HostGroup, JobFailure
 from aiocomm._errors import RendezvousError
 from aiocomm._store import MemoryStore
 
@@ -30,13 +30,14 @@ async def store():
 
 @pytest.mark.parametrize("count", [1, 2, 300])
 async def test_ranks_follow_node_order_at_a_constant_cost_for_each_host(store, count, monkeypatch):
-    monkeypatch.setattr(hosts, "_LOOK_SECONDS", 60)
+    monkeypatch.setattr(rendezvous, "_LOOK_SECONDS", 60)
     rng = random.Random(count)
     sizes = [rng.randint(1, 8) for _ in range(count)]
     stores = [Counted(store) for _ in sizes]
-    launchers = [Hosts(stores[node], node, count) for node in range(count)]
+    launchers = [HostGroup(stores[node], node, count) for node in range(count)]
     dealing = {
-        n: asyncio.create_task(launchers[n].deal(sizes[n], 30)) for n in rng.sample(range(count), count)
+        n: asyncio.create_task(launchers[n].assign_ranks(sizes[n], 30))
+        for n in rng.sample(range(count), count)
     }
     shares = [await dealing[node] for node in range(count)]
     assert [share.first_rank for share in shares] == [sum(sizes[:node]) for node in range(count)]
@@ -57,10 +58,10 @@ async def test_ranks_follow_node_order_at_a_constant_cost_for_each_host(store, c
 
 
 async def test_the_first_failure_is_the_outcome(store):
-    first, second = Hosts(store, 0, 2), Hosts(store, 1, 2)
-    await second.fail(Failure(7, "first"))
-    await first.fail(Failure(1, "second"))
-    assert await first.outcome() == await second.outcome() == Failure(7, "first")
+    first, second = HostGroup(store, 0, 2), HostGroup(store, 1, 2)
+    await second.fail(JobFailure(7, "first"))
+    await first.fail(JobFailure(1, "second"))
+    assert await first.outcome() == await second.outcome() == JobFailure(7, "first")
 
 
 @pytest.mark.parametrize(
@@ -72,16 +73,20 @@ async def test_the_first_failure_is_the_outcome(store):
     ],
 )
 async def test_every_host_is_told_why_the_job_cannot_start(store, monkeypatch, arrivals, timeout, message):
-    monkeypatch.setattr(hosts, "_LOOK_SECONDS", 0.01)
-    for dealing in [asyncio.create_task(Hosts(store, *place).deal(1, timeout)) for place in arrivals]:
+    monkeypatch.setattr(rendezvous, "_LOOK_SECONDS", 0.01)
+    for dealing in [
+        asyncio.create_task(HostGroup(store, *place).assign_ranks(1, timeout)) for place in arrivals
+    ]:
         with pytest.raises(RendezvousError, match=message):
             await dealing
 
 
 async def test_a_node_rank_is_taken_once(store):
-    await asyncio.gather(Hosts(store, 0, 2).deal(1, 30), Hosts(store, 1, 2).deal(1, 30))
+    await asyncio.gather(
+        HostGroup(store, 0, 2).assign_ranks(1, 30), HostGroup(store, 1, 2).assign_ranks(1, 30)
+    )
     with pytest.raises(RendezvousError, match="--node-rank 1 already"):
-        await Hosts(store, 1, 2).deal(1, 30)
+        await HostGroup(store, 1, 2).assign_ranks(1, 30)
 
 
 @pytest.mark.parametrize(
@@ -97,10 +102,10 @@ async def test_a_node_rank_is_taken_once(store):
     ],
 )
 def test_which_failure_counts(forgiving, news, status):
-    ledger = Ledger(forgiving=forgiving)
-    ledger.failed("a", Failure(1, ""))
-    ledger.failed("b", Failure(2, ""))
-    ledger.replaced("a", "a2")
+    log = FailureLog(forgiving=forgiving)
+    log.failed("a", JobFailure(1, ""))
+    log.failed("b", JobFailure(2, ""))
+    log.replaced("a", "a2")
     for kind, workers in news.items():
-        ledger.heard(kind, workers)
-    assert ledger.first_failure() == (status and Failure(status, ""))
+        log.heard(kind, workers)
+    assert log.first_failure() == (status and JobFailure(status, ""))

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from aiocomm import _errors as errors
 from aiocomm._diagnostics import Absence, Report, Subject, error_for, name_ranks
-from aiocomm._diagnostics.evidence import Loop, OtherGroup, Task
-from aiocomm._diagnostics.graph import sinks
+from aiocomm._diagnostics.evidence import LoopState, OtherGroup, TaskState
+from aiocomm._diagnostics.waits import sinks
 from tests.diagnostics.scenes import AWAITING, BLOCKED, LOADER, SLEEPING, call, rank, recv, report_on, send
 
 
-def verdict(*args, **kwargs):
+def diagnosis(*args, **kwargs):
     report = report_on(*args, **kwargs)
     return report.finding, report.culprits
 
@@ -43,15 +43,15 @@ def test_a_late_rank_with_a_live_loop_shows_its_tasks():
     [("silent", "unresponsive"), ("unreachable", "unresponsive"), ("died", "died"), ("left", "left")],
 )
 def test_an_absent_rank_is_blamed_for_what_waits_on_it(operation, kind, finding):
-    assert verdict([rank(0, operation)], absences=[Absence(1, kind)]) == (finding, (1,))
+    assert diagnosis([rank(0, operation)], absences=[Absence(1, kind)]) == (finding, (1,))
 
 
 def test_ranks_that_nobody_asked_are_not_blamed_beside_a_known_culprit():
-    assert verdict([rank(0, call())], absences=[Absence(1, "silent")], size=4) == ("unresponsive", (1,))
+    assert diagnosis([rank(0, call())], absences=[Absence(1, "silent")], size=4) == ("unresponsive", (1,))
 
 
 def test_a_bystander_is_not_blamed_for_a_receive():
-    assert verdict([rank(0, recv(1)), rank(1), rank(2, loop=BLOCKED)]) == ("late", (1,))
+    assert diagnosis([rank(0, recv(1)), rank(1), rank(2, loop=BLOCKED)]) == ("late", (1,))
 
 
 def test_a_chain_is_followed_to_its_root():
@@ -61,19 +61,19 @@ def test_a_chain_is_followed_to_its_root():
     assert report.summary.endswith("for rank 3, by way of ranks 1 -> 2.")
 
 
-@pytest.mark.parametrize("loop", [BLOCKED, SLEEPING, Loop("stopped")])
+@pytest.mark.parametrize("loop", [BLOCKED, SLEEPING, LoopState("stopped")])
 def test_a_receive_in_the_background_of_a_late_rank_is_no_deadlock(loop):
-    assert verdict([rank(0, call()), rank(1, recv(0), loop=loop)]) == ("late", (1,))
+    assert diagnosis([rank(0, call()), rank(1, recv(0), loop=loop)]) == ("late", (1,))
 
 
 def test_a_listening_task_does_not_excuse_the_task_that_is_late():
-    loop = Loop(tasks=(Task("listen", (LOADER,)), *SLEEPING.tasks))
-    assert verdict([rank(0, call()), rank(1, recv(0, task="listen"), loop=loop)]) == ("late", (1,))
+    loop = LoopState(tasks=(TaskState("listen", (LOADER,)), *SLEEPING.tasks))
+    assert diagnosis([rank(0, call()), rank(1, recv(0, task="listen"), loop=loop)]) == ("late", (1,))
 
 
 def test_a_sleeping_side_task_does_not_hide_a_deadlock():
-    loop = Loop(tasks=(*AWAITING.tasks, Task("heartbeat", (LOADER,), occupied=True)))
-    assert verdict([rank(0, call()), rank(1, recv(0), loop=loop)]) == ("deadlock", (0, 1))
+    loop = LoopState(tasks=(*AWAITING.tasks, TaskState("heartbeat", (LOADER,), occupied=True)))
+    assert diagnosis([rank(0, call()), rank(1, recv(0), loop=loop)]) == ("deadlock", (0, 1))
 
 
 DEADLOCKS = {
@@ -100,7 +100,7 @@ def test_deadlocks(name, kind):
 
 
 def test_any_source_is_no_deadlock_while_somebody_could_send():
-    assert verdict([rank(0, recv(None)), rank(1, recv(0)), rank(2, loop=SLEEPING)]) == ("late", (2,))
+    assert diagnosis([rank(0, recv(None)), rank(1, recv(0)), rank(2, loop=SLEEPING)]) == ("late", (2,))
 
 
 def other(number, *pending, issued=0, **fields):
@@ -120,13 +120,13 @@ def test_a_chain_through_another_group_with_other_numbers():
         rank(1, elsewhere=other(5, recv(7), peers={7: 2})),
         rank(2, elsewhere=other(7)),
     ]
-    assert verdict(snapshots) == ("late", (2,))
+    assert diagnosis(snapshots) == ("late", (2,))
 
 
 def test_a_chain_through_another_group_to_a_frozen_member():
     waiting = other(0, call("barrier", 0, ""), issued=1, members=((1, 3, 1),))
     snapshots = [rank(0, recv(1)), rank(1, elsewhere=waiting)]
-    assert verdict(snapshots, absences=[Absence(2, "silent")]) == ("unresponsive", (2,))
+    assert diagnosis(snapshots, absences=[Absence(2, "silent")]) == ("unresponsive", (2,))
 
 
 def test_a_chain_that_leaves_the_group_ends_at_its_last_member():
@@ -139,33 +139,33 @@ def test_everyone_arrived():
     report = report_on([rank(n, call()) for n in range(3)])
     assert (report.finding, report.culprits) == ("stuck", ())
     assert "nobody was late" in report.summary
-    assert verdict([rank(0, send(1)), rank(1, recv(None))]) == ("stuck", ())
-    assert verdict([rank(n, call(), loop=BLOCKED) for n in range(3)]) == ("stuck", ())
+    assert diagnosis([rank(0, send(1)), rank(1, recv(None))]) == ("stuck", ())
+    assert diagnosis([rank(n, call(), loop=BLOCKED) for n in range(3)]) == ("stuck", ())
 
 
 def test_a_stuck_transfer_is_traced_to_the_rank_that_sends_nothing():
     snapshots = [rank(0, call(), waiting_for=(1,)), rank(1, call(), waiting_for=(2,)), rank(2, call())]
-    assert verdict(snapshots) == ("stuck", (2,))
+    assert diagnosis(snapshots) == ("stuck", (2,))
 
 
 def test_a_rank_that_issued_and_then_blocked_its_loop_is_late():
-    assert verdict([rank(0, call()), rank(1, call(), loop=BLOCKED)]) == ("late", (1,))
-    assert verdict([rank(0, send(1)), rank(1, recv(0), loop=BLOCKED)]) == ("late", (1,))
+    assert diagnosis([rank(0, call()), rank(1, call(), loop=BLOCKED)]) == ("late", (1,))
+    assert diagnosis([rank(0, send(1)), rank(1, recv(0), loop=BLOCKED)]) == ("late", (1,))
 
 
 def test_a_rank_that_arrived_just_after_the_deadline_is_late():
-    assert verdict([rank(0, call()), rank(1, call(age=0.001)), rank(2, call())]) == ("late", (1,))
+    assert diagnosis([rank(0, call()), rank(1, call(age=0.001)), rank(2, call())]) == ("late", (1,))
 
 
 def test_cancelling_is_the_cancellers_fault_unless_somebody_was_late():
-    assert verdict([rank(0, call()), rank(1, call())], "cancelled", 1) == ("cancelled", (1,))
-    assert verdict([rank(0), rank(1, call(age=0.0001))], "cancelled", 1) == ("cancelled", (1,))
-    assert verdict([rank(0), rank(1, call())], "cancelled", 1) == ("late", (0,))
+    assert diagnosis([rank(0, call()), rank(1, call())], "cancelled", 1) == ("cancelled", (1,))
+    assert diagnosis([rank(0), rank(1, call(age=0.0001))], "cancelled", 1) == ("cancelled", (1,))
+    assert diagnosis([rank(0), rank(1, call())], "cancelled", 1) == ("late", (0,))
 
 
 def test_an_origin_that_has_exited_since_is_not_blamed():
     subject = Subject("allreduce", 41)
-    assert verdict([rank(1), rank(2, call())], absences=[Absence(0, "died")], subject=subject) == (
+    assert diagnosis([rank(1), rank(2, call())], absences=[Absence(0, "died")], subject=subject) == (
         "late",
         (1,),
     )
@@ -194,7 +194,7 @@ def test_a_tied_mismatch_blames_all_involved_and_waits_for_the_rest():
 
 def test_a_mismatch_counts_calls_that_have_ended():
     ended = rank(2, recent=(call(text="b", state="aborted"), call(seq=42, text="a", state="aborted")))
-    assert verdict([rank(0, call(text="a")), rank(1, call(text="b")), ended], "mismatch") == (
+    assert diagnosis([rank(0, call(text="a")), rank(1, call(text="b")), ended], "mismatch") == (
         "mismatch",
         (0,),
     )
@@ -249,11 +249,11 @@ def test_reasons_are_quoted_as_text():
 
 
 def test_a_working_group():
-    assert verdict([rank(0), rank(1, loop=BLOCKED)], None) == ("healthy", ())
-    assert verdict([rank(0, call()), rank(1, call())], None) == ("healthy", ())
-    assert verdict([rank(0, recv(None)), rank(1)], None) == ("healthy", ())
-    assert verdict([rank(0)], None, absences=[Absence(1, "left")]) == ("healthy", ())
-    assert verdict([rank(0)], None, absences=[Absence(1, "silent")]) == ("unresponsive", (1,))
+    assert diagnosis([rank(0), rank(1, loop=BLOCKED)], None) == ("healthy", ())
+    assert diagnosis([rank(0, call()), rank(1, call())], None) == ("healthy", ())
+    assert diagnosis([rank(0, recv(None)), rank(1)], None) == ("healthy", ())
+    assert diagnosis([rank(0)], None, absences=[Absence(1, "left")]) == ("healthy", ())
+    assert diagnosis([rank(0)], None, absences=[Absence(1, "silent")]) == ("unresponsive", (1,))
     assert "has waited 5.0 s for rank 1" in report_on([rank(0, call()), rank(1)], None).summary
 
 

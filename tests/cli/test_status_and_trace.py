@@ -14,8 +14,8 @@ from subprocess import PIPE
 import pytest
 
 from aiocomm._cli import jobs, main
-from aiocomm._diagnostics import Survey, save_report
-from aiocomm._diagnostics.timeline import timeline
+from aiocomm._cli.trace import timeline
+from aiocomm._diagnostics import ReportBundle, save_report
 from tests.diagnostics.scenes import BLOCKED, call, rank, report_on
 from tests.diagnostics.test_saved import SAMPLE
 from tests.faults.job import TOKEN, job
@@ -80,7 +80,7 @@ async def test_mistakes_get_one_line(command, name, words, complaint):
 
 
 async def test_several_jobs_are_listed_without_their_tokens(command):
-    one, two = (jobs.Job(n, f"tcp://127.0.0.1:{n}", "secret", 2, "train.py", n) for n in (1, 2))
+    one, two = (jobs.JobRecord(n, f"tcp://127.0.0.1:{n}", "secret", 2, "train.py", n) for n in (1, 2))
     with jobs.registered(one), jobs.registered(two):
         status, _, error = await command("status")
     assert status == 1 and one.address in error and two.address in error and "secret" not in error
@@ -103,7 +103,7 @@ async def test_trace_keeps_the_report_that_it_reads(command, tmp_path):
 
 def test_operations_in_flight_together_get_lanes_of_their_own():
     snapshots = (rank(0, *(call(seq=41 + n, age=4 - n / 10) for n in range(5)), recent=()),)
-    events = slices(timeline([Survey(report=report_on(snapshots), snapshots=snapshots)]))
+    events = slices(timeline([ReportBundle(report=report_on(snapshots), snapshots=snapshots)]))
     assert len({event["tid"] for event in events}) == 5
     assert [round(event["ts"]) for event in events] == [0, 100_000, 200_000, 300_000, 400_000]
 
@@ -115,7 +115,7 @@ async def test_a_running_job(command):
         status, _, error = await command("status", ranks.address)
         assert status == 1 and "token" in error
 
-        with jobs.registered(jobs.Job(os.getpid(), ranks.address, TOKEN, 3, "ranks.py", 0.0)):
+        with jobs.registered(jobs.JobRecord(os.getpid(), ranks.address, TOKEN, 3, "ranks.py", 0.0)):
             while "in next_batch" not in (text := (await command("status"))[1]) or "blocked" not in text:
                 assert "for rank 1" in text
             assert re.search(r"allreduce #20 .* has waited .* for rank 1\.", text)
