@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import uvloop
 
-from aiocomm._control import endpoint
+from aiocomm._control.mesh import endpoint
 from aiocomm.testing import ArrayKind, check_conformance, local_groups, run_ranks
 from tests.helpers import on_all
 

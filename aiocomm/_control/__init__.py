@@ -1,9 +1,21 @@
 """Who is in a group: joining, liveness, failure notices and recovery, all on the monitor thread."""
 
-from aiocomm._control.joining import join
+from aiocomm._control.bootstrap import environment
+from aiocomm._control.bootstrap.joining import join
+from aiocomm._control.client import ControlClient, Member
 from aiocomm._control.mailbox import Events
-from aiocomm._control.member import Member
-from aiocomm._control.roster import Card, Membership, Roster
-from aiocomm._control.session import Session
+from aiocomm._control.view import GroupView, Membership, PeerInfo
 
-__all__ = ["Card", "Events", "Member", "Membership", "Roster", "Session", "join"]
+Session = ControlClient
+
+__all__ = [
+    "ControlClient",
+    "Events",
+    "GroupView",
+    "Member",
+    "Membership",
+    "PeerInfo",
+    "Session",
+    "environment",
+    "join",
+]

@@ -12,7 +12,7 @@ from urllib.parse import quote
 import msgspec
 
 from aiocomm._control.messages import PROTOCOL_VERSION
-from aiocomm._control.roster import Lineup
+from aiocomm._control.view import Configuration
 from aiocomm._errors import CommTimeoutError, RendezvousError
 from aiocomm._net import TokenlessSecret
 from aiocomm._store import Store
@@ -25,15 +25,26 @@ LOST_RANK = "aiocomm/lost"
 ANOTHER_VERSION = "install the same version of aiocomm on every host"
 
 
-class Listing(msgspec.Struct, frozen=True):
-    """A group's latest generation, and what it takes beside the token to reach its members."""
+class Listing(msgspec.Struct, frozen=True, rename={"fingerprint": "seal", "config": "lineup"}):
+    """A group's latest generation, and what it takes beside the token to reach its members.
+
+    Stores outlive versions, so the fields keep the keys that they were first stored under.
+    """
 
     name: str
     group_id: str
     salt: bytes
-    seal: bytes
-    lineup: Lineup
+    fingerprint: bytes
+    config: Configuration
     version: int = PROTOCOL_VERSION
+
+    def check_version(self) -> None:
+        """Call it once a member has answered: a group that has ended may be of any version."""
+        if self.version != PROTOCOL_VERSION:
+            raise RendezvousError(
+                f"group {self.name!r} speaks protocol version {self.version}, "
+                f"and this process {PROTOCOL_VERSION}: {ANOTHER_VERSION}"
+            )
 
 
 class News(msgspec.Struct, frozen=True):
@@ -52,7 +63,7 @@ def secret_of(token: str, salt: bytes) -> bytes:
     return secret if token else TokenlessSecret(secret)
 
 
-def seal_of(secret: bytes) -> bytes:
+def fingerprint_of(secret: bytes) -> bytes:
     """Tells apart ranks with different tokens, where the store does not check them."""
     return hmac.digest(secret, b"seal", "sha256")[:8]
 
@@ -83,13 +94,7 @@ async def publish(store: Store, where: str, listing: Listing) -> None:
 
 async def read_listing(store: Store, where: str, timeout: float) -> Listing:
     """Waits for one. Cancelling ends only the wait."""
-    listing = parse(await store.get(f"{where}/listing", timeout), Listing)
-    if listing.version != PROTOCOL_VERSION:
-        raise RendezvousError(
-            f"group {listing.name!r} speaks protocol version {listing.version}, "
-            f"and this process {PROTOCOL_VERSION}: {ANOTHER_VERSION}"
-        )
-    return listing
+    return parse(await store.get(f"{where}/listing", timeout), Listing)
 
 
 async def is_listed(store: Store, where: str) -> bool:
@@ -167,3 +172,7 @@ async def news(store: Store) -> AsyncIterator[News]:
     """Every item since the job began, and then each as it comes. Cancelling ends only the wait."""
     for number in itertools.count():
         yield parse(await store.get(f"{_NEWS}/{number}", float("inf")), News)
+
+
+def wrong_token(name: str) -> RendezvousError:
+    return RendezvousError(f"wrong token for group {name!r}: give every process the same AIOCOMM_TOKEN")

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
 import msgspec
 
-from aiocomm._control.agreement import Ballot, Commit, Dismiss, Poll, Propose, Refusal, Relay, Status
-from aiocomm._control.roster import Card, Lineup, Newcomer
+from aiocomm import _net as net
+from aiocomm._control.timeouts import LINK_GRACE
+from aiocomm._control.view import Configuration, Newcomer, PeerInfo
 from aiocomm._diagnostics import Report, Snapshot
 from aiocomm._diagnostics.cause import Cause
 
 #: Ranks that differ in this refuse to form a group.
-PROTOCOL_VERSION = 2
-LARGEST_MESSAGE = 16 << 20
-
-_LENGTH = struct.Struct("<I")
+PROTOCOL_VERSION = 3
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -26,11 +22,11 @@ class _Message(msgspec.Struct, frozen=True, tag=True):
 
 class StoreAddress(msgspec.Struct, frozen=True):
     url: str | None
-    #: The card of the member that hosts the store, if one does.
+    #: The id of the member that hosts the store, if one does.
     host: str | None
 
 
-class Fate(msgspec.Struct, frozen=True):
+class PeerStatus(msgspec.Struct, frozen=True):
     """Why a rank seems to be no longer there. It proves nothing to a recovery."""
 
     rank: int
@@ -51,12 +47,12 @@ class Release(_Message, frozen=True):
     store: StoreAddress | None
 
 
-class Notice(_Message, frozen=True):
+class FailureNotice(_Message, frozen=True):
     cause: Cause
 
 
-class Fates(_Message, frozen=True):
-    fates: tuple[Fate, ...]
+class PeerStatuses(_Message, frozen=True):
+    statuses: tuple[PeerStatus, ...]
 
 
 class Goodbye(_Message, frozen=True):
@@ -65,7 +61,7 @@ class Goodbye(_Message, frozen=True):
     collectives_done: int | None
 
 
-class Summons(_Message, frozen=True):
+class SnapshotRequest(_Message, frozen=True):
     """Asks every rank for a snapshot. `attempt` is None unless it is for a failure's report."""
 
     origin: int
@@ -74,19 +70,19 @@ class Summons(_Message, frozen=True):
     history: int
 
 
-class Testimony(_Message, frozen=True):
+class SnapshotReply(_Message, frozen=True):
     origin: int
     serial: int
     rank: int
     snapshot: Snapshot
 
 
-class Verdict(_Message, frozen=True):
+class ReportNotice(_Message, frozen=True):
     report: Report
 
 
 class Delay(_Message, frozen=True):
-    """The network is slow: wait this much longer for the answers to a summons."""
+    """The network is slow: wait this much longer for the answers to a request."""
 
     seconds: float
 
@@ -94,34 +90,34 @@ class Delay(_Message, frozen=True):
 class Announcement(_Message, frozen=True):
     """A ballot that its sender is about to cast."""
 
-    card: Card
+    info: PeerInfo
     generation: int
     ballot: Ballot
 
 
-class Share(_Message, frozen=True):
+class GatherValues(_Message, frozen=True):
     """A subtree's values on their way up, or everyone's on their way down."""
 
     topic: bytes
     values: list[bytes]
 
 
-class Question(_Message, frozen=True):
+class GatherProbe(_Message, frozen=True):
     serial: int
     #: Asks whether the peer is inside this exchange.
     topic: bytes
 
 
-class Reply(_Message, frozen=True):
+class GatherProbeReply(_Message, frozen=True):
     serial: int
     yes: bool
 
 
-class Knock(_Message, frozen=True):
+class JoinRequest(_Message, frozen=True):
     newcomer: Newcomer
 
 
-class Presence(_Message, frozen=True):
+class MemberState(_Message, frozen=True):
     """What a member tells every visitor first."""
 
     state: Literal["joining", "healthy", "broken"]
@@ -137,74 +133,128 @@ class Inspection(_Message, frozen=True):
     snapshot: Snapshot
 
 
-class Obituary(_Message, frozen=True):
+class WorkerExited(_Message, frozen=True):
     """The launcher's word that a worker has ended."""
 
     worker: str
     detail: str
 
 
-class Welcome(_Message, frozen=True):
-    lineup: Lineup
+class JoinAccepted(_Message, frozen=True):
+    config: Configuration
 
+
+# The votes of the agreement on a next generation.
+
+
+class Ready(msgspec.Struct, frozen=True):
+    """A rank's call to recover, and how many more seconds it will wait for the others."""
+
+    progress: int
+    min_size: int
+    patience: float
+    patience_for_blamed: float
+    blamed: frozenset[int] = frozenset()
+    #: The peers that it has yet to connect to.
+    unreached: frozenset[int] = frozenset()
+    patience_for_links: float = LINK_GRACE
+
+    def after(self, seconds: float) -> Ready:
+        return msgspec.structs.replace(
+            self,
+            patience=self.patience - seconds,
+            patience_for_blamed=self.patience_for_blamed - seconds,
+            patience_for_links=self.patience_for_links - seconds,
+        )
+
+
+class Propose(msgspec.Struct, frozen=True, tag=True):
+    view: int
+    config: Configuration
+
+
+class Ballot(msgspec.Struct, frozen=True):
+    view: int = 0
+    accepted: Propose | None = None
+
+    def merge(self, other: Ballot) -> Ballot:
+        proposals = filter(None, (self.accepted, other.accepted))
+        return Ballot(max(self.view, other.view), max(proposals, key=lambda each: each.view, default=None))
+
+
+class Status(msgspec.Struct, frozen=True, tag=True):
+    """A follower's promise to ignore earlier views, with all that it knows."""
+
+    view: int
+    ready: Ready | None
+    accepted: Propose | None
+    gone: frozenset[int]
+    newcomers: tuple[Newcomer, ...]
+
+
+class Poll(msgspec.Struct, frozen=True, tag=True):
+    view: int
+    #: How many ranks and newcomers there are, if only `min_size` stands in the way.
+    short_at: int | None = None
+
+
+class Dismiss(msgspec.Struct, frozen=True, tag=True):
+    """Tells a rank whose grace has run out to leave, unless it has become ready since."""
+
+
+class Commit(msgspec.Struct, frozen=True, tag=True):
+    config: Configuration
+
+
+class Refusal(msgspec.Struct, frozen=True, tag=True):
+    """This side cannot go on: `ready` are too few against `silent`."""
+
+    ready: tuple[int, ...]
+    silent: tuple[int, ...]
+
+
+class Relay(msgspec.Struct, frozen=True, tag=True):
+    """A vote on its way around a broken link."""
+
+    source: int
+    target: int
+    vote: Status | Poll | Dismiss | Propose | Commit | Refusal
+
+
+Vote: TypeAlias = Status | Poll | Dismiss | Propose | Commit | Refusal | Relay
 
 Message: TypeAlias = (
     Linked
     | Release
-    | Notice
-    | Fates
+    | FailureNotice
+    | PeerStatuses
     | Goodbye
-    | Summons
-    | Testimony
-    | Verdict
+    | SnapshotRequest
+    | SnapshotReply
+    | ReportNotice
     | Delay
     | Announcement
-    | Share
-    | Question
-    | Reply
-    | Knock
-    | Welcome
-    | Presence
+    | GatherValues
+    | GatherProbe
+    | GatherProbeReply
+    | JoinRequest
+    | JoinAccepted
+    | MemberState
     | Inspect
     | Inspection
-    | Obituary
-    | Status
-    | Poll
-    | Dismiss
-    | Propose
-    | Commit
-    | Refusal
-    | Relay
+    | WorkerExited
+    | Vote
 )
 
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
-class ProtocolError(ValueError):
-    """The bytes are not a message of ours."""
-
-
 def encode(message: msgspec.Struct) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return _LENGTH.pack(len(body)) + body
-
-
-def split(buffer: bytearray) -> Iterator[bytearray]:
-    """Take the bodies of whole messages off the front of `buffer`."""
-    while len(buffer) >= _LENGTH.size:
-        (length,) = _LENGTH.unpack_from(buffer)
-        if length > LARGEST_MESSAGE:
-            raise ProtocolError(f"a message of {length} bytes is over the limit of {LARGEST_MESSAGE}")
-        end = _LENGTH.size + length
-        if len(buffer) < end:
-            return
-        body = buffer[_LENGTH.size : end]
-        del buffer[:end]
-        yield body
+    return net.frame(msgspec.msgpack.encode(message))
 
 
 def decode(body: bytes | bytearray) -> Message:
     try:
         return _decoder.decode(body)
     except (ValueError, RecursionError) as error:
-        raise ProtocolError(f"a malformed message: {error}") from None
+        raise net.ProtocolError(f"a malformed message: {error}") from None

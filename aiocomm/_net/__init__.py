@@ -1,8 +1,9 @@
-"""Addresses, sockets and proof of a shared secret, for the store and the group's links."""
+"""What the store and the group's links share: sockets, the handshake, frames and background tasks."""
 
 from aiocomm._net.addresses import (
-    Address,
     bare_host,
+    chosen_interface_address,
+    interface_address,
     is_ip,
     is_loopback,
     is_wildcard,
@@ -10,26 +11,34 @@ from aiocomm._net.addresses import (
     resolve,
     resolves_to_loopback,
 )
-from aiocomm._net.challenge import (
-    ANSWER_SIZE,
-    CHALLENGE_SIZE,
-    CONFIRMATION_SIZE,
+from aiocomm._net.framing import LARGEST_FRAME, FramedConnection, Outbox, ProtocolError, frame, split_frames
+from aiocomm._net.handshake import (
+    HEADROOM,
+    Acceptor,
+    AcceptPolicy,
     AuthenticationError,
-    Challenger,
-    Responder,
+    Handshake,
+    Markers,
+    demand_proof,
+    give_proof,
+    shake_hands,
 )
-from aiocomm._net.descriptors import descriptor_limit, make_room, raise_descriptor_limit, with_room
-from aiocomm._net.interfaces import chosen_interface_address, interface_address
-from aiocomm._net.readers import Readers
 from aiocomm._net.sockets import (
+    Address,
     AddressInUseError,
     AddressNotLocalError,
+    Readers,
+    SocketWatchdog,
+    descriptor_limit,
     dial,
     expect_bulk,
     listen,
+    make_room,
     new_socket,
+    raise_descriptor_limit,
     ready,
     tune,
+    with_room,
 )
 from aiocomm._net.trust import (
     SHARE_A_TOKEN,
@@ -40,31 +49,37 @@ from aiocomm._net.trust import (
     find_token,
     trusted_network,
 )
-from aiocomm._net.watchdog import Watchdog
 
 __all__ = [
-    "ANSWER_SIZE",
-    "CHALLENGE_SIZE",
-    "CONFIRMATION_SIZE",
+    "HEADROOM",
+    "LARGEST_FRAME",
     "SHARE_A_TOKEN",
+    "AcceptPolicy",
+    "Acceptor",
     "Address",
     "AddressInUseError",
     "AddressNotLocalError",
     "AuthenticationError",
-    "Challenger",
+    "FramedConnection",
+    "Handshake",
+    "Markers",
     "OtherUserError",
+    "Outbox",
+    "ProtocolError",
     "Readers",
-    "Responder",
+    "SocketWatchdog",
     "TokenlessSecret",
-    "Watchdog",
     "bare_host",
     "check_exposure",
     "check_user",
     "chosen_interface_address",
+    "demand_proof",
     "descriptor_limit",
     "dial",
     "expect_bulk",
     "find_token",
+    "frame",
+    "give_proof",
     "interface_address",
     "is_ip",
     "is_loopback",
@@ -77,6 +92,8 @@ __all__ = [
     "ready",
     "resolve",
     "resolves_to_loopback",
+    "shake_hands",
+    "split_frames",
     "trusted_network",
     "tune",
     "with_room",

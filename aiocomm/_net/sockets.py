@@ -1,26 +1,127 @@
-"""Opening and tuning sockets. All are non-blocking, and forked children drop them."""
+"""Opening, tuning and watching sockets. All are non-blocking, and forked children drop them."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import errno
+import logging
 import math
 import os
+import resource
 import select
 import socket
-from typing import Any
+import struct
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeVar, TypeVarTuple
 
 from aiocomm._errors import RendezvousError
-from aiocomm._net.addresses import Address
-from aiocomm._net.descriptors import with_room
-from aiocomm._net.readers import Readers
 from aiocomm._runtime.forking import keep_from_children
 
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+log = logging.getLogger("aiocomm.net")
+# Each holds its loop, so the id cannot be reused while the entry lasts.
+_instances: weakref.WeakValueDictionary[tuple[type, int], Any] = weakref.WeakValueDictionary()
+_BATCH = 64
 # The peer's kernel answers probes, so a stopped or busy process passes and a vanished host does not.
 _IDLE_SECONDS, _PROBE_SECONDS, _PROBES = 8, 3, 4
 SILENCE_SECONDS = _IDLE_SECONDS + _PROBE_SECONDS * _PROBES
 _NON_BLOCKING_STREAM = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
 _BACKLOG = 65535  # The kernel lowers it to net.core.somaxconn.
+_WATCHDOG_PERIOD = 2.0
+# From struct tcp_info: probes, unacked, last_data_recv, last_ack_recv, notsent_bytes, snd_wnd.
+_TCP_INFO = struct.Struct("3xB20xI24xII84xI80xI")
+
+
+def descriptor_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def raise_descriptor_limit() -> bool:
+    """Double this process's limit, as far as it may. False if it was at the ceiling."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft >= hard:
+        return False
+    log.debug("raising the limit of %d file descriptors", soft)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2 * soft + 64), hard))
+    return True
+
+
+def make_room(error: OSError) -> None:
+    """Raise the descriptor limit after `error`, so that the call can be retried, or say why not."""
+    if error.errno not in (errno.EMFILE, errno.ENFILE):
+        raise error
+    if error.errno == errno.ENFILE or not raise_descriptor_limit():
+        remedy = "fs.file-max" if error.errno == errno.ENFILE else f"`ulimit -n`, now {descriptor_limit()}"
+        raise RendezvousError(f"too few file descriptors ({error.strerror}): raise {remedy}") from error
+
+
+def with_room(open_descriptors: Callable[[*Args], T], *args: *Args) -> T:
+    while True:
+        try:
+            return open_descriptors(*args)
+        except OSError as error:
+            make_room(error)
+
+
+class OnePerLoop:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+
+    @classmethod
+    def of(cls, loop: asyncio.AbstractEventLoop) -> Self:
+        key = cls, id(loop)
+        instance: Self = _instances.get(key) or _instances.setdefault(key, cls(loop))
+        return instance
+
+
+class Readers(OnePerLoop):
+    """One loop's sockets, in an epoll set that is open only while it has any."""
+
+    _epoll: select.epoll
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop)
+        self._callbacks: dict[int, tuple[Callable[[Any], object], Any]] = {}
+
+    def add(self, descriptor: int, callback: Callable[[T], object], argument: T) -> None:
+        if not self._callbacks:
+            self._epoll = with_room(select.epoll)
+            self._loop.add_reader(self._epoll.fileno(), self._dispatch)
+        self._callbacks[descriptor] = callback, argument
+        self._epoll.register(descriptor, select.EPOLLIN)
+
+    def remove(self, descriptor: int) -> None:
+        """The loop may be closed already."""
+        if self._callbacks.pop(descriptor, None) is None:
+            return
+        if self._callbacks:
+            with contextlib.suppress(OSError):  # Closing the socket has done it.
+                self._epoll.unregister(descriptor)
+            return
+        if not self._loop.is_closed():
+            self._loop.remove_reader(self._epoll.fileno())
+        self._epoll.close()
+
+    def _dispatch(self) -> None:
+        for descriptor, _ in self._epoll.poll(0, _BATCH):
+            if entry := self._callbacks.get(descriptor):
+                entry[0](entry[1])
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def url(self) -> str:
+        return f"tcp://{self}"
 
 
 class AddressInUseError(RendezvousError):
@@ -50,7 +151,7 @@ def expect_bulk(sock: socket.socket, bulk: bool) -> None:
     """Say whether `sock` may send more than the peer's kernel will hold unread.
 
     Keepalive rests while sent data is unacknowledged, and TCP_USER_TIMEOUT covers that case. But
-    Linux also applies it to a live peer whose window is full, so bulk traffic needs a Watchdog instead.
+    Linux also applies it to a live peer whose window is full, so bulk traffic needs a SocketWatchdog instead.
     """
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0 if bulk else SILENCE_SECONDS * 1000)
 
@@ -142,3 +243,38 @@ async def ready(sock: socket.socket, *, writing: bool = False, timeout: float = 
             timer.cancel()
     # Asking the kernel is right even if our own loop was late and the timer came first.
     return bool(poller.poll(0))
+
+
+class SocketWatchdog(OnePerLoop):
+    """Shuts a socket down when its peer's host is gone, so its owner reads the end of the stream.
+
+    Unlike TCP_USER_TIMEOUT, it spares a live peer whose window is full.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop)
+        self._watched: set[socket.socket] = set()
+
+    def sent_on(self, sock: socket.socket) -> None:
+        """Watch `sock` until all that it has sent is acknowledged, or it is closed."""
+        if not self._watched:
+            self._loop.call_later(_WATCHDOG_PERIOD, self._look)
+        self._watched.add(sock)
+
+    def _look(self) -> None:
+        watched, self._watched = self._watched, set()
+        for sock in watched:
+            try:
+                info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            except OSError:  # It has been closed, or is a Unix socket.
+                continue
+            probes, unacked, no_data, no_ack, unsent, window = _TCP_INFO.unpack(
+                info.ljust(_TCP_INFO.size, b"\0")
+            )
+            # A live peer acknowledges what it has room for, and answers each probe when it has none.
+            ignored = (unacked and window) or probes >= 3
+            if ignored and min(no_data, no_ack) >= SILENCE_SECONDS * 1000:
+                with contextlib.suppress(OSError):
+                    sock.shutdown(socket.SHUT_RDWR)
+            elif unacked or unsent:
+                self.sent_on(sock)

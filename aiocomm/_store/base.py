@@ -8,27 +8,26 @@ import contextlib
 import copy
 import functools
 import math
+import numbers
+import operator
 import time
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from typing import Any, Self, TypeVar
 
-from aiocomm._errors import CommTimeoutError
-from aiocomm._store.arguments import (
-    Key,
-    Timeout,
-    Value,
-    encode_all,
-    encode_key,
-    encode_value,
-    integer,
-    seconds,
-    within_one_request,
-)
-from aiocomm._store.errors import QueueEmptyError, StoreConnectionError
-from aiocomm._store.table import name_of
-from aiocomm._store.wire import Op
+from aiocomm import _net as net
+from aiocomm._errors import CommTimeoutError, Error, RendezvousError
+from aiocomm._net.tasks import pauses as pauses
+from aiocomm._net.tasks import within as within
+from aiocomm._store.wire import MAX_KEY, MAX_KEYS, MAX_REQUEST, MAX_VALUE, Op, name_of
 
+Key = str | bytes
+Value = str | bytes | bytearray | memoryview
+Timeout = float | timedelta
+T = TypeVar("T")
+
+_ITEMS_IN_A_TURN = 2048
 DEFAULT_TIMEOUT = 300.0
 #: How long one round trip is given when the caller's own time is up.
 LAST_LOOK = 0.5
@@ -38,8 +37,83 @@ _turns_to_pop: weakref.WeakValueDictionary[_Turn, asyncio.Lock] = weakref.WeakVa
 _putting_back: dict[asyncio.Task[None], Store] = {}
 
 
-def within(timeout: float) -> asyncio.Timeout:
-    return asyncio.timeout(None if timeout == math.inf else timeout)
+class StoreConnectionError(RendezvousError, ConnectionError):
+    """The store is out of reach: its connection was lost, or it has been closed."""
+
+
+class NoStoreError(StoreConnectionError):
+    """Nothing listens at the address."""
+
+
+class QueueEmptyError(Error):
+    """`queue_pop(block=False)` found no item."""
+
+
+def seconds(timeout: Timeout) -> float:
+    if isinstance(timeout, timedelta):
+        timeout = timeout.total_seconds()
+    if not isinstance(timeout, float | int | numbers.Real):
+        raise TypeError(f"timeout must be seconds or a timedelta, not {type(timeout).__name__}")
+    if not timeout >= 0:
+        raise ValueError(f"timeout must be 0 or more (math.inf for none), not {timeout}")
+    return float(timeout)
+
+
+def encode_key(prefix: bytes, key: Key) -> bytes:
+    if isinstance(key, str):
+        key = key.encode("utf-8", "surrogateescape")
+    elif not isinstance(key, bytes):
+        raise TypeError(f"a key must be a string, not {type(key).__name__}")
+    key = prefix + key
+    if len(key) > MAX_KEY:
+        raise ValueError(f"a key may have {MAX_KEY:,} bytes, prefixes included, and this has {len(key):,}")
+    return key
+
+
+def encode_value(value: Value) -> bytes:
+    if isinstance(value, str):
+        value = value.encode()
+    elif not isinstance(value, bytes | bytearray | memoryview):
+        raise TypeError(f"a value must be bytes or a string, not {type(value).__name__}: encode it first")
+    size = value.nbytes if isinstance(value, memoryview) else len(value)
+    if size > MAX_VALUE:
+        raise ValueError(f"a value may have {MAX_VALUE:,} bytes and this has {size:,}: split it among keys")
+    return bytes(value)
+
+
+def integer(name: str, number: int) -> int:
+    try:
+        number = operator.index(number)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {type(number).__name__}") from None
+    if not -(1 << 63) <= number < 1 << 63:
+        raise ValueError(f"{name} must fit in a signed 64-bit integer")
+    return number
+
+
+def checked_address(host: str, port: int, lowest_port: int = 1) -> net.Address:
+    if not lowest_port <= (port := integer("port", port)) <= 65535:
+        raise ValueError(f"port must be from {lowest_port} to 65535, not {port}")
+    return net.Address(net.bare_host(host), port)
+
+
+async def encode_all(name: str, items: Iterable[T], encode: Callable[[T], bytes]) -> list[bytes]:
+    if isinstance(items, str | bytes):
+        raise TypeError(f"{name} must be a list, not one {type(items).__name__}: put it in brackets")
+    encoded = []
+    for count, item in enumerate(items, 1):
+        if count > MAX_KEYS:
+            raise ValueError(f"one call takes at most {MAX_KEYS:,} {name}: make several")
+        encoded.append(encode(item))
+        if not count % _ITEMS_IN_A_TURN:
+            await asyncio.sleep(0)
+    return within_one_request(encoded)
+
+
+def within_one_request(fields: list[bytes]) -> list[bytes]:
+    if (size := sum(map(len, fields))) > MAX_REQUEST:
+        raise ValueError(f"one call may carry {MAX_REQUEST:,} bytes and this has {size:,}: make several")
+    return fields
 
 
 def _reschedule(clock: asyncio.Timeout, timeout: float) -> None:
@@ -56,7 +130,6 @@ class Store(abc.ABC):
 
     #: The `init_method` that reaches this store, if there is one.
     url: str | None = None
-    #: The token that it proved, which also guards a group that meets through it.
     _token = ""
 
     def __init__(self, timeout: Timeout = DEFAULT_TIMEOUT, prefix: bytes = b"") -> None:
@@ -66,7 +139,7 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
-        """What `Table.execute` would give, once it gives something. Raises TimeoutError."""
+        """What `StoreTable.execute` would give, once it gives something. Raises TimeoutError."""
 
     @abc.abstractmethod
     async def clone(self) -> Self:
@@ -295,8 +368,86 @@ class Store(abc.ABC):
         raise CommTimeoutError(f"{op.name.lower()} waited {limit:g} s for {self._names(keys)} in {self!r}")
 
 
-def pauses(first: float, longest: float) -> Iterator[float]:
-    """Ever longer times to sleep between attempts."""
-    while True:
-        yield first
-        first = min(first * 1.5, longest)
+class PrefixStore(Store):
+    """The keys of `store` that begin with `prefix/`. Closing it leaves `store` open."""
+
+    def __init__(self, prefix: Key, store: Store) -> None:
+        if not isinstance(store, Store):
+            raise TypeError(f"store must be an aiocomm Store, not {type(store).__name__}")
+        super().__init__(store.timeout, encode_key(store._prefix, prefix) + b"/")
+        self.prefix = prefix
+        self.store = store
+        self._token, self._owns_store = store._token, False
+
+    async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
+        if self._closed:
+            raise self._closed_error()
+        return await self.store._execute(op, fields, number, timeout)
+
+    async def num_keys(self) -> int:
+        """The number of keys under the prefix. Cancelling changes nothing."""
+        return len(await self.list_keys())
+
+    async def clone(self) -> Self:
+        """The same prefix over a clone of `store`, which it closes. Cancelling leaves nothing open."""
+        twin = self._twin()
+        twin.store, twin._owns_store = await self.store.clone(), True
+        return twin
+
+    async def close(self) -> None:
+        """Refuse further calls; those under way are `store`'s to end. Cancelling still closes."""
+        await super().close()
+        if self._owns_store:
+            await self.store.close()
+
+    def close_now(self) -> None:
+        super().close_now()
+        if self._owns_store:
+            self.store.close_now()
+
+    def __repr__(self) -> str:
+        return f"PrefixStore({self.prefix!r}, {self.store!r})"
+
+
+class MonitoredStore(Store):
+    """Closing it cancels its calls, and their callers hear that it is closed."""
+
+    def __init__(self, timeout: Timeout, prefix: bytes = b"") -> None:
+        super().__init__(timeout, prefix)
+        self._calls: set[asyncio.Task[Any]] = set()
+
+    def _twin(self) -> Self:
+        twin = super()._twin()
+        twin._calls = set()
+        return twin
+
+    @contextlib.contextmanager
+    def _while_open(self) -> Iterator[None]:
+        """Have the current task, which must be one call's own, ended by `_end_calls`."""
+        if self._closed:
+            raise self._closed_error()
+        task = asyncio.current_task()
+        assert task is not None
+        self._calls.add(task)
+        try:
+            yield
+        except asyncio.CancelledError:
+            if self._closed:
+                raise self._closed_error() from None
+            raise
+        finally:
+            self._calls.discard(task)
+
+    def _end_calls(self) -> None:
+        for call in self._calls:
+            call.cancel()
+
+
+def key_prefix(store: Store) -> bytes:
+    """What `store` puts before every key."""
+    return store._prefix
+
+
+def proved_token(store: Store) -> str:
+    """The token that `store` has proved, which also guards a group that meets through it."""
+    return store._token

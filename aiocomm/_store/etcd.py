@@ -12,10 +12,9 @@ from urllib.parse import quote, unquote
 
 from aiocomm import _net as net
 from aiocomm._errors import CommTimeoutError
+from aiocomm._net.tasks import within
 from aiocomm._runtime import forking, monitor
-from aiocomm._store.arguments import Timeout, checked_address
-from aiocomm._store.base import DEFAULT_TIMEOUT, within
-from aiocomm._store.monitored import MonitoredStore
+from aiocomm._store.base import DEFAULT_TIMEOUT, MonitoredStore, Timeout, checked_address
 from aiocomm._store.wire import Op
 
 if TYPE_CHECKING:

@@ -16,9 +16,9 @@ from typing import Any
 from aetcd import rpc
 
 from aiocomm import _net as net
-from aiocomm._store.base import pauses
-from aiocomm._store.errors import StoreConnectionError
-from aiocomm._store.table import added
+from aiocomm._net.tasks import pauses
+from aiocomm._store.base import StoreConnectionError
+from aiocomm._store.memory import added
 from aiocomm._store.wire import Op, Result
 
 # etcd's default limits for a transaction are 128 operations and 1.5 MiB.

@@ -10,24 +10,27 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
+import fcntl
 import os
 import queue
+import stat
 import struct
+import tempfile
 import threading
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, BinaryIO, Self
 
+from aiocomm import _net as net
 from aiocomm._errors import RendezvousError
+from aiocomm._net.tasks import pauses, within
 from aiocomm._runtime import forking
-from aiocomm._store import shared_file, wire
-from aiocomm._store.arguments import Timeout
-from aiocomm._store.base import DEFAULT_TIMEOUT, Store, pauses, within
-from aiocomm._store.errors import StoreConnectionError
-from aiocomm._store.memory import settle
-from aiocomm._store.table import Table, Waiter, added
+from aiocomm._store import wire
+from aiocomm._store.base import DEFAULT_TIMEOUT, Store, StoreConnectionError, Timeout
+from aiocomm._store.memory import StoreTable, Waiter, added, settle
 from aiocomm._store.wire import Op
 
 _MAGIC = b"aiocomm store 1\n"
@@ -42,6 +45,13 @@ _OVERWRITTEN = "writes to it have been cut off or overwritten. Delete it, and st
 _IDLE_SECONDS = 1.0
 #: How long an unfinished record must stay as it is before its writer is taken to have died.
 _TORN_SECONDS = 0.1
+_MOUNTS = Path("/proc/self/mountinfo")
+#: With these, NFS hosts overwrite each other's appends, and nothing in the file shows it.
+_LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=posix"}
+
+
+# The kernel's lock is the whole process's, and closing any descriptor of the file drops it.
+_in_use: dict[tuple[int, str], object] = {}
 
 
 def _record_head(size: int, checksum: int) -> bytes:
@@ -84,7 +94,7 @@ class _Journal:
         self._end = 0
         self._torn: tuple[int, int] | None = None
         self._torn_since = 0.0
-        self._table = Table()
+        self._table = StoreTable()
         self._outcomes: list[tuple[_Job, object]] = []
         self.waiting: dict[_Job, Waiter] = {}
 
@@ -95,7 +105,7 @@ class _Journal:
     def run(self, jobs: list[_Job]) -> None:
         """Catch up and do `jobs`. BlockingIOError means that another client has the lock."""
         try:
-            with shared_file.locked(self._path) as descriptor:
+            with _locked(self._path) as descriptor:
                 self._begin(descriptor)
                 self._catch_up(descriptor)
                 live = [job for job in jobs if not job.future.done()]
@@ -106,7 +116,7 @@ class _Journal:
         except BlockingIOError:
             self._settle()
             raise
-        except (OSError, ValueError, wire.ProtocolError, RendezvousError) as error:
+        except (OSError, ValueError, net.ProtocolError, RendezvousError) as error:
             kind = StoreConnectionError if isinstance(error, OSError) else RendezvousError
             involved = {*jobs, *self.waiting, *(job for job, _ in self._outcomes)}
             self._outcomes = [
@@ -126,14 +136,14 @@ class _Journal:
     def _begin(self, descriptor: int) -> None:
         header = os.pread(descriptor, _HEADER_SIZE, 0)
         if not header or header != self._header:
-            shared_file.check(descriptor, self._path)
+            _check_file(descriptor, self._path)
             if not header:
-                shared_file.append(descriptor, _MAGIC + os.urandom(_HEADER_SIZE - len(_MAGIC)))
+                _append(descriptor, _MAGIC + os.urandom(_HEADER_SIZE - len(_MAGIC)))
                 header = os.pread(descriptor, _HEADER_SIZE, 0)
             if not header.startswith(_MAGIC) or len(header) < _HEADER_SIZE:
                 raise RendezvousError("it holds something else. Give a path that is new or empty")
-            shared_file.make_private(descriptor)
-            self._header, self._end, self._table = header, _HEADER_SIZE, Table()
+            _make_private(descriptor)
+            self._header, self._end, self._table = header, _HEADER_SIZE, StoreTable()
             for job in self.waiting:
                 self._park(job)
 
@@ -170,7 +180,7 @@ class _Journal:
         if not records:
             return
         data = b"".join(_record_head(len(record), zlib.crc32(record)) + record for record in records.values())
-        position, ours = shared_file.append(descriptor, data), {}
+        position, ours = _append(descriptor, data), {}
         for job, record in records.items():
             ours[position] = job, record
             position += _RECORD.size + len(record)
@@ -288,3 +298,59 @@ class FileStore(Store):
         if self._pid == forking.pid:
             for future in list(self._futures):
                 settle(future, self._closed_error())
+
+
+@contextlib.contextmanager
+def _locked(path: str) -> Iterator[int]:
+    """Open or create the file. BlockingIOError means that another client has the lock."""
+    key, claim = (forking.pid, os.path.realpath(path)), object()
+    if _in_use.setdefault(key, claim) is not claim:
+        raise BlockingIOError
+    try:
+        # Opening it each time is what makes NFS show us the others' writes.
+        with open(path, "a+b", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise RendezvousError("it is not a regular file")
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # On GPFS, flock would stay on this host.
+            except PermissionError:  # POSIX allows either error for a lock that is held.
+                raise BlockingIOError from None
+            yield file.fileno()
+    finally:
+        del _in_use[key]
+
+
+def _append(descriptor: int, data: bytes) -> int:
+    """Write at the end, wherever that is by now, and give the position at which `data` begins."""
+    if os.write(descriptor, data) < len(data):
+        raise OSError("a write was cut short: check the free space and the quota")
+    return os.lseek(descriptor, 0, os.SEEK_CUR) - len(data)
+
+
+def _check_file(descriptor: int, path: str) -> None:
+    """Refuse another user's file, and one on a mount that would lose writes."""
+    status = os.fstat(descriptor)
+    device = f"{os.major(status.st_dev)}:{os.minor(status.st_dev)}"
+    for mount in map(str.split, _MOUNTS.read_text(errors="replace").splitlines()):
+        if mount[2] == device and (options := _LOCAL_LOCKS.intersection(mount[-1].split(","))):
+            raise RendezvousError(
+                f"its file system is mounted with {min(options)}, so hosts would overwrite each other. "
+                "Use a path on another file system, or a tcp:// store"
+            )
+    if not net.trusted_network() and status.st_uid != os.geteuid() and status.st_uid != _our_id_beside(path):
+        raise RendezvousError(f"it belongs to another user (uid {status.st_uid}). Give a path of your own")
+
+
+def _make_private(descriptor: int) -> None:
+    """It may have been made beforehand, as by `touch`."""
+    mode = stat.S_IMODE(os.fstat(descriptor).st_mode)
+    if mode & 0o077 and not net.trusted_network():
+        with contextlib.suppress(PermissionError):  # The mount's options fix the modes of all its files.
+            os.fchmod(descriptor, mode & 0o700)
+
+
+def _our_id_beside(path: str) -> int | None:
+    """A network file system may give our files another owner, as NFS does root's."""
+    with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=Path(path).resolve().parent) as file:
+        return os.fstat(file.fileno()).st_uid
+    return None

@@ -4,53 +4,192 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import errno
 import functools
 import logging
 import os
 import select
 import socket
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from aiocomm import _net as net
-from aiocomm._errors import RendezvousError
+from aiocomm._net.framing import ProtocolError
+from aiocomm._net.tasks import detached, within
 from aiocomm._runtime import monitor
 from aiocomm._runtime.forking import keep_from_children
 from aiocomm._store import wire
-from aiocomm._store.base import within
-from aiocomm._store.guest import MAX_UNREAD, Guest
-from aiocomm._store.spinning import SLICE, Spinner
-from aiocomm._store.table import Table
+from aiocomm._store.memory import StoreTable, Waiter
+from aiocomm._store.wire import Op, Request, Result
 
+#: How long requests may follow each other before the loop gets a turn.
+SLICE = 500e-6
+_PATIENCE = 60e-6
+_LONGEST_REST = 1024
+
+Events = list[tuple[int, int]]
+#: A client with this much unread is not served until it reads.
+MAX_UNREAD = 256 << 10
+#: The memory that one client's waits may hold, with the bookkeeping for each wait and key.
+_MAX_WAITING = 128 << 20
+_WAIT_COST, _KEY_COST = 1024, 96
+_HELLO = int.from_bytes(wire.HELLO, "little")
+_NOT_DATA = frozenset({Op.PING, Op.CANCEL_WAIT, Op.WITHDRAW})
 log = logging.getLogger("aiocomm.store")
 
-_READ_SIZE = 32 << 10
 _BATCH = 64
 _LINGER_SECONDS = 1.0
-#: Descriptors that the rest of the process should still find free.
-_HEADROOM = 128
-_MAX_STRANGERS = 32768
+_MAX_UNPROVEN = 32768
 _GREETING_SECONDS = 10.0
 
 
-@dataclass(eq=False, slots=True)
-class _Seat:
-    sock: socket.socket
-    guest: Guest
-    events: int = select.EPOLLIN
+class Spinner:
+    """Rests for ever more calls while spinning does not pay, as across a network or on a busy host."""
+
+    __connections__ = ("_next_rest", "_poll", "_rest")
+
+    def __init__(self, poll: Callable[[], Events]) -> None:
+        self._poll = poll
+        self._rest = self._next_rest = 0
+
+    def spin(self) -> Events:
+        if self._rest:
+            self._rest -= 1
+            return []
+        deadline = time.monotonic() + _PATIENCE
+        events = self._poll()
+        while not events:
+            os.sched_yield()  # The other end may be waiting for this very core.
+            # On a busy host the reply is there by now, but sleeping would have brought it sooner.
+            if time.monotonic() > deadline:
+                self._rest = self._next_rest
+                self._next_rest = min(2 * self._next_rest + 1, _LONGEST_REST)
+                return events
+            events = self._poll()
+        self._next_rest = self._next_rest * 7 // 8
+        return events
 
 
-def _refusal(sock: socket.socket) -> bytes | None:
-    """What to say before hanging up, unless the connection is this user's."""
-    try:
-        net.check_user(sock)
-    except RendezvousError:
-        return wire.NO_DESCRIPTORS
-    except OSError as error:
-        log.debug("the store refused a connection: %s", error)
-        return wire.OTHER_USER if isinstance(error, net.OtherUserError) else b""
-    return None
+def greeting(secret: bytes) -> net.Handshake[bool]:
+    """The server's side. It gives whether replies are numbered from the start."""
+    if (yield b"", len(wire.VALIDATE)) != wire.VALIDATE:
+        raise ProtocolError("it is not a store's client")
+    if not secret:
+        return False
+    expected = wire.PING + wire.HELLO
+    hello = yield b"", len(expected)
+    if hello[:-1] != expected[:-1]:
+        raise ProtocolError("it cannot prove the token")
+    if hello != expected:
+        yield wire.WRONG_VERSION, 0
+        raise ProtocolError("it speaks another version of the protocol")
+    yield from net.demand_proof(secret, wire.PURPOSE, wire.MARKERS)
+    return True
+
+
+class ClientConnection:
+    """The server's side of one connection, with no I/O.
+
+    `woken` is called when another's write has put a reply in the outbox.
+    """
+
+    def __init__(self, table: StoreTable, woken: Callable[[], object], *, numbered: bool) -> None:
+        self.inbox = bytearray()
+        self.outbox = net.Outbox()
+        #: What the server's epoll set waits for on its socket.
+        self.events = select.EPOLLIN
+        self._table = table
+        self._woken = woken
+        self._numbered = numbered
+        self._sequence = 0
+        self._waits: dict[int, tuple[Waiter, int]] = {}
+        self._waiting_bytes = 0
+        self._requests = wire.read_requests(self.inbox)
+
+    def serve(self) -> bool:
+        """Answer what is in the inbox. True if it stopped for a full outbox. Raises ProtocolError."""
+        while self.outbox.size < MAX_UNREAD:
+            request = next(self._requests)
+            if request is None:
+                return False
+            sequence = self._sequence
+            self._sequence = (sequence + 1) & wire.SEQUENCE_MASK
+            op, fields, number = request
+            if op in _NOT_DATA:
+                self._control(op, number)
+                continue
+            try:
+                result = (
+                    self._table.execute(op, fields, number) if self._numbered else self._as_torch(request)
+                )
+                if result is None:
+                    self._park(sequence, request)
+                else:
+                    self._reply(sequence, op, fields, result)
+            except ValueError as error:
+                if not self._numbered:  # torch's protocol has no way to say so.
+                    raise ProtocolError(str(error)) from None
+                self.outbox.add(wire.encode_numbered_reply(sequence, error))
+        return True
+
+    def withdraw_all(self) -> None:
+        for sequence in list(self._waits):
+            self._withdraw(sequence)
+
+    def leave(self) -> None:
+        self.withdraw_all()
+        self._requests = iter(())  # The generator holds a half-read request.
+
+    def _control(self, op: int, number: int) -> None:
+        if self._numbered != (op == Op.WITHDRAW):
+            raise ProtocolError(f"{op} is not an opcode here")
+        if op == Op.WITHDRAW:
+            self._withdraw(number)
+        elif op == Op.CANCEL_WAIT:
+            self.withdraw_all()
+            self.outbox.add(wire.encode_torch_reply(op, 1))
+        elif number == _HELLO and self._sequence == 1:
+            self.outbox.add([wire.NUMBERED])
+            self._numbered, self._sequence = True, 0
+        else:
+            self.outbox.add(wire.encode_torch_reply(op, number))
+
+    def _as_torch(self, request: Request) -> Result | None:
+        op, fields, number = request
+        if op == Op.QUEUE_WAIT:
+            raise ProtocolError(f"{op} is not an opcode here")
+        if op in (Op.GET, Op.MULTI_GET):
+            return self._table.peek(fields)
+        return self._table.execute(op, fields, number)
+
+    def _reply(self, sequence: int, op: int, keys: list[bytes], result: Result) -> None:
+        if self._numbered:
+            self.outbox.add(wire.encode_numbered_reply(sequence, result))
+        else:
+            length = self._table.queue_length(keys) + 1 if op == Op.QUEUE_POP and result else 0
+            self.outbox.add(wire.encode_torch_reply(op, result, length))
+
+    def _park(self, sequence: int, request: Request) -> None:
+        op, keys, number = request
+        cost = _WAIT_COST + _KEY_COST * len(keys) + sum(map(len, keys))
+        if self._waiting_bytes + cost > _MAX_WAITING:
+            raise ValueError(f"one client's waits may hold {_MAX_WAITING:,} bytes: wait for less at a time")
+        self._waiting_bytes += cost
+        waiter = self._table.park(op, keys, number, functools.partial(self._wake, sequence))
+        self._waits[sequence] = waiter, cost
+
+    def _forget(self, sequence: int) -> Waiter:
+        waiter, cost = self._waits.pop(sequence)
+        self._waiting_bytes -= cost
+        return waiter
+
+    def _wake(self, sequence: int, result: Result) -> None:
+        waiter = self._forget(sequence)
+        self._reply(sequence, waiter.op, waiter.keys, result)
+        self._woken()
+
+    def _withdraw(self, sequence: int) -> None:
+        if sequence in self._waits:
+            self._table.withdraw(self._forget(sequence))
 
 
 class Server:
@@ -61,25 +200,21 @@ class Server:
     """
 
     def __init__(self, listener: socket.socket, token: str) -> None:
-        self._listener = listener
         self._secret = os.fsencode(token)
         self._checks_user = not (token or net.trusted_network())
-        self._table = Table()
+        self._table = StoreTable()
         self._epoll = select.epoll()
-        self._epoll.register(listener, select.EPOLLIN)
         self._spinner = Spinner(functools.partial(self._epoll.poll, 0, _BATCH))
         self._served_at = 0.0
-        self._seats: dict[int, _Seat] = {}
-        self._strangers: dict[int, float] = {}  # When each came, oldest first.
+        self._connections: dict[int, tuple[socket.socket, ClientConnection]] = {}
         self._clients: set[int] = set()
         self._woken: set[int] = set()
-        self._spare: socket.socket | None = None
         self._alone = asyncio.Event()
         self._alone.set()
         self._stopping: asyncio.Task[None] | None = None
         self._loop = monitor.loop()
-        self._watchdog = net.Watchdog.of(self._loop)
-        monitor.call(self._start)
+        self._watchdog = net.SocketWatchdog.of(self._loop)
+        monitor.call(self._start, listener)
 
     @property
     def num_clients(self) -> int:
@@ -90,7 +225,7 @@ class Server:
         ours, theirs = map(keep_from_children, socket.socketpair())
         ours.setblocking(False)
         theirs.setblocking(False)
-        monitor.call(self._seat, ours, True)
+        monitor.call(self._add, ours, True)
         return theirs
 
     async def wait_until_alone(self, timeout: float) -> bool:
@@ -106,28 +241,29 @@ class Server:
     async def stopped(self) -> None:
         await asyncio.shield(self._begin_stopping())
 
-    def _start(self) -> None:
+    def _start(self, listener: socket.socket) -> None:
         self._loop.add_reader(self._epoll.fileno(), self._serve_ready)
-        self._take_spare()
+        policy = net.AcceptPolicy(self._crowded, starved_reply=wire.NO_DESCRIPTORS)
+        self._acceptor = net.Acceptor([listener], policy, self._greet, self._admit)
 
     def _begin_stopping(self) -> asyncio.Task[None]:
         if self._stopping is None:
-            self._epoll.unregister(self._listener)
-            self._listener.close()
-            self._stopping = self._loop.create_task(self._finish())
+            self._acceptor.close()
+            self._stopping = detached.start(self._finish())
         return self._stopping
 
     async def _finish(self) -> None:
         deadline = time.monotonic() + _LINGER_SECONDS
-        while any(seat.guest.outbox.size for seat in self._seats.values()) and time.monotonic() < deadline:
+        while (
+            any(client.outbox.size for _, client in self._connections.values())
+            and time.monotonic() < deadline
+        ):
             await asyncio.sleep(0.005)
-        for descriptor in list(self._seats):
+        for descriptor in list(self._connections):
             self._drop(descriptor)
         self._loop.remove_reader(self._epoll.fileno())
         self._epoll.close()
-        if self._spare is not None:
-            self._spare.close()
-        self._table = Table()
+        self._table = StoreTable()
 
     def _serve_ready(self) -> None:
         began = time.monotonic()
@@ -135,10 +271,8 @@ class Server:
         ready = self._epoll.poll(0, _BATCH)
         while ready:
             for descriptor, events in ready:
-                if descriptor in self._seats:
+                if descriptor in self._connections:
                     self._serve(descriptor, events)
-                elif descriptor == self._listener.fileno():
-                    self._accept()
             while self._woken:
                 self._serve(self._woken.pop(), 0)
             self._served_at = time.monotonic()
@@ -147,117 +281,70 @@ class Server:
             ready = self._spinner.spin()
 
     def _serve(self, descriptor: int, events: int) -> None:
-        seat = self._seats[descriptor]
-        sock, guest = seat.sock, seat.guest
-        outbox = guest.outbox
+        sock, client = self._connections[descriptor]
+        outbox = client.outbox
         try:
             if events & ~select.EPOLLOUT:
-                data = sock.recv(_READ_SIZE)
+                data = sock.recv(wire.READ_SIZE)
                 if not data:
                     self._drop(descriptor)
                     return
-                guest.inbox += data
-            held_back = guest.serve()
+                client.inbox += data
+            held_back = client.serve()
             if outbox.size:
                 outbox.send(sock)
                 self._watchdog.sent_on(sock)
         except BlockingIOError:
             return
-        except (OSError, wire.ProtocolError) as error:
+        except (OSError, ProtocolError) as error:
             log.debug("the store dropped a connection: %s", error)
             with contextlib.suppress(OSError):
                 outbox.send(sock)
             self._drop(descriptor)
             return
-        if descriptor in self._strangers and guest.admitted:
-            del self._strangers[descriptor]
-            self._clients.add(descriptor)
-            self._alone.clear()
-        # A guest that does not read is not read either, which bounds the memory it can hold.
+        # A client that does not read is not read either, which bounds the memory it can hold.
         wanted = select.EPOLLIN
         if held_back or outbox.size:
             wanted = select.EPOLLOUT | (0 if held_back or outbox.size >= MAX_UNREAD else select.EPOLLIN)
-        if wanted != seat.events:
-            seat.events = wanted
+        if wanted != client.events:
+            client.events = wanted
             self._epoll.modify(descriptor, wanted)
 
-    def _accept(self) -> None:
-        limit = net.descriptor_limit()
-        for _ in range(_BATCH):
-            try:
-                sock = keep_from_children(self._listener.accept()[0])
-            except OSError as error:
-                if error.errno in (errno.EMFILE, errno.ENFILE):
-                    self._out_of_descriptors()
-                return
-            sock.setblocking(False)
-            if sock.fileno() > limit - _HEADROOM and net.raise_descriptor_limit():
-                limit = net.descriptor_limit()
-            if self._checks_user and (refusal := _refusal(sock)) is not None:
-                with sock, contextlib.suppress(OSError):
-                    sock.send(refusal, socket.MSG_NOSIGNAL)
-                continue
-            while self._crowded(limit):
-                self._drop(next(iter(self._strangers)))
-            self._seat(sock, False)
+    def _greet(self, sock: socket.socket) -> net.Handshake[bool]:
+        try:
+            if self._checks_user:
+                net.check_user(sock)
+        except net.OtherUserError:
+            yield wire.OTHER_USER, 0
+            raise
+        return (yield from greeting(self._secret))
 
-    def _crowded(self, limit: int) -> bool:
-        """Whether the oldest connection that has yet to greet must go. A real client dials again."""
-        if len(self._strangers) < min(limit // 4, _MAX_STRANGERS):
+    def _crowded(self, unproven: int, longest_wait: float) -> bool:
+        limit = net.descriptor_limit()
+        if unproven < min(limit // 4, _MAX_UNPROVEN):
             return False
         # A large job's own clients come in a burst, so they get time while there is room.
-        room = min(limit - max(limit // 8, 2 * _HEADROOM), len(self._clients) + _MAX_STRANGERS)
-        waited = time.monotonic() - next(iter(self._strangers.values()))
-        return len(self._seats) >= room or waited > _GREETING_SECONDS
+        room = min(limit - max(limit // 8, 2 * net.HEADROOM), len(self._clients) + _MAX_UNPROVEN)
+        return len(self._connections) + unproven >= room or longest_wait > _GREETING_SECONDS
 
-    def _seat(self, sock: socket.socket, own: bool) -> None:
+    def _admit(self, sock: socket.socket, numbered: bool) -> None:
+        self._clients.add(sock.fileno())
+        self._alone.clear()
+        self._add(sock, numbered)
+
+    def _add(self, sock: socket.socket, numbered: bool) -> None:
         if self._stopping is not None:
-            sock.close()
-            return
-        descriptor = sock.fileno()
-        woken = functools.partial(self._woken.add, descriptor)
-        self._seats[descriptor] = _Seat(sock, Guest(self._table, self._secret, woken, own=own))
-        self._epoll.register(descriptor, select.EPOLLIN)
-        if not own:
-            self._strangers[descriptor] = time.monotonic()
+            return sock.close()
+        woken = functools.partial(self._woken.add, sock.fileno())
+        self._connections[sock.fileno()] = sock, ClientConnection(self._table, woken, numbered=numbered)
+        self._epoll.register(sock, select.EPOLLIN)
 
     def _drop(self, descriptor: int) -> None:
-        seat = self._seats.pop(descriptor)
-        seat.guest.leave()
+        sock, client = self._connections.pop(descriptor)
+        client.leave()
         self._woken.discard(descriptor)
-        self._strangers.pop(descriptor, None)
         self._clients.discard(descriptor)
         self._epoll.unregister(descriptor)
-        seat.sock.close()
+        sock.close()
         if not self._clients:
             self._alone.set()
-
-    def _take_spare(self) -> None:
-        with contextlib.suppress(OSError):
-            self._spare = keep_from_children(socket.socket(socket.AF_UNIX))
-
-    def _out_of_descriptors(self) -> None:
-        if net.raise_descriptor_limit():
-            return
-        # The kernel reports the shortage before it looks for a connection, and one may not be there.
-        waiting = select.poll()
-        waiting.register(self._listener, select.POLLIN)
-        if not waiting.poll(0):
-            return
-        if self._strangers:
-            self._drop(next(iter(self._strangers)))
-        elif self._spare is not None:
-            # Giving up the spare makes room to tell the newcomer why it is turned away.
-            self._spare.close()
-            self._spare = None
-            with contextlib.suppress(OSError), self._listener.accept()[0] as sock:
-                sock.send(wire.NO_DESCRIPTORS, socket.MSG_NOSIGNAL)
-            self._take_spare()
-        else:
-            self._epoll.modify(self._listener, 0)
-            self._loop.call_later(0.1, self._accept_again)
-
-    def _accept_again(self) -> None:
-        if self._stopping is None:
-            self._take_spare()
-            self._epoll.modify(self._listener, select.EPOLLIN)

@@ -1,23 +1,499 @@
-"""The store that is reached over TCP."""
+"""The store that is reached over TCP: one connection, how it is made, and the client on top."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import functools
+import logging
 import math
+import os
+import random
+import select
 import socket
+import time
 import warnings
+from collections import deque
 from collections.abc import Coroutine
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
 from aiocomm import _net as net
+from aiocomm._errors import CommTimeoutError, RendezvousError
+from aiocomm._net.tasks import pauses, within
 from aiocomm._runtime import forking, monitor
-from aiocomm._store.arguments import Timeout, checked_address, seconds
-from aiocomm._store.base import DEFAULT_TIMEOUT, Store
-from aiocomm._store.connection import Connection
-from aiocomm._store.dialling import Route
-from aiocomm._store.server import Server
-from aiocomm._store.torch_waits import TorchWaits
+from aiocomm._store import wire
+from aiocomm._store.base import (
+    DEFAULT_TIMEOUT,
+    LAST_LOOK,
+    NoStoreError,
+    Store,
+    StoreConnectionError,
+    Timeout,
+    checked_address,
+    seconds,
+)
+from aiocomm._store.server import SLICE, Server, Spinner
 from aiocomm._store.wire import MAY_WAIT, Op
+
+#: A client that only joins a job makes fewer requests than this, and never spins.
+_WARM_UP = 8
+T = TypeVar("T")
+log = logging.getLogger("aiocomm.store")
+
+#: A listener that stays silent, or keeps hanging up, for this long is not a store.
+PATIENCE = 5.0
+#: An address that drops our packets must not keep us from the host's other addresses.
+_DIAL_SECONDS = 4.0
+_NAME_PATIENCE = 30.0
+_jitter = random.SystemRandom()  # Ranks often seed `random` alike, and we must not draw from theirs.
+MAX_CONNECTIONS = 8
+#: The legacy server does not wake a waiter when compare_set creates its key.
+_RECHECK_SECONDS = 1.0
+#: Tasks that poll slow down as they multiply, to about this many requests a second in all.
+_POLLS_A_SECOND = 4000
+
+
+class ServerConnection:
+    """Belongs to the running loop. With `numbered` false it speaks to torch's server."""
+
+    def __init__(self, sock: socket.socket, address: net.Address, numbered: bool) -> None:
+        self.numbered = numbered
+        self._sock = sock
+        self._address = address
+        self._loop = asyncio.get_running_loop()
+        self._pid = forking.pid
+        self._inbox = bytearray()
+        self._outbox = net.Outbox()
+        self._sequence = 0
+        self._pending: dict[int, asyncio.Future[Any]] = {}
+        if numbered:
+            self._replies = wire.read_numbered_replies(self._inbox)
+        else:
+            self._asked: deque[tuple[int, int, int]] = deque()
+            self._replies = wire.read_torch_replies(self._inbox, self._asked)
+        self._failure: str | None = None
+        self._flush_due = self._writing = False
+        self._watchdog = net.SocketWatchdog.of(self._loop)
+        self._resumed_at = 0.0
+        self._spinner: Spinner | None = None
+        self._readers = net.Readers.of(self._loop)
+        try:
+            self._readers.add(sock.fileno(), ServerConnection._receive, self)
+        except BaseException:
+            sock.close()
+            raise
+
+    @property
+    def failed(self) -> bool:
+        return self._failure is not None
+
+    def check_usable(self) -> None:
+        if self._pid != forking.pid or asyncio.get_running_loop() is not self._loop:
+            raise RuntimeError(
+                "a TCPStore belongs to the process and event loop that made it: "
+                "use `await store.clone()` on another loop, and TCPStore.connect in a forked child"
+            )
+        if self._failure is not None:
+            raise StoreConnectionError(self._failure)
+
+    async def request(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
+        self.check_usable()
+        sequence = self.post(op, fields, number)
+        future = self._pending[sequence] = self._loop.create_future()
+        timer = None
+        try:
+            if sequence - 1 in self._pending:
+                self._flush_soon()  # Other tasks are at it too: one system call can serve all.
+            else:
+                self._flush()
+                if (
+                    sequence >= _WARM_UP
+                    and time.monotonic() - self._resumed_at < SLICE
+                    and self._failure is None
+                    and self._spin()
+                ):
+                    self._receive()
+                    if future.done():
+                        return future.result()
+            if timeout != math.inf:
+                timer = self._loop.call_later(timeout, self._expire, future)
+            result = await future
+            self._resumed_at = time.monotonic()
+            return result
+        finally:
+            if timer is not None:
+                timer.cancel()
+            abandoned = self._pending.pop(sequence, None) is not None
+            if abandoned and self.numbered and op in wire.MAY_WAIT and not self._loop.is_closed():
+                self.post(Op.WITHDRAW, [], sequence)
+                self._flush_soon()
+
+    def post(self, op: Op, fields: list[bytes], number: int, *, answered: bool = True) -> int:
+        """Queue a request to go out with the next one, and give its sequence number."""
+        sequence = self._sequence
+        self._sequence = (sequence + 1) & wire.SEQUENCE_MASK
+        if self.numbered:
+            self._outbox.add(wire.encode_request(op, fields, number))
+        else:
+            self._outbox.add(wire.encode_torch_request(op, fields, number))
+            if answered:
+                self._asked.append((sequence, op, len(fields)))
+        return sequence
+
+    def close(self) -> None:
+        """Close from any thread. A forked child leaves its parent's loop and connection alone."""
+        reason = f"the store at {self._address} is closed"
+        if self._pid != forking.pid:
+            self._sock.close()
+        elif not self._loop.is_running() or asyncio._get_running_loop() is self._loop:
+            self._fail(reason)
+        else:
+            monitor.notify(self._loop, self._fail, reason)
+            # That loop may be blocked, and the server should learn now that we have left.
+            self._failure = self._failure or reason
+            with contextlib.suppress(OSError):
+                self._sock.shutdown(socket.SHUT_RDWR)
+
+    def _spin(self) -> bool:
+        if self._spinner is None:
+            poller = select.poll()
+            poller.register(self._sock, select.POLLIN)
+            self._spinner = Spinner(functools.partial(poller.poll, 0))
+        return bool(self._spinner.spin())
+
+    def _flush_soon(self) -> None:
+        if not self._flush_due:
+            self._flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_due = False
+        outbox = self._outbox
+        if not outbox.size or self._failure is not None:
+            return
+        try:
+            outbox.send(self._sock)
+        except OSError as error:
+            self._lost(error)
+            return
+        self._watchdog.sent_on(self._sock)
+        if self._writing != bool(outbox.size):
+            self._writing = not self._writing
+            if self._writing:
+                self._loop.add_writer(self._sock.fileno(), self._flush)
+            else:
+                self._loop.remove_writer(self._sock.fileno())
+
+    def _receive(self) -> None:
+        try:
+            data = self._sock.recv(wire.READ_SIZE)
+            if not data:
+                raise ConnectionError("its host closed it, died or went silent")
+            self._inbox += data
+            while reply := next(self._replies):
+                sequence, result = reply
+                future = self._pending.pop(sequence, None)
+                if future is None or future.done():
+                    continue
+                if isinstance(result, ValueError):
+                    future.set_exception(result)
+                else:
+                    future.set_result(result)
+        except BlockingIOError:
+            pass
+        except (OSError, net.ProtocolError) as error:
+            self._lost(error)
+
+    def _expire(self, future: asyncio.Future[Any]) -> None:
+        if self._failure is None:
+            self._receive()  # Our loop may have been the late one.
+        if not future.done():
+            future.set_exception(TimeoutError())
+
+    def _lost(self, error: Exception) -> None:
+        reason = f"lost the connection to the store at {self._address}: {error}"
+        if not self.numbered:
+            reason += " (torch's server also hangs up on a request that it cannot serve)"
+        self._fail(reason)
+
+    def _fail(self, reason: str) -> None:
+        self._failure = self._failure or reason
+        pending, self._pending = self._pending, {}
+        self._readers.remove(self._sock.fileno())
+        if not self._loop.is_closed():
+            if self._writing:
+                self._writing = False
+                self._loop.remove_writer(self._sock.fileno())
+            for future in pending.values():
+                if not future.done():
+                    future.set_exception(StoreConnectionError(self._failure))
+        self._outbox = net.Outbox()
+        self._sock.close()
+
+
+class _HungUp(ConnectionError):
+    pass
+
+
+def _greeting() -> net.Handshake[bytes]:
+    # torch's server needs the first five bytes in one piece.
+    return (yield wire.VALIDATE + wire.PING + wire.HELLO, len(wire.HELLO))
+
+
+def _time_left(deadline: float) -> float:
+    return max(deadline - time.monotonic(), LAST_LOOK)
+
+
+@dataclass(repr=False)
+class Route:
+    """How to reach one server. After the first connection it keeps to the address that answered."""
+
+    address: net.Address
+    token: str
+    allow_tokenless: bool
+    ip: str | None = None
+    local_ip: str = ""
+    authenticated: bool = False
+
+    async def connect(self, timeout: float, *, retry: bool) -> ServerConnection:
+        deadline = time.monotonic() + timeout
+        hanging_up_since = math.inf
+        backoff = pauses(0.002, 0.25)
+        problem: OSError
+        ips: list[str] = []
+        while True:
+            try:
+                ips = ips or await self._resolve(deadline, retry)
+                return await self._attempt(ips, deadline)
+            except _HungUp as error:
+                # A store does this too while it is closing, or is swamped by strangers.
+                problem, hanging_up_since = error, min(hanging_up_since, time.monotonic())
+                patience = min(PATIENCE, max(timeout / 2, LAST_LOOK))
+                if not self.ip and time.monotonic() - hanging_up_since > patience:
+                    raise self._not_a_store("it hangs up on our greeting") from None
+            except OSError as error:
+                hanging_up_since = math.inf
+                problem = error
+                if not retry:
+                    raise NoStoreError(f"no store answers at {self.address}: {problem}") from None
+            left = deadline - time.monotonic()
+            if left <= 0:
+                hint = "" if net.is_ip(self.address.host) else ", and does not resolve that name to loopback"
+                raise CommTimeoutError(
+                    f"no store answered at {self.address} in {round(timeout, 2):g} s ({problem}): "
+                    f"check that its host has started{hint}"
+                )
+            await asyncio.sleep(min(next(backoff) * _jitter.uniform(0.5, 1), left))
+
+    async def _attempt(self, ips: list[str], deadline: float) -> ServerConnection:
+        for ip in ips:
+            log.debug("connecting to the store at %s (%s)", self.address, ip)
+            try:
+                limit = min(math.inf if self.ip else _DIAL_SECONDS, _time_left(deadline))
+                sock = await net.dial(ip, self.address.port, timeout=limit)
+            except OSError as error:
+                log.debug("the store at %s (%s) did not answer: %s", self.address, ip, error)
+                if ip == ips[-1]:
+                    raise
+                continue
+            try:
+                numbered = await self._greet(sock, ip, deadline)
+                self.ip, self.local_ip = ip, sock.getsockname()[0]
+                return ServerConnection(sock, self.address, numbered)
+            except BaseException:
+                sock.close()
+                raise
+        raise AssertionError("a name resolves to at least one address")
+
+    async def _resolve(self, deadline: float, retry: bool) -> list[str]:
+        if self.ip or net.is_ip(self.address.host):
+            return [self.ip or self.address.host]
+        # A cluster's name service often learns of a host only as that host starts.
+        give_up = min(deadline, time.monotonic() + _NAME_PATIENCE * retry)
+        while True:
+            try:
+                async with within(_time_left(deadline)):
+                    return await net.resolve(self.address.host)
+            except RendezvousError as error:
+                log.debug("%s", error)
+                if time.monotonic() + LAST_LOOK > give_up:
+                    raise
+            await asyncio.sleep(LAST_LOOK)
+
+    async def _greet(self, sock: socket.socket, ip: str, deadline: float) -> bool:
+        """Whether the server numbers its replies."""
+        verdict = await self._shake_hands(sock, _greeting(), deadline)
+        if verdict == wire.CHALLENGE:
+            self.ip = ip
+            await self._prove_token(sock, deadline)
+        elif verdict == wire.WRONG_VERSION:
+            raise RendezvousError(
+                f"the store at {self.address} speaks another protocol version: "
+                "install the same version of aiocomm on every host"
+            )
+        elif verdict == wire.NO_DESCRIPTORS:
+            raise RendezvousError(
+                f"the store at {self.address} has too few file descriptors for another client: "
+                "raise `ulimit -n` on its host"
+            )
+        elif verdict == wire.OTHER_USER:
+            raise self._other_users(f"belongs to another user: {net.SHARE_A_TOKEN}")
+        elif verdict not in (wire.NUMBERED, wire.HELLO):
+            raise self._not_a_store(f"its answer begins {verdict!r}")
+        elif self.token and not self.allow_tokenless:
+            raise net.AuthenticationError(
+                f"the store at {self.address} has no token, but we have one, so it may not be our job's: "
+                "give every process the same AIOCOMM_TOKEN, or none"
+            )
+        else:
+            self._check_owner(sock)
+        self.authenticated = verdict == wire.CHALLENGE
+        return verdict != wire.HELLO
+
+    def _check_owner(self, sock: socket.socket) -> None:
+        try:
+            net.check_user(sock)
+        except net.OtherUserError as error:
+            raise self._other_users(str(error)) from None
+        except OSError:
+            raise _HungUp("it hung up") from None
+
+    def _other_users(self, reason: str) -> net.AuthenticationError:
+        return net.AuthenticationError(
+            f"the store at {self.address} {reason}. If it is another job's, choose another port"
+        )
+
+    async def _prove_token(self, sock: socket.socket, deadline: float) -> None:
+        if not self.token:
+            raise net.AuthenticationError(
+                f"the store at {self.address} requires a token: set AIOCOMM_TOKEN, or pass token=, "
+                "to the one that its host has"
+            )
+        proof = net.give_proof(os.fsencode(self.token), wire.PURPOSE, wire.MARKERS)
+        with contextlib.suppress(net.AuthenticationError):
+            return await self._shake_hands(sock, proof, deadline)
+        raise net.AuthenticationError(
+            f"wrong token for the store at {self.address}: give every process the same AIOCOMM_TOKEN, "
+            "and check that no other job uses this port"
+        )
+
+    async def _shake_hands(self, sock: socket.socket, handshake: net.Handshake[T], deadline: float) -> T:
+        # A server that has answered before is a store, however long it now takes.
+        patience = math.inf if self.ip else PATIENCE
+        try:
+            return await net.shake_hands(sock, handshake, min(patience, _time_left(deadline)))
+        except ConnectionError:
+            raise _HungUp("it hung up") from None
+        except TimeoutError:
+            if self.ip:
+                raise
+        raise self._not_a_store("it accepts connections and stays silent, as a frozen store would too")
+
+    def _not_a_store(self, evidence: str) -> RendezvousError:
+        return RendezvousError(
+            f"something else, not a store, is listening at {self.address} ({evidence}): "
+            "the port is in use, so choose another"
+        )
+
+
+class TorchWaits:
+    def __init__(self, main: ServerConnection, route: Route) -> None:
+        self._main = main
+        self._route = route
+        self._idle: list[ServerConnection] = []
+        self._open: set[ServerConnection] = set()
+        self._busy = self._polling = 0
+
+    async def execute(self, op: Op, keys: list[bytes], number: int, timeout: float) -> Any:
+        self._main.check_usable()
+        if not keys:
+            return 0 if op == Op.WAIT else []
+        if op == Op.BARRIER:
+            # The arrival has to be counted, however short the timeout.
+            async with within(max(timeout, LAST_LOOK)):
+                return await self._barrier(keys, number)
+        async with within(timeout):
+            backoff = pauses(0.001, 0.1)
+            while (result := await self._attempt(op, keys)) is None:
+                if self._busy < MAX_CONNECTIONS:
+                    await self._wait_apart(op, keys, 0)
+                    if (result := await self._attempt(op, keys)) is not None:
+                        break
+                await self._pause(next(backoff))
+            return result
+
+    def close(self) -> None:
+        for connection in list(self._open):
+            connection.close()
+
+    async def _ask(self, op: Op, keys: list[bytes]) -> Any:
+        return await self._main.request(op, keys, 0, math.inf)
+
+    async def _attempt(self, op: Op, keys: list[bytes]) -> Any:
+        if op == Op.QUEUE_WAIT:
+            return 0 if await self._ask(Op.QUEUE_LEN, keys) else None
+        # The legacy server hangs up on a read of an absent key.
+        if await self._ask(Op.CHECK, keys):
+            return None
+        if op == Op.WAIT:
+            return 0
+        values = await self._ask(op, keys)
+        # The other one gives an empty value for a key that has been deleted since the check.
+        return values if all(values) or not await self._ask(Op.CHECK, keys) else None
+
+    async def _barrier(self, keys: list[bytes], size: int) -> int:
+        if self._busy < MAX_CONNECTIONS:
+            await self._wait_apart(Op.BARRIER, keys, size)
+            return 0
+        # Arriving with ADD instead would release everyone who waits.
+        self._main.post(Op.BARRIER, keys, size, answered=False)
+        await self._ask(Op.CANCEL_WAIT, [])
+        backoff = pauses(0.001, 0.1)
+        while (count := await self._attempt(Op.GET, keys)) is None or int(count[0]) < size:
+            await self._pause(next(backoff))
+        return 0
+
+    async def _pause(self, pause: float) -> None:
+        self._polling += 1
+        try:
+            await asyncio.sleep(max(pause, self._polling / _POLLS_A_SECOND))
+        finally:
+            self._polling -= 1
+
+    async def _wait_apart(self, op: Op, keys: list[bytes], size: int) -> None:
+        """Pass a barrier, or return when the keys may be there."""
+        connection = None
+        self._busy += 1
+        try:
+            connection = self._idle.pop() if self._idle else await self._route.connect(math.inf, retry=False)
+            self._open.add(connection)
+            self._main.check_usable()
+            if op == Op.BARRIER:
+                await connection.request(op, keys, size, math.inf)
+            elif not await self._released(connection, op, keys):
+                return
+            # The server keeps a waiter that a push released, and would wake it again.
+            if op in (Op.GET, Op.MULTI_GET, Op.BARRIER):
+                self._idle.append(connection)
+                connection = None
+        finally:
+            self._busy -= 1
+            if connection is not None:
+                self._open.discard(connection)
+                connection.close()
+
+    async def _released(self, connection: ServerConnection, op: Op, keys: list[bytes]) -> bool:
+        """False if the keys came and the server did not say so, which leaves `connection` waiting."""
+        waiting = asyncio.create_task(connection.request(Op.WAIT, keys, 0, math.inf))
+        try:
+            while not (await asyncio.wait([waiting], timeout=_RECHECK_SECONDS))[0]:
+                if await self._attempt(op, keys) is not None:
+                    return False
+            return not waiting.result()
+        finally:
+            if not waiting.cancel():
+                waiting.exception()  # The main connection may have reported the same loss first.
 
 
 async def _listen(address: net.Address, token: str) -> socket.socket:
@@ -38,7 +514,9 @@ class TCPStore(Store):
 
     _closed = True  # Until it is made, there is nothing for the finalizer to close.
 
-    def __init__(self, route: Route, connection: Connection, timeout: float, server: Server | None = None):
+    def __init__(
+        self, route: Route, connection: ServerConnection, timeout: float, server: Server | None = None
+    ):
         if not isinstance(route, Route):
             raise TypeError("use `await TCPStore.serve(host, port)` or `await TCPStore.connect(host, port)`")
         # torch's client puts a slash before every key.
@@ -80,7 +558,9 @@ class TCPStore(Store):
             server = net.with_room(Server, listener, token)
             undo.pop_all()
             undo.callback(server.stop)
-            store = cls(route, Connection(net.with_room(server.attach), route.address, True), limit, server)
+            store = cls(
+                route, ServerConnection(net.with_room(server.attach), route.address, True), limit, server
+            )
             undo.pop_all()
         store.hosting = True
         return store
@@ -115,7 +595,7 @@ class TCPStore(Store):
         if self._server is None:
             connection = await self._route.connect(self._timeout, retry=False)
         else:
-            connection = Connection(net.with_room(self._own_server().attach), self._route.address, True)
+            connection = ServerConnection(net.with_room(self._own_server().attach), self._route.address, True)
         return type(self)(self._route, connection, self._timeout, self._server)
 
     @property

@@ -19,6 +19,9 @@ from collections.abc import Generator, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
+from aiocomm._net import Markers, ProtocolError
+
+READ_SIZE = 32 << 10
 MAX_KEY = 8 << 10
 MAX_VALUE = 8 << 20
 MAX_KEYS = 1 << 17
@@ -71,14 +74,12 @@ WRONG_TOKEN = b"aio-"
 WRONG_VERSION = b"aiov"
 NO_DESCRIPTORS = b"aiof"
 OTHER_USER = b"aiou"
+PURPOSE = b"aiocomm store"
+MARKERS = Markers(CHALLENGE, NUMBERED, WRONG_TOKEN)
 
 _U8, _U32, _U64, _I64 = map(struct.Struct, ("<B", "<I", "<Q", "<q"))
 _REPLY = struct.Struct("<IBq")
 _NUMBER, _STRINGS, _REFUSAL = range(3)
-
-
-class ProtocolError(Exception):
-    """The bytes are not the protocol. The connection cannot go on."""
 
 
 class _Shape(NamedTuple):
@@ -237,3 +238,8 @@ def read_torch_replies(buffer: bytearray, asked: deque[tuple[int, int, int]]) ->
             yield sequence, (yield from _read_number(buffer, _U8))
         else:
             yield sequence, number
+
+
+def name_of(key: bytes) -> str:
+    """`key` for a message: short, quoted and with control characters escaped."""
+    return repr(key[:200].decode(errors="replace"))

@@ -5,13 +5,8 @@ They act on the rank's real connections, so the peers take the path that a real 
 
 from __future__ import annotations
 
-import asyncio
-
-from aiocomm._control.member import Member, discard
-from aiocomm._control.tasks import detached
 from aiocomm._errors import AbortedError
 from aiocomm._group import ProcessGroup
-from aiocomm._runtime import monitor
 
 
 def kill(pg: ProcessGroup) -> None:
@@ -21,7 +16,7 @@ def kill(pg: ProcessGroup) -> None:
     tasks that play it, and the handlers of its `pg.on_error` do not run. Its subgroups live on.
     """
     _stop(pg, "killed")
-    monitor.submit(_hang_up(pg._life.member)).result()
+    pg._life.member.kill()
     pg._life.generation.engine.close()
 
 
@@ -31,7 +26,7 @@ def freeze(pg: ProcessGroup) -> None:
     The peers time out waiting for it. For the rank itself it is the same as `kill`, which may follow.
     """
     _stop(pg, "frozen")
-    monitor.submit(_stop_listening(pg._life.member)).result()
+    pg._life.member.freeze()
 
 
 def _stop(pg: ProcessGroup, state: str) -> None:
@@ -40,22 +35,3 @@ def _stop(pg: ProcessGroup, state: str) -> None:
     life._mark_left()
     life.generation.gate = lambda: "this rank has been killed or frozen"
     life.generation.retire(AbortedError(f"rank {pg.rank} was {state} by the test"))
-
-
-async def _hang_up(member: Member) -> None:
-    seat = member._seat
-    assert seat.session is not None
-    seat.endpoint.close()
-    seat.witnesses.close()
-    seat.session.mesh.close()
-    detached.start(discard(seat))  # with no links left, its goodbye reaches nobody
-
-
-async def _stop_listening(member: Member) -> None:
-    seat, loop = member._seat, asyncio.get_running_loop()
-    assert seat.session is not None
-    mesh = seat.session.mesh
-    await mesh.dialled()
-    links = [link._sock for links in mesh.links.values() for link in links]
-    for sock in (*seat.endpoint._listeners, *seat.endpoint._unproven, *links):
-        loop.remove_reader(sock.fileno())

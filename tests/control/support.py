@@ -5,6 +5,8 @@ import contextlib
 import socket
 
 from aiocomm import _control as membership
+from aiocomm._control.store_manager import hosted
+from aiocomm._net import parse_address
 from aiocomm._runtime import monitor
 
 
@@ -47,20 +49,18 @@ async def group(size, address=None, *, timeout=20, **options):
         await leave(members)
 
 
+def agent_of(member):
+    """The monitor thread's side of a member, which only tests have reason to look into."""
+    return member._agent
+
+
 async def crash(member):
     """What the others see of a death: every socket closes, with no goodbye."""
 
     async def drop():
-        seat = member._seat
-        seat.endpoint.close()
-        seat.ballot_box.close()
-        seat.witnesses.close()
-        seat.session.mesh.close()
-        for guest in seat._guests:
-            guest.close()
-        if seat._recovery:
-            seat._recovery.mesh.close()
-        if seat.venue.hosting and seat.venue.host == seat.card.id:
-            seat.venue._lease._close()
+        agent = agent_of(member)
+        agent.hang_up()
+        if agent.stores.hosting and agent.stores.host == agent.info.id:
+            hosted[parse_address(agent.stores.url)].close()
 
     await monitor.run(drop())

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from aiocomm._control import join, outside
-from aiocomm._control.outside import News
+from aiocomm._control.directory import News
 from aiocomm._diagnostics import Cause
 from aiocomm._errors import RendezvousError
 from aiocomm._store import TCPStore
@@ -20,13 +20,13 @@ async def store():
 async def workers(store, monkeypatch):
     """Three members, each taken for a launcher's worker of its own."""
     names = (f"worker{number}" for number in range(99))
-    monkeypatch.setattr("aiocomm._control.endpoint.this_worker", lambda: next(names))
+    monkeypatch.setattr("aiocomm._control.mesh.endpoint.this_worker", lambda: next(names))
     async with group(3, store.url, token="secret") as members:
         yield members
 
 
 def worker_of(member):
-    return member.session.roster.cards[member.session.roster.rank].worker
+    return member.session.view.peers[member.session.view.rank].worker
 
 
 async def test_observe_lists_the_open_groups_with_their_snapshots(store):
@@ -94,7 +94,7 @@ async def test_a_replacement_helps_form_a_group_that_never_formed(store, respawn
     members = await asyncio.gather(
         join(store.url, rank=0, world_size=2, token="secret", join=False), respawned()
     )
-    assert (members[1].session.roster.generation, members[1].session.roster.rank) == (0, 1)
+    assert (members[1].session.view.generation, members[1].session.view.rank) == (0, 1)
     await leave(members)
 
 

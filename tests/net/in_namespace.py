@@ -13,7 +13,7 @@ import pytest
 
 from aiocomm import _net as net
 from aiocomm._errors import RendezvousError
-from aiocomm._net import sockets, watchdog
+from aiocomm._net import sockets
 from aiocomm._store import StoreConnectionError, TCPStore
 from tests.store.helpers import server_process, started
 
@@ -35,7 +35,7 @@ def isolated(monkeypatch):
 def quick_keepalive(monkeypatch):
     for name, value in [("_IDLE_SECONDS", 1), ("_PROBE_SECONDS", 1), ("_PROBES", 1), ("SILENCE_SECONDS", 1)]:
         monkeypatch.setattr(sockets, name, value)
-    monkeypatch.setattr(watchdog, "_PERIOD", 0.05)
+    monkeypatch.setattr(sockets, "_WATCHDOG_PERIOD", 0.05)
 
 
 @pytest.mark.parametrize(

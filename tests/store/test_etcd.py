@@ -9,7 +9,7 @@ import aiocomm
 from aiocomm._errors import CommTimeoutError
 from aiocomm._store import EtcdStore, StoreConnectionError
 from tests.cli.command import AIOCOMM, Launch, environment
-from tests.launchers.test_launchers import program
+from tests.control.bootstrap.test_launchers import program
 from tests.store.helpers import running_etcd, started
 
 

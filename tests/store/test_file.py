@@ -142,7 +142,7 @@ async def test_a_file_that_loses_its_end_is_reported(store, tmp_path):
 async def test_an_nfs_mount_with_local_locks_is_refused(tmp_path, monkeypatch, option):
     device, mounts = tmp_path.stat().st_dev, tmp_path / "mountinfo"
     mounts.write_text(f"9 1 {os.major(device)}:{os.minor(device)} / /mnt rw - nfs host:/ rw,{option},hard\n")
-    monkeypatch.setattr("aiocomm._store.shared_file._MOUNTS", mounts)
+    monkeypatch.setattr("aiocomm._store.file._MOUNTS", mounts)
     async with FileStore(tmp_path / "store") as store:
         with pytest.raises(RendezvousError, match=f"mounted with {option}"):
             await store.add("n", 1)

@@ -10,7 +10,7 @@ import pytest
 
 from aiocomm import _net as net
 from aiocomm._errors import CommTimeoutError, RendezvousError
-from aiocomm._store import NoStoreError, StoreConnectionError, TCPStore, dialling, wire
+from aiocomm._store import NoStoreError, StoreConnectionError, TCPStore, tcp, wire
 from tests.store.helpers import python, server_process, started, stopped, until
 
 
@@ -63,7 +63,7 @@ async def test_something_else_is_listening(answer, message, monkeypatch):
 
     transports = []
     if not answer:
-        monkeypatch.setattr(dialling, "PATIENCE", 0.1 if answer is None else 0.5)
+        monkeypatch.setattr(tcp, "PATIENCE", 0.1 if answer is None else 0.5)
     async with await asyncio.get_running_loop().create_server(Other, "127.0.0.1", 0) as server:
         with pytest.raises(RendezvousError, match=message):
             await TCPStore.connect(*server.sockets[0].getsockname())

@@ -12,10 +12,12 @@ import pytest
 
 from aiocomm import _net as net
 from aiocomm._errors import RendezvousError
+from aiocomm._net import handshake
+from aiocomm._net.framing import ProtocolError
 from aiocomm._store import TCPStore, wire
-from aiocomm._store.guest import Guest
-from aiocomm._store.table import Table
-from aiocomm._store.wire import Op, ProtocolError
+from aiocomm._store.memory import StoreTable
+from aiocomm._store.server import ClientConnection
+from aiocomm._store.wire import Op
 from tests.store.helpers import hung_up_on, raw_client, server_process
 
 HELLO = wire.VALIDATE + wire.PING + wire.HELLO
@@ -51,9 +53,9 @@ async def test_the_token_comes_from_the_environment(monkeypatch):
 async def test_a_server_that_cannot_prove_the_token_is_refused():
     async def bluff(reader, writer):
         await reader.readexactly(len(HELLO))
-        writer.write(wire.CHALLENGE + bytes(net.CHALLENGE_SIZE))
-        answer = await reader.readexactly(net.ANSWER_SIZE)
-        writer.write(wire.NUMBERED + answer[-net.CONFIRMATION_SIZE :])
+        writer.write(wire.CHALLENGE + bytes(handshake.CHALLENGE_SIZE))
+        answer = await reader.readexactly(handshake.ANSWER_SIZE)
+        writer.write(wire.NUMBERED + answer[-handshake.CONFIRMATION_SIZE :])
         writer.close()
 
     async with await asyncio.start_server(bluff, "127.0.0.1", 0) as server:
@@ -135,13 +137,13 @@ async def test_a_slow_reader_gets_every_reply(host):
 
 
 def test_one_clients_waits_are_bounded(monkeypatch):
-    monkeypatch.setattr("aiocomm._store.guest._MAX_WAITING", 100_000)
-    guest = Guest(Table(), b"", lambda: None)
-    guest.inbox += wire.VALIDATE + (request(Op.WAIT, b"a") + request(Op.CANCEL_WAIT)) * 1000
-    guest.serve()
-    guest.inbox += request(Op.WAIT, b"a") * 1000
+    monkeypatch.setattr("aiocomm._store.server._MAX_WAITING", 100_000)
+    client = ClientConnection(StoreTable(), lambda: None, numbered=False)
+    client.inbox += (request(Op.WAIT, b"a") + request(Op.CANCEL_WAIT)) * 1000
+    client.serve()
+    client.inbox += request(Op.WAIT, b"a") * 1000
     with pytest.raises(ProtocolError, match="waits may hold"):
-        guest.serve()
+        client.serve()
 
 
 async def test_a_thousand_idle_connections_do_not_use_up_the_descriptors():

@@ -9,9 +9,10 @@ import struct
 import pytest
 
 import aiocomm
-from aiocomm import _net as net
-from aiocomm._control import directory, endpoint
+from aiocomm._control import directory
+from aiocomm._control.mesh import endpoint
 from aiocomm._errors import RendezvousError
+from aiocomm._net import handshake
 from aiocomm._store import FileStore, TCPStore, wire
 from tests.store.helpers import python, server_process, stopped
 
@@ -62,7 +63,7 @@ def kernel(request, monkeypatch):
         raise OSError(errno.EPROTONOSUPPORT, "not supported")
 
     if request.param != "sock_diag":
-        monkeypatch.setattr("aiocomm._net.owners._ask_netlink", unsupported)
+        monkeypatch.setattr("aiocomm._net.trust._ask_netlink", unsupported)
 
 
 @pytest.mark.parametrize(
@@ -158,14 +159,17 @@ async def test_a_store_that_all_can_read_lets_nobody_else_into_a_group(etcd_port
 async def test_knowing_a_tokenless_groups_secret_is_not_enough(ours):
     async with aiocomm.init_process_group() as pg:
         (listing,) = await directory.all_listings(pg.store)
-        card, loop = listing.lineup.cards[0], asyncio.get_running_loop()
+        info, loop = listing.config.peers[0], asyncio.get_running_loop()
         with socket.socket() if ours else nobodys_socket() as sock:
-            sock.connect((card.ip, card.port))
+            sock.connect((info.ip, info.port))
             sock.setblocking(False)
-            responder = net.Responder(directory.secret_of("", listing.salt), card.id.encode())
+            responder = handshake.Responder(directory.secret_of("", listing.salt), info.id.encode())
             claim = struct.pack("<B8sIii", endpoint.Purpose.VISIT, bytes(8), 0, -1, 0)
-            sock.send(responder.answer(await loop.sock_recv(sock, net.CHALLENGE_SIZE), claim))
-            assert len(await loop.sock_recv(sock, net.CONFIRMATION_SIZE)) == net.CONFIRMATION_SIZE * ours
+            sock.send(responder.answer(await loop.sock_recv(sock, handshake.CHALLENGE_SIZE), claim))
+            assert (
+                len(await loop.sock_recv(sock, handshake.CONFIRMATION_SIZE))
+                == handshake.CONFIRMATION_SIZE * ours
+            )
 
 
 async def test_ranks_that_drop_their_privileges_keep_their_group():

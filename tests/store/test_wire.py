@@ -4,10 +4,12 @@ from collections import deque
 
 import pytest
 
-from aiocomm._store import wire
-from aiocomm._store.guest import Guest
-from aiocomm._store.table import Table
-from aiocomm._store.wire import Op, ProtocolError
+from aiocomm import _net as net
+from aiocomm._net.framing import ProtocolError
+from aiocomm._store import server, wire
+from aiocomm._store.memory import StoreTable
+from aiocomm._store.server import ClientConnection
+from aiocomm._store.wire import Op
 
 
 def random_request(rng):
@@ -87,21 +89,34 @@ def test_a_request_has_a_limit_in_all():
         next(requests)
 
 
+def passes(handshake, data):
+    """Whether `handshake` ends with the bytes that it takes from `data`."""
+    try:
+        _, size = next(handshake)
+        while size <= len(data):
+            taken, data[:size] = bytes(data[:size]), b""
+            _, size = handshake.send(taken)
+    except StopIteration:
+        return True
+    return False
+
+
 def test_fuzzed_requests_are_served_or_refused_and_leave_no_waiter():
-    rng, table, outcomes = random.Random(3), Table(), set()
+    rng, table, outcomes = random.Random(3), StoreTable(), set()
     for _ in range(3000):
         secret = rng.choice([b"", b"", b"token"])
         greeting = wire.VALIDATE + rng.choice([b"", wire.PING + wire.HELLO])
         requests = (chunk for _ in range(6) for chunk in wire.encode_request(*random_request(rng)))
-        guest = Guest(table, secret, lambda: None)
-        guest.inbox += mutated(rng, greeting + b"".join(requests))
+        client, admitted = ClientConnection(table, lambda: None, numbered=False), False
+        client.inbox += mutated(rng, greeting + b"".join(requests))
         try:
-            guest.serve()
+            if admitted := passes(server.greeting(secret), client.inbox):
+                client.serve()
             outcomes.add("served")
-        except ProtocolError:
+        except (ProtocolError, net.AuthenticationError):
             outcomes.add("refused")
-        assert not (secret and guest.admitted)
-        guest.leave()
+        assert not (secret and admitted)
+        client.leave()
         assert not table._waiting and not table._barriers
     assert outcomes == {"served", "refused"}
 

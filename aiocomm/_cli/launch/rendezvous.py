@@ -17,7 +17,7 @@ from typing import Literal
 
 import msgspec
 
-from aiocomm._control.venue import listening_host
+from aiocomm._control.store_manager import listening_host
 from aiocomm._diagnostics import name_ranks
 from aiocomm._errors import CommTimeoutError, RendezvousError
 from aiocomm._net import Address, AddressInUseError, AddressNotLocalError, find_token

@@ -1,0 +1,1 @@
+"""Becoming a member: of a new group by rendezvous, or of a running one by admission."""

@@ -1,0 +1,1 @@
+"""Agreeing on the next generation."""

@@ -1,0 +1,504 @@
+"""A group's store: reaching it, hosting it, replacing it once its host has gone, and staying listed in it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+import logging
+import math
+import os
+import re
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any, Self
+from urllib.parse import unquote
+
+from aiocomm import _net as net
+from aiocomm._control import directory, timeouts
+from aiocomm._control.directory import Listing, News
+from aiocomm._control.mesh.endpoint import visit
+from aiocomm._control.messages import StoreAddress
+from aiocomm._control.view import PeerInfo
+from aiocomm._errors import Error, RendezvousError
+from aiocomm._net.tasks import TaskSet, detached, finished, pauses, within
+from aiocomm._runtime import monitor
+from aiocomm._store import EtcdStore, FileStore, NoStoreError, Store, StoreConnectionError, TCPStore, etcd
+from aiocomm._store.base import MonitoredStore, key_prefix
+from aiocomm._store.wire import Op
+
+log = logging.getLogger("aiocomm.control")
+
+LOOPBACK = "127.0.0.1"
+_NEVER_SET = "aiocomm/never"
+#: A wait ends only with a value that has been set since, or in a last look, which is a CHECK.
+_NEEDS_NO_HISTORY = frozenset({Op.SET, Op.MULTI_SET, Op.GET, Op.MULTI_GET, Op.WAIT})
+#: A group that meets here begins afresh, and a barrier that has lost arrivals cannot open early.
+_ALWAYS_USABLE = re.compile(rb"(^|/)aiocomm/|/num_members\Z")
+
+
+class SharedStore:
+    """A store that a process's groups share. A hosted one also serves until its last client has gone."""
+
+    def __init__(self, store: Store, token: str) -> None:
+        self.store, self.token, self.holders = store, token, 1
+        self._lingering: asyncio.Task[None] | None = None
+
+    def acquire(self) -> SharedStore:
+        self.holders += 1
+        if self._lingering is not None:
+            self._lingering.cancel()
+        return self
+
+    def release(self) -> None:
+        self.holders -= 1
+        if self.holders == 0:
+            if isinstance(self.store, TCPStore) and self.store.hosting and self.store.num_clients:
+                self._lingering = detached.start(self._linger(self.store))
+            else:
+                self.close()
+
+    async def _linger(self, store: TCPStore) -> None:
+        await store.wait_until_alone()
+        self.close()
+
+    def close(self) -> None:
+        for address in [address for address, shared in hosted.items() if shared is self]:
+            del hosted[address]
+        self.store.close_now()
+
+
+#: The stores that this process serves.
+hosted: dict[net.Address, SharedStore] = {}
+_inherited: list[SharedStore] = []
+
+
+def _forget_parents_stores() -> None:
+    _inherited.extend(hosted.values())
+    hosted.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parents_stores)
+
+
+async def serve_until_gone(
+    shared: SharedStore, peers: Sequence[PeerInfo], secret: bytes, timeout: float
+) -> None:
+    """Return soon, but keep the store and the process until each of `peers` has left or died.
+
+    Cancelling keeps only the store.
+    """
+    waiting = detached.start(_outlast(peers, secret, timeout))
+    shared.acquire()
+    waiting.add_done_callback(lambda _: shared.release())
+    # Ranks mostly leave together, and then no thread is needed.
+    if not await finished(waiting, timeouts.LEAVING_TOGETHER):
+        # The monitor is a daemon thread, so it takes another to keep the interpreter from exiting.
+        done = threading.Event()
+        waiting.add_done_callback(lambda _: done.set())
+        with contextlib.suppress(RuntimeError):  # It is exiting already.
+            threading.Thread(target=done.wait, name="aiocomm-store-host", daemon=False).start()
+
+
+async def _outlast(peers: Sequence[PeerInfo], secret: bytes, timeout: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with within(timeout):
+            for info in peers:  # One at a time takes one socket.
+                with contextlib.suppress(OSError):
+                    async with visit(info, secret) as member:
+                        while await member.receive():
+                            pass
+
+
+def normal_url(init_method: str) -> str:
+    """`init_method` in its one spelling. Raises ValueError."""
+    if not isinstance(init_method, str):
+        raise TypeError(f"init_method must be a string, not {type(init_method).__name__}")
+    scheme, _, rest = init_method.strip().partition("://")
+    match scheme.lower():
+        case "env" if not rest:
+            return "env://"
+        case "file" if rest.startswith("/"):
+            return f"file://{rest}"
+        case "file":
+            raise ValueError(f"{init_method!r} has no absolute path: write file:///path, with three slashes")
+        case "etcd":
+            return etcd.url_of(*etcd.parse_url(init_method))
+        case _ if rest and scheme.lower() != "tcp":
+            raise ValueError(f"init_method must begin tcp://, file://, etcd:// or env://, not {scheme!r}")
+    return net.parse_address(init_method).url
+
+
+class StoreManager:
+    """One member's way to its group's store. It lives on the monitor thread."""
+
+    def __init__(
+        self,
+        url: str | None,
+        token: str,
+        timeout: float,
+        *,
+        given: Store | None = None,
+        tokenless: bool = False,
+    ) -> None:
+        self.url, self.token, self.timeout = url, token, timeout
+        #: The caller's own store, for as long as the group still uses it.
+        self.given = given
+        #: The id of the member that hosts the store, if one does.
+        self.host: str | None = None
+        #: The address that this member came by, once the store has moved.
+        self.first_url: str | None = None
+        self.key_prefix = b""
+        self._record: tuple[str, bytes] | None = None
+        self._examined: tuple[Store, bool] | None = None
+        self._tokenless = tokenless
+        self._shared: SharedStore | None = None
+        self._connecting = asyncio.Lock()
+        self._closed = False
+
+    @property
+    def is_tcp(self) -> bool:
+        return self.url is not None and self.url.startswith("tcp://")
+
+    @property
+    def hosting(self) -> bool:
+        return self._shared in hosted.values()
+
+    @property
+    def store(self) -> Store:
+        if self._shared is None:
+            raise StoreConnectionError(f"the connection to the store at {self.url} is closed")
+        return self._shared.store
+
+    def share(self) -> Self:
+        """Another manager on the same connection, which can move and close on its own."""
+        twin = copy.copy(self)
+        twin._shared, twin._connecting = self._shared and self._shared.acquire(), asyncio.Lock()
+        twin.host = twin.first_url = None
+        return twin
+
+    async def open(self, seconds: float, *, host: bool | None = False, wait: bool = True) -> None:
+        """Reach the store. Host it if `host` and none answers; with None, only if its address is ours.
+
+        Cancelling leaves nothing open.
+        """
+        self.disconnect()
+        # Not a clone of a given one, as the group may meet in its job's namespace.
+        if self.url is not None and self.url.startswith("etcd://"):
+            address, namespace = etcd.parse_url(self.url)
+            namespace = etcd.DEFAULT_NAMESPACE if namespace is None else namespace
+            client = await EtcdStore.connect(*address, namespace=namespace, timeout=seconds)
+            self._hold(SharedStore(client, self.token))
+        elif self.given is not None:
+            self._hold(SharedStore(await self.given.clone(), self.token))
+        elif self.url is not None and self.url.startswith("file://"):
+            self._hold(SharedStore(FileStore(unquote(self.url.removeprefix("file://"))), self.token))
+        elif host is False and not self._is_hosted_here():
+            await self._connect(seconds, wait)
+        else:
+            try:
+                await self._host_or_connect(seconds)
+            except net.AddressNotLocalError:
+                if host:
+                    raise
+                await self._connect(seconds, wait)
+
+    async def connected(self) -> Store:
+        """The store, reached again if it has moved. Cancelling leaves nothing open."""
+        # Another group of the job may have hosted it anew, with no recovery of this one.
+        if self._shared is not None and isinstance(self.store, TCPStore) and not self.store.connected:
+            self.disconnect()
+        if self._shared is None and not self._closed:
+            async with self._connecting:
+                if self._shared is None:
+                    await self.open(self.timeout, wait=False)
+        return self.store
+
+    def remember(self, key: str, value: bytes, *, found_here: bool) -> None:
+        """Note a record that only the store through which the group formed has."""
+        self._record = key, value
+        self._examined = (self.store, False) if found_here else None
+
+    async def is_replacement(self, store: Store) -> bool:
+        """Whether `store` has taken the place of the group's first. Cancelling changes nothing."""
+        if self._record is None or not self.is_tcp:
+            return False
+        if self._examined is None or self._examined[0] is not store:
+            key, value = self._record
+            self._examined = store, not (await store.check([key]) and await store.get(key) == value)
+        return self._examined[1]
+
+    def meet(self, address: StoreAddress | None, info: PeerInfo) -> None:
+        """Note which member hosts the store that the group has formed through."""
+        self.host = None if address is None else address.host
+        if self.url is not None and self.hosting:
+            host, port = net.parse_address(self.url)
+            self.url = net.Address(info.ip if net.is_wildcard(host) else host, port).url
+
+    def follow(self, address: StoreAddress | None) -> None:
+        """Ranks may know one store by different names, so only a new host means a new store."""
+        if address is not None and address.host not in (None, self.host):
+            if not (self.hosting and address.url == self.url):
+                self.disconnect()
+            self.first_url = self.first_url or self.url
+            self.url, self.host, self.given = address.url, address.host, None
+
+    async def take_over(self, info: PeerInfo) -> None:
+        """Host a new store, at the old address if that can be had. Cancelling leaves nothing open."""
+        assert self.url is not None
+        old, self.first_url = net.parse_address(self.url), self.first_url or self.url
+        self.disconnect()
+        # A process that has just died may still hold its port for a moment.
+        for pause, address in [(0, old), (0.002, old), (0.02, old), (0, old._replace(host=info.ip))]:
+            await asyncio.sleep(pause)
+            with contextlib.suppress(RendezvousError):
+                await self._host(address)
+                break
+        else:
+            await self._host(net.Address(info.ip, 0))
+        self.given, self.host = None, info.id
+        log.info("the store at %s is gone; this process now hosts one at %s", old, self.url)
+
+    async def let_clients_go(self, seconds: float) -> None:
+        """Give a hosted store's clients a moment to read its last words. Cancelling ends the wait."""
+        if self._shared is not None and self.hosting and self._shared.holders == 1:
+            assert isinstance(self.store, TCPStore)
+            await self.store.wait_until_alone(seconds)
+
+    async def serve_on(self, peers: Sequence[PeerInfo], secret: bytes, timeout: float) -> None:
+        """If the store is hosted here, keep it up after `close` for these members. Cancelling is harmless."""
+        if self._shared is not None and self.hosting and peers and timeout > 0:
+            await serve_until_gone(self._shared, peers, secret, timeout)
+
+    def disconnect(self) -> None:
+        shared, self._shared = self._shared, None
+        if shared is not None:
+            shared.release()
+
+    def close(self) -> None:
+        self._closed = True
+        self.disconnect()
+
+    def _is_hosted_here(self) -> bool:
+        """Then this rank shares the duty of keeping it up, whichever group it was started for."""
+        shared = hosted.get(net.parse_address(self.url)) if self.url else None
+        return shared is not None and shared.token == self.token
+
+    def _hold(self, shared: SharedStore) -> None:
+        self.disconnect()
+        self._shared, self.key_prefix = shared, key_prefix(shared.store)
+        # A group's timeout may be far too short for one round trip on a busy host.
+        shared.store.timeout = max(self.timeout, 10.0)
+        if self._closed:
+            self.disconnect()
+
+    async def _connect(self, seconds: float, wait: bool) -> None:
+        assert self.url is not None
+        store = await TCPStore.connect(
+            *net.parse_address(self.url),
+            token=self.token,
+            timeout=seconds,
+            retry=wait,
+            allow_tokenless=self._tokenless,
+        )
+        self._hold(SharedStore(store, self.token))
+
+    async def _host_or_connect(self, seconds: float) -> None:
+        give_up = time.monotonic() + timeouts.PORT_RELEASE
+        while True:
+            try:
+                return await self._host(net.parse_address(self.url or f"{LOOPBACK}:0"))
+            except RendezvousError as error:
+                # Somebody else's store may answer even where we could not, or may not, serve one.
+                with contextlib.suppress(NoStoreError):
+                    return await self._connect(min(seconds, timeouts.STORE_GREETING), wait=False)
+                if time.monotonic() > give_up or not isinstance(error, net.AddressInUseError):
+                    raise
+            await asyncio.sleep(0.01)
+
+    async def _host(self, address: net.Address) -> None:
+        if (shared := hosted.get(address)) and shared.token == self.token:
+            shared.acquire()
+        else:
+            ip = await listening_host(address.host, self.token)
+            store = await TCPStore.serve(ip, address.port, token=self.token)
+            address = address._replace(port=store.port)
+            shared = hosted[address] = SharedStore(store, self.token)
+        self.url = address.url
+        self._hold(shared)
+
+
+async def listening_host(host: str, token: str) -> str:
+    """Where to serve a store that others know by the name `host`. Cancelling abandons the look-up.
+
+    Debian maps a host's own name to loopback, while other hosts look for it at its real address.
+    """
+    if net.is_ip(host) or "localhost" in host or not (token or net.trusted_network()):
+        return host
+    return "0.0.0.0" if await net.resolves_to_loopback(host) else host
+
+
+class Registrar:
+    """Keeping a group findable: its listing in the store, and a store to hold that listing.
+
+    A group works without any of this, so nothing here raises.
+    """
+
+    def __init__(
+        self, stores: StoreManager, folder: str, info: PeerInfo, listing: Callable[[], Listing]
+    ) -> None:
+        self._stores, self._folder, self._info, self._listing = stores, folder, info, listing
+        self._tasks = TaskSet()
+        self._relisting: asyncio.Task[None] | None = None
+        self._closed = False
+
+    def publish(self) -> asyncio.Task[None]:
+        return self._run(self._publish(self._stores))
+
+    def keep(self, living: Sequence[PeerInfo]) -> asyncio.Task[None]:
+        """Publish, hosting a new store if the old one is gone or its host is not among `living`."""
+        return self._run(self._keep(living))
+
+    def post(self, news: News) -> None:
+        async def post() -> None:
+            await directory.post(await self._stores.connected(), news)
+
+        self._run(post())
+
+    def sign_out(self, generation: int, expected: int) -> None:
+        """Count this member as gone. The last of `expected` removes the listing."""
+        earlier = list(self._tasks)
+
+        async def sign_out() -> None:
+            if earlier:
+                await asyncio.wait(earlier)  # One of them may be about to list the group.
+            await directory.sign_out(await self._stores.connected(), self._folder, generation, expected)
+
+        self._run(sign_out())
+
+    def close(self) -> list[asyncio.Task[None]]:
+        """Gives the tasks that are still under way."""
+        self._closed = True
+        if self._relisting is not None:
+            self._relisting.cancel()
+        return list(self._tasks)
+
+    def _run(self, step: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        async def run() -> None:
+            try:
+                await step
+            except (Error, OSError) as error:
+                log.info("group %r goes on without its store: %s", self._listing().name, error)
+
+        return self._tasks.start(run())
+
+    async def _publish(self, stores: StoreManager) -> None:
+        await directory.publish(await stores.connected(), self._folder, self._listing())
+
+    async def _keep(self, living: Sequence[PeerInfo]) -> None:
+        stores = self._stores
+        if stores.hosting:
+            stores.host = self._info.id
+        if not stores.is_tcp:
+            return await self._publish(stores)
+        if not await self._publish_in_place(living) and not self._closed:
+            await stores.take_over(self._info)
+            await self._publish(stores)
+        if self._relisting is not None:
+            self._relisting.cancel()
+        if stores.first_url not in (None, stores.url) and not self._closed:
+            self._relisting = self._tasks.start(self._stay_listed_at_first_address())
+
+    async def _publish_in_place(self, living: Sequence[PeerInfo]) -> bool:
+        stores = self._stores
+        if stores.host is None or any(info.id == stores.host for info in living):
+            for _ in ("on the old connection", "on a new one"):
+                with contextlib.suppress(StoreConnectionError):
+                    await self._publish(stores)
+                    return True
+                stores.disconnect()
+        return False
+
+    async def _stay_listed_at_first_address(self) -> None:
+        """A restarted script knows no other. Its port was held, as by a stopped rank or another group."""
+        first = StoreManager(self._stores.first_url, self._stores.token, self._stores.timeout)
+        with contextlib.closing(first):
+            for pause in pauses(0.02, 0.5):
+                try:
+                    await first.open(math.inf, host=True)
+                    await self._publish(first)
+                    await first.store.wait([_NEVER_SET], math.inf)
+                except (net.AddressNotLocalError, net.AuthenticationError):
+                    return
+                except (Error, OSError) as error:
+                    log.debug("no store at %s to list the group in: %s", first.url, error)
+                await asyncio.sleep(pause)
+
+
+class GroupStore(MonitoredStore):
+    """`pg.store`: the group's store wherever it is now, for any loop. Closing the group closes it."""
+
+    def __init__(self, stores: StoreManager) -> None:
+        super().__init__(stores.timeout, stores.key_prefix)
+        self._stores, self._token = stores, stores.token
+
+    @property
+    def url(self) -> str | None:  # type: ignore[override]
+        return self._stores.url
+
+    @property
+    def host(self) -> str:
+        """Of a TCP store."""
+        return self._address().host
+
+    @property
+    def port(self) -> int:
+        """Of a TCP store."""
+        return self._address().port
+
+    async def clone(self) -> Self:
+        """A handle that can be closed on its own, and lasts as long as the group."""
+        return self._twin()
+
+    def close_now(self) -> None:
+        super().close_now()
+        monitor.call(self._end_calls)
+
+    def _address(self) -> net.Address:
+        if self.url is None or not self._stores.is_tcp:
+            raise AttributeError(f"{self!r} is not a TCP store: see its url")
+        return net.parse_address(self.url)
+
+    async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
+        async def execute(store: Store) -> Any:
+            if op not in _NEEDS_NO_HISTORY and await self._stores.is_replacement(store):
+                await self._refuse_if_lost(store, op, fields, timeout)
+            return await store._execute(op, fields, number, timeout)
+
+        return await self._forward(execute)
+
+    async def _refuse_if_lost(self, store: Store, op: Op, fields: list[bytes], timeout: float) -> None:
+        """An absent key may have had a value in the old store. Only `set` can have made one that is here."""
+        lost = "the group's store was lost with its host, and a new one has replaced it"
+        remedy = "To keep data through failures, serve the store outside the ranks, or use file:// or etcd://"
+        if op in (Op.NUM_KEYS, Op.LIST_KEYS):
+            raise RendezvousError(f"{lost}, so its keys cannot be counted or listed. {remedy}")
+        keys = [key for key in (fields if op == Op.CHECK else fields[:1]) if not _ALWAYS_USABLE.search(key)]
+        if keys and await store._execute(Op.CHECK, keys, 0, timeout):
+            raise RendezvousError(
+                f"{lost}, so what {self._names(keys)} held is unknown: set() starts a key afresh. {remedy}"
+            )
+
+    async def _barrier(self, key: bytes, size: int, timeout: float) -> None:
+        await self._forward(lambda store: store._barrier(key, size, timeout))
+
+    def _barrier_counter(self, key: bytes) -> bytes:
+        return self._stores.store._barrier_counter(key)
+
+    async def _forward(self, use: Callable[[Store], Awaitable[Any]]) -> Any:
+        async def call() -> Any:
+            with self._while_open():
+                return await use(await self._stores.connected())
+
+        return await monitor.run(call())
