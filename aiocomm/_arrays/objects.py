@@ -30,12 +30,22 @@ import msgspec
 import numpy as np
 
 from aiocomm._arrays import device as gpu
-from aiocomm._arrays.describe import check_not_distributed, is_instance, plain_views, tensor_dtype, view_of
+from aiocomm._arrays.describe import (
+    MANY,
+    check_not_distributed,
+    is_instance,
+    plain_views,
+    tensor_dtype,
+    view_of,
+)
 from aiocomm._arrays.device import current_place
-from aiocomm._arrays.dtypes import Array, dtype_of, extension_dtype
+from aiocomm._arrays.dtypes import NATIVE, Array, dtype_of, extension_dtype
 from aiocomm._arrays.overlap import identity
 from aiocomm._arrays.results import new_bytes, to_jax, to_typed_array
 from aiocomm._arrays.view import ALIGNMENT, View
+
+_T = TypeVar("_T")
+Steps: TypeAlias = Generator[None, None, _T]
 
 MAX_DEPTH = 100
 #: Of everything but arrays and long strings or bytes, with `ITEM_BYTES` charged for each item.
@@ -113,7 +123,10 @@ _BUFFERS: dict[type, Kind] = {
     array.array: "array",
     memoryview: "memoryview",
 }
-_PADDING = [view_of(bytes(length)) for length in range(ALIGNMENT)]
+#: Many NumPy arrays of at most this many bytes each are copied in the call.
+_TINY = 512
+_ZEROS = [bytes(length) for length in range(ALIGNMENT)]
+_PADDING = list(map(view_of, _ZEROS))
 _pack = msgspec.msgpack.Encoder().encode
 
 
@@ -166,6 +179,12 @@ def _shared_array_kind(items: Collection[Any], exact: bool) -> Kind | None:
     return _array_kind(first, exact)
 
 
+def _alternate(evens: list[_T], odds: Iterable[_T]) -> list[_T]:
+    both = evens * 2
+    both[::2], both[1::2] = evens, odds
+    return both
+
+
 class _BlockNode(msgspec.Struct, array_like=True, gc=False):
     tag: int
     index: int
@@ -215,6 +234,8 @@ class _BlockTable:
         return [next(tables[kind]) for kind in self._kinds]
 
     def _lay_out_alike(self, arrays: list[Any], kind: Kind) -> list[ArrayBlock]:
+        if kind == "numpy" and len(arrays) >= MANY and (table := self._copy_tiny(arrays)):
+            return table
         views = plain_views(arrays)
         if views is None:
             return [self._block(x, kind) for x in arrays]
@@ -242,6 +263,22 @@ class _BlockTable:
                 offsets,
                 grads,
             )
+        )
+
+    def _copy_tiny(self, arrays: list[Any]) -> list[ArrayBlock] | None:
+        """Copying tiny arrays takes half the time of describing them. None can be tied if each owns its memory."""
+        if set(map(type, arrays)) != {np.ndarray} or not all([x.flags.owndata for x in arrays]):
+            return None
+        dtypes, sizes = [x.dtype for x in arrays], [x.nbytes for x in arrays]
+        if max(sizes) > _TINY or not NATIVE.keys() >= set(dtypes):
+            return None
+        offsets, gaps, end = self._spread(sizes)
+        data = b"".join(_alternate([x.tobytes() for x in arrays], map(_ZEROS.__getitem__, gaps)))
+        self.blobs.host.append(view_of(np.frombuffer(data, np.uint8)))
+        self.blobs.host_bytes = end
+        names = map({dtype: dtype.str for dtype in NATIVE}.__getitem__, dtypes)
+        return list(
+            map(ArrayBlock, repeat("numpy"), names, [x.shape for x in arrays], repeat(False), offsets)
         )
 
     def _block(self, x: Any, kind: Kind) -> ArrayBlock:
@@ -274,14 +311,16 @@ class _BlockTable:
         return offset
 
     def _place_all(self, views: list[View]) -> list[int]:
-        sizes = np.array([view.nbytes for view in views], np.int64)
+        offsets, gaps, self.blobs.host_bytes = self._spread([view.nbytes for view in views])
+        self.blobs.host += _alternate(views, map(_PADDING.__getitem__, gaps))
+        return offsets
+
+    def _spread(self, nbytes: list[int]) -> tuple[list[int], list[int], int]:
+        """Where blocks of these sizes would start in the host blob, the gap after each, and its new end."""
+        sizes = np.array(nbytes, np.int64)
         gaps = -sizes % ALIGNMENT
         ends = np.cumsum(sizes + gaps) + self.blobs.host_bytes
-        padded_views = views * 2
-        padded_views[::2], padded_views[1::2] = views, map(_PADDING.__getitem__, gaps.tolist())
-        self.blobs.host += padded_views
-        self.blobs.host_bytes = ends.item(-1)
-        return (ends - gaps - sizes).tolist()  # type: ignore[no-any-return]
+        return (ends - gaps - sizes).tolist(), gaps.tolist(), ends.item(-1)
 
     def _place_on_gpu(self, view: View) -> int:
         offset = self.blobs.device_bytes
@@ -304,6 +343,8 @@ class _SkeletonBuilder:
         self._exact = exact
         self._bytes = 0
         self._deepest = 0
+        #: Types whose every instance is known to travel as this kind of array.
+        self._array_kinds: dict[type, Kind] = {np.ndarray: "numpy"}
         # Each container's node, bytes and height, so that one that doubles at each level fails fast.
         self._seen: dict[int, tuple[object, int, int, object]] = {}
 
@@ -331,8 +372,8 @@ class _SkeletonBuilder:
         if (kind is str or kind is bytes) and len(x) < LONG:
             self._charge(len(x))
             return x if kind is bytes or x.isascii() else (NodeType.TEXT, x.encode(errors="surrogatepass"))
-        if kind is np.ndarray:
-            return _BlockNode(_BLOCK, self._blocks.add(x, "numpy"))
+        if block := self._array_kinds.get(kind):
+            return _BlockNode(_BLOCK, self._blocks.add(x, block))
         if kind in COLLECTIONS or kind in MAPPINGS:
             return self._container(x, depth + 1)
         if kind is complex:
@@ -346,6 +387,8 @@ class _SkeletonBuilder:
                 f"a {kind.__module__}.{kind.__qualname__} is neither plain data nor an array: convert it, or "
                 "pass allow_pickle=True at both ends if you trust the peers to run code"
             )
+        if block in ("torch", "parameter") and not self._exact:
+            self._array_kinds[kind] = block
         return _BlockNode(_BLOCK, self._blocks.add(x, block))
 
     def _container(self, x: Any, depth: int) -> object:
@@ -455,8 +498,6 @@ _MAX_DTYPE_TEXT = 65536
 _BLOCKS_PER_STEP = 32
 _NODES_PER_STEP = 256
 
-_T = TypeVar("_T")
-Steps: TypeAlias = Generator[None, None, _T]
 
 _skip = msgspec.msgpack.Decoder(msgspec.Raw).decode
 _unpack = msgspec.msgpack.Decoder(Skeleton).decode

@@ -101,6 +101,12 @@ def test_many_arrays_keep_their_values_and_ties(kind, allow_pickle):
     assert np.shares_memory(view_of(got[1][20]).host, view_of(got[0][0]).host)
 
 
+@pytest.mark.parametrize("odd", [np.asfortranarray(varied((2, 3))), varied(()), varied((2,), ">i4")])
+def test_an_unusual_array_among_many_keeps_its_meaning(odd):
+    sent = [*(varied((index,), seed=index) for index in range(40)), odd]
+    assert_same(travel(sent), sent)
+
+
 def test_one_tensor_among_many_keeps_its_attribute_by_pickle():
     sent = list(torch.rand(30, 2))
     sent[20].note = "kept"
