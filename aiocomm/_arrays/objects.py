@@ -266,8 +266,8 @@ class _BlockTable:
         )
 
     def _copy_tiny(self, arrays: list[Any]) -> list[ArrayBlock] | None:
-        """Copying tiny arrays takes half the time of describing them. None can be tied if each owns its memory."""
-        if set(map(type, arrays)) != {np.ndarray} or not all([x.flags.owndata for x in arrays]):
+        """Copying tiny arrays is quicker than describing them. None can be tied if each owns its memory."""
+        if set(map(type, arrays)) != {np.ndarray} or not all(x.flags.owndata for x in arrays):
             return None
         dtypes, sizes = [x.dtype for x in arrays], [x.nbytes for x in arrays]
         if max(sizes) > _TINY or not NATIVE.keys() >= set(dtypes):
@@ -277,9 +277,9 @@ class _BlockTable:
         self.blobs.host.append(view_of(np.frombuffer(data, np.uint8)))
         self.blobs.host_bytes = end
         names = map({dtype: dtype.str for dtype in NATIVE}.__getitem__, dtypes)
-        return list(
-            map(ArrayBlock, repeat("numpy"), names, [x.shape for x in arrays], repeat(False), offsets)
-        )
+        kind: Kind = "numpy"
+        shapes = [x.shape for x in arrays]
+        return list(map(ArrayBlock, repeat(kind), names, shapes, repeat(False), offsets))
 
     def _block(self, x: Any, kind: Kind) -> ArrayBlock:
         view = view_of(x.encode(errors="surrogatepass") if kind == "str" else x)
