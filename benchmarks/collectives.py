@@ -8,6 +8,7 @@ shared machine. The suite "workloads" is `workloads.py`, and "gpu" is `gpu.py` w
 
 import argparse
 import json
+import re
 import shutil
 import statistics
 import subprocess
@@ -27,6 +28,9 @@ LARGE = [64 << 10, 150_004, 256 << 10, 1 << 20, 3_000_004, 4 << 20, 16 << 20, 50
 EVERY = [*SMALL, 20_004, *LARGE]
 FEW = [8, 4096, 64 << 10, 150_004, 1 << 20, 3_000_004, 16 << 20, 128 << 20]
 MOVES = ["broadcast", "allgather", "reduce_scatter", "alltoall", "sendrecv"]
+BESIDE_MPI = ["allreduce", "broadcast", "allgather", "alltoall"]
+ODD = [70_004, 150_004, 700_004, 3_000_004, 11_000_004, 50_000_004]
+EVEN = [64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20]
 
 GLOO = (("gloo", ""),)
 MPI = (("mpich", ""), ("openmpi", ""))
@@ -62,6 +66,17 @@ SUITES = {
         Row("allreduce to 4 KiB, Gloo", "allreduce", SMALL, GLOO),
         Row("allreduce, Gloo", "allreduce", EVERY, GLOO),
         Row("allreduce over TCP, Gloo", "allreduce", EVERY, GLOO, "tcp"),
+    ],
+    "mpi": [
+        Row(f"{op}, {kind}, {parity} sizes", op, sizes, MPI, variant)
+        for op in BESIDE_MPI
+        for variant, kind in (("", "NumPy"), ("torch", "torch"))
+        for parity, sizes in (("odd", ODD), ("even", EVEN))
+    ],
+    "four": [
+        Row(f"{op}, 4 ranks, {parity} sizes, Open MPI", op, sizes, (("openmpi", ""),), ranks=4)
+        for op in BESIDE_MPI
+        for parity, sizes in (("odd", ODD), ("even", EVEN))
     ],
     "moves": [
         *(Row(f"{op} from 64 KiB, blocking MPI", op, LARGE, MPI) for op in MOVES),
@@ -154,11 +169,14 @@ def main():
     parser.add_argument("--seconds", type=float, default=0.08, help="for each case in each round")
     parser.add_argument("--plot", type=Path, help="needs the suites allreduce and moves")
     parser.add_argument("--times", action="store_true", help="print every time, not only the summary")
+    parser.add_argument(
+        "--only", default="", help="keep the rows whose label matches this regular expression"
+    )
     args = parser.parse_args()
     if unknown := set(args.suites) - set(everything):
         parser.error(f"no suite {', '.join(unknown)}: choose from {', '.join(everything)}")
     print(harness.hardware(), end="\n\n")
-    rows = [row for suite in args.suites for row in SUITES.get(suite, [])]
+    rows = [row for suite in args.suites for row in SUITES.get(suite, []) if re.search(args.only, row.label)]
     times = measure(rows, args.rounds, args.seconds)
     summary = []
     for row in rows:
@@ -169,7 +187,7 @@ def main():
         summary.append([row.label, statistics.geometric_mean(ratios), min(ratios), worst])
     if summary:
         headers = ["Work, and the peer", "Speed-up (geometric mean)", "Worst", "At"]
-        print(tabulate(summary, headers, "github", floatfmt=".1f"), end="\n\n", flush=True)
+        print(tabulate(summary, headers, "github", floatfmt=".2f"), end="\n\n", flush=True)
     if args.plot:
         plot(times, args.plot)
     for script in (suite for suite in args.suites if suite not in SUITES):

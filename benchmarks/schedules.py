@@ -15,7 +15,7 @@ import numpy as np
 from tabulate import tabulate
 
 from aiocomm._arrays import ReduceOp, dtype_of, kernel_for
-from aiocomm._engine.algorithms import reductions
+from aiocomm._engine.algorithms import select
 from aiocomm._engine.lane import Lane
 from aiocomm._engine.topology import Topology
 
@@ -23,7 +23,7 @@ from aiocomm._engine.topology import Topology
 class CountingLane(Lane):
     def __init__(self, rank, topology, wires):
         self.rank, self.topology, self.size, self.stamp = rank, topology, topology.size, 0
-        self.is_pair, self.channel, self.wires = False, self, wires
+        self.channel, self.wires = self, wires
         self.depth = self.sent = self.sent_far = 0
         self.peers, self.hops, self.hops_back = set(), [], []
 
@@ -49,12 +49,12 @@ class CountingLink:
 
     lend = put
 
-    def take(self, form=None):
+    def take(self, layout=None):
         if not self.wire:
             return None
         depth, data = self.wire.popleft()
         self.lane.depth = max(self.lane.depth, depth)
-        return data if form else data.view(np.uint8)
+        return data if layout else data.view(np.uint8)
 
     def release(self):
         pass
@@ -68,7 +68,7 @@ def count(ranks, per_host, nbytes):
     lanes = [CountingLane(rank, topology, wires) for rank in range(ranks)]
     data = np.zeros(nbytes // 4, "f4")  # only its size matters, so all ranks share it
     kernel = kernel_for(dtype_of(data.dtype), ReduceOp.SUM, ranks)
-    programs = [reductions.allreduce_plain(kernel, lane, data) for lane in lanes]
+    programs = [select.allreduce_of(ranks, kernel, data.shape)(lane, data) for lane in lanes]
     while programs:
         programs = [program for program in programs if advance(program)]
     hosts = len(topology.hosts)

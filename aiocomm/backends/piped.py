@@ -10,7 +10,6 @@ import abc
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,14 +17,12 @@ import numpy as np
 from aiocomm._arrays import DType, Kernel, Stream, by_dtype, kernel_for, stream_of
 from aiocomm._arrays.dtypes import Array
 from aiocomm.backends.protocol import BackendContext, Channel, Operation
+from aiocomm.backends.routing import Blocks, Routes, blocks_of, route
 
 #: Bytes to each peer in one step: a multiple of every number's size.
 _PIECE = 256 << 10
 #: How long the group gets to find out why a pipe broke, before this rank takes the blame.
 _EXPLANATION_SECONDS = 1.0
-
-#: By peer, a range of a stream's bytes.
-Blocks = Mapping[int, range]
 
 
 class Pipe(Protocol):
@@ -121,27 +118,12 @@ class PipeBackend(abc.ABC):
 
     async def _move(self, operation: Operation) -> None:
         source, target = stream_of(operation.sources), stream_of(operation.targets)
-        outgoing, incoming = self._routes(operation, range(source.nbytes), range(target.nbytes))
-        for sent, due in _steps(outgoing, incoming):
+        for sent, due in _steps(*self._routes(operation, source, target)):
             self._write(operation, target, due, await self._swap(operation, _read(source, sent), due))
 
-    def _routes(self, operation: Operation, source: range, target: range) -> tuple[Blocks, Blocks]:
-        """What goes to each rank, and where what comes from each belongs."""
-        peer, everyone = operation.peer, range(self.context.world_size)
-        is_root = peer == self.context.rank
-        to_each, from_each = _blocks(operation.send_bytes), _blocks(operation.recv_bytes)
-        match operation.kind:
-            case "send" | "recv":
-                return {peer: source}, {peer: target}
-            case "broadcast":
-                return {rank: source for rank in everyone if rank != peer}, {peer: target}
-            case "gather":
-                return {peer: source}, from_each if is_root else {}
-            case "scatter":
-                return to_each if is_root else {}, {peer: target}
-            case "allgather":
-                return dict.fromkeys(everyone, source), from_each
-        return to_each, from_each
+    def _routes(self, operation: Operation, source: Stream, target: Stream) -> Routes:
+        sizes = source.nbytes, target.nbytes, operation.send_bytes, operation.recv_bytes
+        return route(operation.kind, self.context.rank, self.context.world_size, operation.peer, *sizes)
 
     async def _reduce(self, operation: Operation) -> None:
         assert operation.reduction is not None
@@ -150,7 +132,7 @@ class PipeBackend(abc.ABC):
         for dtype, sources in by_dtype(operation.sources).items():
             kernel = kernel_for(dtype, operation.reduction, len(everyone))
             source, target = stream_of(sources), stream_of(targets.get(dtype, ()))
-            shares = self._shares(operation, source.nbytes, dtype.itemsize)
+            shares = self._shares(operation, source, target, dtype.itemsize)
             own = range(len(shares.get(self.context.rank, ())))
             for sent, due in _steps(shares, dict.fromkeys(everyone, own)):
                 parts = await self._swap(operation, _read(source, sent), due)
@@ -160,14 +142,12 @@ class PipeBackend(abc.ABC):
                 elif due:
                     self._write(operation, target, {0: due[0]}, totals)
 
-    def _shares(self, operation: Operation, nbytes: int, itemsize: int) -> Blocks:
+    def _shares(self, operation: Operation, source: Stream, target: Stream, itemsize: int) -> Blocks:
         """What each rank adds up."""
-        if operation.kind == "reduce":
-            return {operation.peer: range(nbytes)}
-        if operation.kind == "reduce_scatter":
-            return _blocks(operation.send_bytes)
-        size, count = self.context.world_size, nbytes // itemsize
-        return _blocks([(count + rank) // size * itemsize for rank in range(size)])
+        if operation.kind != "allreduce":
+            return self._routes(operation, source, target).sends
+        size, count = self.context.world_size, source.nbytes // itemsize
+        return blocks_of([(count + rank) // size * itemsize for rank in range(size)])
 
     async def _swap(
         self, operation: Operation, outgoing: Mapping[int, bytes], incoming: Blocks
@@ -201,10 +181,6 @@ class PipeBackend(abc.ABC):
         if operation not in self._withdrawn:
             for peer, place in places.items():
                 target.write(place.start, place.stop, np.frombuffer(data[peer], np.uint8))
-
-
-def _blocks(sizes: Sequence[int]) -> Blocks:
-    return {rank: range(*ends) for rank, ends in enumerate(pairwise(accumulate(sizes, initial=0)))}
 
 
 def _steps(*sides: Blocks) -> Iterator[list[Blocks]]:

@@ -1,4 +1,4 @@
-"""Two ranks that write each other's `pg.empty` arrays."""
+"""`pg.empty` arrays, which peers on the host read in place."""
 
 import asyncio
 import random
@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from aiocomm import AbortedError
-from aiocomm._engine.transport.shm import ShmReceiver, ring
+from aiocomm import AbortedError, CommError
+from aiocomm._engine.transport.arena import Arena
 from aiocomm.testing import local_groups, start_ranks
 from tests.helpers import on_all, sample, total
 
@@ -21,11 +21,11 @@ def shared(pg, values):
 
 
 @pytest.fixture
-def writes(monkeypatch):
-    """The arguments of every write into a peer's array."""
-    calls, write = [], ShmReceiver.write
-    monkeypatch.setattr(ShmReceiver, "write", lambda *args: (calls.append(args), write(*args)))
-    return calls
+def references(monkeypatch):
+    """For each piece that a link considered sending by reference, whether it could."""
+    found, locate = [], Arena.locate
+    monkeypatch.setattr(Arena, "locate", lambda *args: found.append(bool(locate(*args))) or locate(*args))
+    return found
 
 
 PLACES = {
@@ -38,7 +38,7 @@ PLACES = {
 
 @pytest.mark.parametrize("count", [60_000, COUNT])
 @pytest.mark.parametrize("other", PLACES)
-async def test_either_rank_may_decline(other, count, writes):
+async def test_the_ranks_arrays_may_lie_anywhere(other, count):
     async def run(pg):
         await pg.barrier()
         place = PLACES[other if pg.rank else "shared"]
@@ -49,27 +49,18 @@ async def test_either_rank_may_decline(other, count, writes):
 
     async with local_groups(2) as groups:
         await on_all(groups, run)
-    assert bool(writes) == (other == "shared")
 
 
-async def test_a_write_that_a_frozen_peer_finishes_late_cannot_reach_the_array(writes):
+async def test_an_array_that_its_owner_took_back_is_no_result(references):
     async with local_groups(2) as (owner, peer):
-        arrays = [shared(pg, sample(pg.rank, COUNT)) for pg in (owner, peer)]
+        arrays = [shared(pg, sample(pg.rank, 100_000)) for pg in (owner, peer)]
         await on_all([owner, peer], lambda pg: pg.barrier())
-        await on_all([owner, peer], lambda pg: pg.allreduce(arrays[pg.rank]))
-        link, part, start, piece = next(call for call in writes if call[0].peer == owner.rank)
-        work = owner.allreduce(arrays[0])
-        link._words[ring.WRITING] = 1 + start * piece.itemsize  # it freezes after its check
+        work = owner.broadcast(arrays[0])
         owner.abort()
         arrays[0][:] = 7
-        part[...] = -1  # and thaws
-        assert isinstance(work.exception(), AbortedError) and (arrays[0] == 7).all()
-
-        await on_all([owner, peer], lambda pg: pg.recover())
-        arrays[1][:] = 1
-        for expected in (8, 16):
-            results = await on_all([owner, peer], lambda pg: pg.allreduce(arrays[pg.rank]))
-            assert all((result == expected).all() for result in results)
+        assert any(references) and isinstance(work.exception(), AbortedError)
+        with pytest.raises(CommError):
+            await peer.broadcast(arrays[1])
 
 
 async def reduce_until_stuck(pg):
@@ -95,9 +86,9 @@ async def test_an_array_is_not_touched_after_its_peer_is_stopped_and_continued()
         assert await ranks.results() == [True, True]
 
 
-async def test_memory_is_shared_under_a_python_that_lacks_memfd_create(writes, monkeypatch):
+async def test_memory_is_shared_under_a_python_that_lacks_memfd_create(references, monkeypatch):
     monkeypatch.delattr("os.memfd_create", raising=False)
     async with local_groups(2) as groups:
         await on_all(groups, lambda pg: pg.barrier())
-        results = await on_all(groups, lambda pg: pg.allreduce(shared(pg, sample(pg.rank, COUNT))))
-    assert writes and all(np.array_equal(result, total(2, COUNT)) for result in results)
+        results = await on_all(groups, lambda pg: pg.broadcast(shared(pg, sample(pg.rank, COUNT))))
+    assert any(references) and all(np.array_equal(result, sample(0, COUNT)) for result in results)

@@ -1,30 +1,169 @@
-"""Chooses the algorithm for a collective on the host."""
+"""Chooses the algorithm for a collective on the host. Every rank makes the same choice.
+
+An algorithm holds no array, so it serves every later call of the same sizes, in any group.
+"""
 
 from __future__ import annotations
 
-from aiocomm._arrays import bytes_of, kernel_for
-from aiocomm._engine.algorithms import movement, reductions
-from aiocomm._engine.lane import Algorithm, Ends
-from aiocomm.backends.protocol import Operation
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+
+import numpy as np
+
+from aiocomm._arrays import DType, Kernel, bytes_of, kernel_for
+from aiocomm._engine.algorithms import allgather, allreduce, alltoall, broadcast, reduce_scatter
+from aiocomm._engine.lane import Algorithm, Ends, Lane, Program
+from aiocomm._engine.topology import Topology
+from aiocomm._engine.transport.link import PIECE
+from aiocomm.backends.protocol import Operation, Primitive
+from aiocomm.backends.routing import blocks_of, route
+
+# The thresholds. Within a host a step costs about as much as moving some tens of KiB.
+
+#: Up to this many ranks on one host each talk to all the others.
+ALL_PAIRS_RANKS = 4
+#: Up to this many bytes in all, broadcast and allgather use recursive doubling.
+DOUBLING_MOVES = 16 << 10
+#: Up to this many bytes, allreduce uses recursive doubling.
+DOUBLING_REDUCES = 32 << 10
+#: The same for two ranks and a bare ufunc, where computing every element twice is cheap.
+DOUBLING_REDUCES_CHEAPLY = PIECE
+#: From this many bytes for each rank, allreduce uses a ring where halving would move more bytes.
+RING_BLOCK = 64 << 10
+#: From this many bytes for each rank, a broadcast goes along a chain instead of down a tree.
+CHAIN_BLOCK = PIECE
+#: How much is reduced at a time: for each rank among all pairs, which stays in cache, and otherwise in
+#: all, which spreads each step's latency.
+ALL_PAIRS_BLOCK = PIECE
+SEGMENT = 2 << 20
+
+_CACHED = 1024
 
 
 def algorithm_for(operation: Operation, rank: int, size: int) -> tuple[Algorithm, Operation | Ends]:
-    """This rank's algorithm, and what it works on. It holds no array, so it can serve later calls too."""
-    kind, root = operation.kind, operation.peer
+    """This rank's algorithm, and what it works on."""
+    kind = operation.kind
     if kind in ("allreduce", "reduce"):
-        return reductions.allreduce, operation
+        return _allreduce_any, operation
     source, target = ends = bytes_of(operation.sources), bytes_of(operation.targets)
-    match kind:
-        case "broadcast":
-            return movement.broadcast(rank, size, root, (source if rank == root else target).nbytes), ends
-        case "allgather":
-            return movement.allgather(rank, operation.recv_bytes), ends
-        case "alltoall":
-            return movement.alltoall(rank, operation.send_bytes, operation.recv_bytes), ends
-        case "gather":
-            return movement.gather(rank, root, operation.recv_bytes), ends
-        case "scatter":
-            return movement.scatter(rank, root, operation.send_bytes), ends
-    dtype = operation.sources[0].dtype
-    kernel = kernel_for(dtype, operation.reduction, size)
-    return reductions.reduce_scatter(rank, tuple(operation.send_bytes), dtype, kernel), ends
+    send_bytes = tuple(operation.send_bytes)
+    if operation.reduction is not None:
+        dtype = operation.sources[0].dtype
+        return _reduce_scatter(send_bytes, dtype, kernel_for(dtype, operation.reduction, size)), ends
+    sizes = source.nbytes, target.nbytes, send_bytes, tuple(operation.recv_bytes)
+    return _move(kind, rank, size, operation.peer, *sizes), ends
+
+
+@lru_cache(maxsize=_CACHED)
+def allreduce_of(size: int, kernel: Kernel, shape: tuple[int, ...]) -> Algorithm:
+    """How `size` ranks reduce a contiguous array of this shape in place, with no widening."""
+    count = math.prod(shape)
+    if _doubles(size, kernel, count):
+        return allreduce.doubling(kernel, shape)
+
+    def choose(rank: int, topology: Topology) -> Algorithm:
+        step = _segment_bytes(topology) // kernel.dtype.itemsize
+        last = _allreduce_segment(rank, topology, kernel, count % step or min(count, step))
+        if count <= step and len(shape) == 1:
+            return last
+        return allreduce.in_segments(step, _allreduce_segment(rank, topology, kernel, step), last)
+
+    return _by_topology(choose)
+
+
+def allgather_of(rank: int, sizes: Sequence[int]) -> Algorithm:
+    """An allgather of so many bytes from each rank."""
+    return _move("allgather", rank, len(sizes), 0, sizes[rank], sum(sizes), (), tuple(sizes))
+
+
+def uneven_alltoall(given: Sequence[int], wanted: Sequence[int], algorithm: Algorithm | None) -> Algorithm:
+    """`algorithm`, after a check that the rows `given` to each rank are those that it `wanted`."""
+    assert algorithm is not None
+    size = len(given)
+    counts = (8,) * size
+
+    def swap_counts(lane: Lane, ends: Ends) -> Program:
+        return _move("alltoall", lane.rank, size, 0, 8 * size, 8 * size, counts, counts)(lane, ends)
+
+    return alltoall.after_comparing(given, wanted, swap_counts, algorithm)
+
+
+def _allreduce_any(lane: Lane, operation: Operation) -> Program:
+    def choose(kernel: Kernel, count: int) -> Algorithm:
+        return allreduce_of(lane.size, kernel, (count,))
+
+    return allreduce.of_any_arrays(_segment_bytes(lane.topology), choose, lane, operation)
+
+
+def _allreduce_segment(rank: int, topology: Topology, kernel: Kernel, count: int) -> Algorithm:
+    size = topology.size
+    if _doubles(size, kernel, count):
+        return allreduce.doubling(kernel, (count,))
+    if _talks_to_all(topology):
+        return allreduce.all_pairs(rank, size, kernel, count)
+    # Halving moves up to twice the bytes where p is no power of two. A ring cannot reduce within a host first.
+    large = count * kernel.dtype.itemsize >= size * RING_BLOCK
+    if size & size - 1 and large and len(topology.hosts) in (1, size):
+        return allreduce.ring(rank, topology, kernel)
+    return allreduce.halving(kernel)
+
+
+@lru_cache(maxsize=_CACHED)
+def _reduce_scatter(send_bytes: tuple[int, ...], dtype: DType, kernel: Kernel) -> Algorithm:
+    return _by_topology(
+        partial(reduce_scatter.ring, blocks=blocks_of(send_bytes), dtype=dtype, kernel=kernel)
+    )
+
+
+@lru_cache(maxsize=_CACHED)
+def _move(
+    kind: Primitive,
+    rank: int,
+    size: int,
+    root: int,
+    source_bytes: int,
+    target_bytes: int,
+    send_bytes: tuple[int, ...],
+    recv_bytes: tuple[int, ...],
+) -> Algorithm:
+    routes = partial(route, kind, rank, size, root, source_bytes, target_bytes, send_bytes, recv_bytes)
+    if size <= 2:
+        return alltoall.all_pairs(rank, size, routes())
+    nbytes = source_bytes if kind == "broadcast" and rank == root else target_bytes
+    if kind == "broadcast" and nbytes <= DOUBLING_MOVES:
+        return broadcast.doubling(nbytes, is_root=rank == root)
+    if kind == "allgather" and nbytes <= DOUBLING_MOVES:
+        return allgather.doubling(rank, routes().receives, nbytes)
+
+    def choose(rank: int, topology: Topology) -> Algorithm:
+        if _talks_to_all(topology):
+            return alltoall.all_pairs(rank, size, routes())
+        if kind == "broadcast":
+            shape = topology.chain if nbytes >= size * CHAIN_BLOCK else topology.tree
+            return broadcast.relay(nbytes, *shape(rank, root))
+        if kind == "allgather":
+            return allgather.ring(rank, topology, routes().receives)
+        return alltoall.pairwise(rank, size, routes())
+
+    return _by_topology(choose)
+
+
+def _doubles(size: int, kernel: Kernel, count: int) -> bool:
+    cheap = size <= 2 and isinstance(kernel.combine, np.ufunc)
+    limit = DOUBLING_REDUCES_CHEAPLY if cheap else DOUBLING_REDUCES
+    return kernel.reproducible and count * kernel.dtype.itemsize <= limit
+
+
+def _talks_to_all(topology: Topology) -> bool:
+    return topology.size <= ALL_PAIRS_RANKS and len(topology.hosts) == 1
+
+
+def _segment_bytes(topology: Topology) -> int:
+    return topology.size * ALL_PAIRS_BLOCK if _talks_to_all(topology) else SEGMENT
+
+
+def _by_topology(choose: Callable[[int, Topology], Algorithm]) -> Algorithm:
+    """Leave the choice to the first run in each group, when it is known where the ranks are."""
+    chosen = lru_cache(maxsize=16)(choose)
+    return lambda lane, data: chosen(lane.rank, lane.topology)(lane, data)

@@ -20,8 +20,8 @@ from aiocomm._arrays.view import host_address
 from aiocomm._engine.transport.link import Array
 from aiocomm._runtime import forking, memfd
 
-#: Below this, copying an array costs less than lending it.
-WORTH_LENDING = 32 << 10
+#: Below this, copying an array costs less than sending it by reference.
+WORTH_A_REFERENCE = 32 << 10
 
 # Address space only: a page costs memory once it is touched. One large block means one descriptor
 # and one mapping in each peer, however many arrays there are.
@@ -47,7 +47,7 @@ _copies: dict[tuple[Block, Span], int] = {}
 
 
 class Block:
-    """One shared file, handed out in whole pages. Its arrays keep it, and so do links that have lent one."""
+    """One shared file, handed out in whole pages. Its arrays keep it, and so do links that sent one."""
 
     def __init__(self, size: int) -> None:
         self.descriptor = memfd.create("aiocomm-arrays")
@@ -57,7 +57,6 @@ class Block:
         self.start = host_address(np.frombuffer(self.memory, np.uint8))
         self.end = self.start + size
         self.in_use: set[Span] = set()
-        self.detached: list[Span] = []
         #: In order, and no two adjacent.
         self._vacant: list[Span] = [(0, size)]
         #: An array can be collected on any thread, even in the middle of `allocate`.
@@ -78,15 +77,6 @@ class Block:
                 return array
         return None
 
-    def detach(self, start: int, end: int) -> None:
-        """Give these bytes private pages with the same contents, out of every peer's reach for good."""
-        start, end = start - start % mmap.PAGESIZE, end + -end % mmap.PAGESIZE
-        self.detached.append((start, end))
-        self.replace(start, end, self.copy(start, end))
-
-    def is_shared(self, start: int, end: int) -> bool:
-        return not any(start < high and low < end for low, high in self.detached)
-
     def copy(self, start: int, end: int) -> int:
         """The address of new, private pages with the same contents."""
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
@@ -98,6 +88,7 @@ class Block:
         return address
 
     def replace(self, start: int, end: int, copy: int) -> None:
+        """Move the pages at `copy` here. Only a newly forked child does, before it runs anything."""
         if _libc.mremap(copy, end - start, end - start, _MREMAP_TO, self.start + start) == _FAILED:
             raise MemoryError("no memory to make a pg.empty array private")
 
@@ -125,13 +116,9 @@ class Block:
         self.in_use.remove((start, end))
         if forking.pid != self._pid:  # the file is the parent's
             self.memory.madvise(mmap.MADV_DONTNEED, start, end - start)
-        elif self.is_shared(start, end):
+        else:
             self.memory.madvise(mmap.MADV_REMOVE, start, end - start)
             self._freed.append((start, end))
-        else:
-            self.memory.madvise(mmap.MADV_DONTNEED, start, end - start)
-            with mmap.mmap(self.descriptor, end - start, offset=start) as pages:
-                pages.madvise(mmap.MADV_REMOVE)
 
 
 #: A block, and an offset in it.
@@ -150,7 +137,9 @@ class Arena:
         private = np.empty(shape, dtype)
         if private.dtype.hasobject:
             raise TypeError("pg.empty cannot share Python objects: give it a numeric dtype")
-        if private.nbytes < WORTH_LENDING or forking.pid != self._pid:  # a child's would be its parent's too
+        if (
+            private.nbytes < WORTH_A_REFERENCE or forking.pid != self._pid
+        ):  # a child's would be its parent's too
             return private
         size = math.ceil(private.nbytes / mmap.PAGESIZE) * mmap.PAGESIZE
         with _allocating:
@@ -168,9 +157,7 @@ class Arena:
         address = host_address(data)
         for reference in self.blocks:
             if (block := reference()) is not None and block.start <= address < block.end:
-                offset = address - block.start
-                if not block.detached or block.is_shared(offset, offset + data.nbytes):
-                    return block, offset
+                return block, address - block.start
         return None
 
 

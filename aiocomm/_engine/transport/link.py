@@ -1,8 +1,9 @@
 """What the two kinds of link have in common.
 
-A link carries frames one way between two ranks, in order, and none of its methods blocks. A frame is
-a stamp, up to `EXTRA` bytes of notes and up to `PIECE` bytes of payload. Because the sender never
-has unread data, its exit cannot reset the connection and destroy what the peer has yet to read.
+A link carries frames one way between two ranks, in order, and none of its methods blocks. A frame has
+match bits, which say what it belongs to, a header of up to `HEADER` bytes, and a payload of up to `PIECE`
+bytes. Because the sender never has unread data, its exit cannot reset the connection and destroy what the
+peer has yet to read.
 """
 
 from __future__ import annotations
@@ -18,10 +19,20 @@ import numpy.typing as npt
 
 #: A piece of this size is still in cache when the next step reads it.
 PIECE = 512 << 10
-EXTRA = 32
+HEADER = 32
 
 Array: TypeAlias = npt.NDArray[Any]
 NOTHING: Array = np.empty(0, np.uint8)
+
+_SHORTEST_PIECE = 128 << 10
+
+
+def piece_size(nbytes: int, *, busy: bool) -> int:
+    """Several pieces even for a medium array, so that the receiver copies while the sender does.
+
+    A sender that is `busy` with other transfers is better off with fewer frames.
+    """
+    return PIECE if busy else min(max(nbytes // 4 >> 16 << 16, _SHORTEST_PIECE), PIECE)
 
 
 class LinkEnded(Exception):
@@ -31,7 +42,7 @@ class LinkEnded(Exception):
         self.peer = peer
 
 
-class Form:
+class PayloadLayout:
     """A payload's dtype and shape. It hashes by identity, so links can cache views by it cheaply."""
 
     __slots__ = ("dtype", "shape")
@@ -41,7 +52,7 @@ class Form:
         self.shape = shape
 
 
-form_of = functools.lru_cache(maxsize=1024)(Form)
+layout_of = functools.lru_cache(maxsize=1024)(PayloadLayout)
 
 
 class LinkUser(Protocol):
@@ -52,8 +63,8 @@ class LinkUser(Protocol):
     #: Senders that must be flushed before the work at hand is done.
     owing: set[Sender]
 
-    def admits(self, peer: int, stamp: int) -> bool:
-        """Whether to take a frame with an unexpected stamp now."""
+    def admits(self, peer: int, match_bits: int) -> bool:
+        """Whether to take a frame with unexpected match bits now."""
 
     def wake(self) -> None: ...
 
@@ -91,35 +102,35 @@ class Link(ABC):
 
 class Sender(Link):
     @abstractmethod
-    def put(self, data: Array, stamp: int, extra: bytes = b"") -> bool:
+    def put(self, data: Array, match_bits: int, header: bytes = b"") -> bool:
         """Send a copy of contiguous `data`, unless there is no room."""
 
-    def lend(self, data: Array, stamp: int) -> bool:
+    def lend(self, data: Array, match_bits: int) -> bool:
         """Like `put`, but `data` may be read until the peer has answered it or `flush` succeeds."""
-        return self.put(data, stamp)
+        return self.put(data, match_bits)
 
     @abstractmethod
     def flush(self) -> bool:
         """Whether everything sent has left this process."""
 
     def revoke(self) -> None:
-        """Tell the peer that what was lent may change from now on."""
+        """Tell the peer that what was sent by reference may change from now on."""
 
 
 class Receiver(Link):
     @abstractmethod
-    def take(self, form: Form | None = None) -> Array | None:
-        """The next frame's payload, as bytes or in `form`, valid until `release` or the next `take`.
+    def take(self, layout: PayloadLayout | None = None) -> Array | None:
+        """The next frame's payload, as bytes or in `layout`, valid until `release` or the next `take`.
 
-        Call `release` after using bytes. A `form` is for frames that were not lent.
+        Call `release` after using bytes. A `layout` is for frames that were sent with `put`.
         """
 
     @abstractmethod
     def extra(self) -> memoryview:
-        """The notes of the frame last taken."""
+        """The header of the frame last taken."""
 
     def notice_end(self) -> None:
         """Look now for the end of file that only sleeping would otherwise find."""
 
     def release(self) -> None:
-        """Be done with the frame last taken. Raises `LinkEnded` if it was lent and revoked."""
+        """Be done with the frame last taken. Raises `LinkEnded` if its reference was revoked."""

@@ -9,18 +9,18 @@ import struct
 import numpy as np
 
 from aiocomm._engine.transport.link import (
-    EXTRA,
+    HEADER,
     NOTHING,
     PIECE,
     Array,
-    Form,
     LinkEnded,
     LinkUser,
+    PayloadLayout,
     Receiver,
     Sender,
 )
 
-_HEADER = struct.Struct(f"<qQ{EXTRA}s")  # stamp, payload size, notes
+_PREFIX = struct.Struct(f"<qQ{HEADER}s")  # match bits, payload size, header
 
 
 class TcpSender(Sender):
@@ -28,17 +28,17 @@ class TcpSender(Sender):
         super().__init__(peer, user)
         self._unsent = memoryview(b"")
 
-    def put(self, data: Array, stamp: int, extra: bytes = b"") -> bool:
+    def put(self, data: Array, match_bits: int, header: bytes = b"") -> bool:
         if self._unsent and not self.flush():
             return False
-        header = _HEADER.pack(stamp, data.nbytes, extra)
-        sent = self._send([header, data])
+        prefix = _PREFIX.pack(match_bits, data.nbytes, header)
+        sent = self._send([prefix, data])
         if not sent:
             return False
-        if sent < len(header) + data.nbytes:
+        if sent < len(prefix) + data.nbytes:
             # Keeping a copy of the tail frees the caller to change its array at once.
-            tail = data.reshape(-1).view(np.uint8)[max(0, sent - len(header)) :]
-            self._unsent = memoryview(b"".join([header[sent:], tail.data]))
+            tail = data.reshape(-1).view(np.uint8)[max(0, sent - len(prefix)) :]
+            self._unsent = memoryview(b"".join([prefix[sent:], tail.data]))
             self.user.owing.add(self)
         return True
 
@@ -75,36 +75,36 @@ class TcpSender(Sender):
 class TcpReceiver(Receiver):
     def __init__(self, peer: int, user: LinkUser) -> None:
         super().__init__(peer, user)
-        self._header = memoryview(bytearray(_HEADER.size))
+        self._prefix = memoryview(bytearray(_PREFIX.size))
         self._payload: Array = np.empty(PIECE, np.uint8)
-        self._missing = self._header  # the rest of the header or payload being read
-        self._stamp = 0
-        self._size: int | None = None  # known once the header is whole
+        self._missing = self._prefix  # the rest of the prefix or payload being read
+        self._match_bits = 0
+        self._size: int | None = None  # known once the prefix is whole
 
-    def take(self, form: Form | None = None) -> Array | None:
+    def take(self, layout: PayloadLayout | None = None) -> Array | None:
         if self._size is None:
             if not self._fill():
                 return None
-            self._stamp, size, _ = _HEADER.unpack(self._header)
+            self._match_bits, size, _ = _PREFIX.unpack(self._prefix)
             if size > PIECE:
                 raise ValueError(f"rank {self.peer} sent a frame of {size} bytes; the limit is {PIECE}")
             self._size = size
             self._missing = self._payload.data[:size]
         if self._missing and not self._fill():
             return None
-        if self._stamp != self.user.stamp and not self.user.admits(self.peer, self._stamp):
+        if self._match_bits != self.user.stamp and not self.user.admits(self.peer, self._match_bits):
             return None
         payload = self._payload[: self._size]
-        self._size, self._missing = None, self._header
-        return payload if form is None else payload.view(form.dtype).reshape(form.shape)
+        self._size, self._missing = None, self._prefix
+        return payload if layout is None else payload.view(layout.dtype).reshape(layout.shape)
 
     def extra(self) -> memoryview:
-        return self._header[-EXTRA:]
+        return self._prefix[-HEADER:]
 
     def close(self) -> None:
         # A closed link is part of a cycle, and the collector does not weigh what a cycle holds.
         super().close()
-        self._payload, self._missing, self._size = NOTHING, self._header, None
+        self._payload, self._missing, self._size = NOTHING, self._prefix, None
 
     def _fill(self) -> bool:
         if self.ended:

@@ -1,4 +1,4 @@
-"""Which bytes of an operation go to which rank. Nothing here touches a GPU.
+"""An operation's routes as windows on its arrays, cut into rounds. Nothing here touches a GPU.
 
 Ranks must cut an operation in the same places, so cuts depend on sizes and dtypes, never on layout.
 """
@@ -14,6 +14,7 @@ import msgspec
 
 from aiocomm._arrays import DType, ReduceOp, View
 from aiocomm.backends.protocol import Operation, Primitive
+from aiocomm.backends.routing import Blocks, route
 
 #: The most that is packed or staged at once.
 BUCKET_BYTES = 64 << 20
@@ -34,9 +35,8 @@ class Flat:
     def whole(self) -> Window:
         return Window(self, 0, self.starts[-1])
 
-    def blocks(self, sizes: Sequence[int]) -> dict[int, Window]:
-        starts = itertools.accumulate(sizes, initial=0)
-        return {rank: Window(self, next(starts), size) for rank, size in enumerate(sizes)}
+    def windows(self, blocks: Blocks) -> dict[int, Window]:
+        return {rank: Window(self, block.start, len(block)) for rank, block in blocks.items()}
 
 
 class Window(NamedTuple):
@@ -141,28 +141,7 @@ def _transfer(
 ) -> Transfer:
     kind, root = operation.kind, operation.peer
     source, target = Flat(sources).whole(), Flat(targets).whole()
-    everyone, at_root = range(size), rank == root
-    match kind:
-        case "allreduce":
-            sends, receives = dict.fromkeys(everyone, source), dict.fromkeys(everyone, target)
-        case "reduce":
-            sends, receives = {root: source}, dict.fromkeys(everyone if at_root else (), target)
-        case "broadcast":
-            sends = {peer: source for peer in everyone if at_root and peer != root}
-            receives = {} if at_root else {root: target}
-        case "allgather":
-            sends, receives = dict.fromkeys(everyone, source), target.flat.blocks(operation.recv_bytes)
-        case "gather":
-            sends, receives = {root: source}, target.flat.blocks(operation.recv_bytes if at_root else ())
-        case "scatter":
-            sends, receives = source.flat.blocks(operation.send_bytes if at_root else ()), {root: target}
-        case "reduce_scatter":
-            sends, receives = source.flat.blocks(operation.send_bytes), dict.fromkeys(everyone, target)
-        case "alltoall":
-            sends = source.flat.blocks(operation.send_bytes)
-            receives = target.flat.blocks(operation.recv_bytes)
-        case "send":
-            sends, receives = {1: source}, {}
-        case "recv":
-            sends, receives = {}, {0: target}
+    sizes = source.nbytes, target.nbytes, operation.send_bytes, operation.recv_bytes
+    routes = route(kind, rank, size, {"send": 1, "recv": 0}.get(kind, root), *sizes)
+    sends, receives = source.flat.windows(routes.sends), target.flat.windows(routes.receives)
     return Transfer(kind, root, source, target, sends, receives, reduction, len(operation.sources) == 1)

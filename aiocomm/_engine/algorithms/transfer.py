@@ -1,0 +1,116 @@
+"""The steps from which the collectives that only move bytes are built."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from aiocomm._engine.algorithms import butterfly
+from aiocomm._engine.lane import Algorithm, Ends, Lane, Program
+from aiocomm._engine.transport.link import PIECE, Array, Link, layout_of, piece_size
+
+NO_BYTES = range(0)
+
+
+def transfer(
+    to: int | None, given: range, origin: int | None, wanted: range, kept: range = NO_BYTES, home: int = 0
+) -> Algorithm:
+    """Send `given` while receiving `wanted`: at least one frame to `to`, and one from `origin`.
+
+    Meanwhile `kept` is copied to the target from `home` on, a piece after each that is sent. That fills
+    the wait for the peer, and finds the piece in cache where it is the same one.
+    """
+    first_sent, send_end, first_got, receive_end = given.start, given.stop, wanted.start, wanted.stop
+    first_copied, copy_end, shift = kept.start, kept.stop, home - kept.start
+    limit = piece_size(len(given), busy=bool(wanted))
+
+    def run(lane: Lane, ends: Ends) -> Program:
+        source, target = ends
+        sender = None if to is None else lane.channel.sender(to)
+        receiver = None if origin is None else lane.channel.receiver(origin)
+        sent, got, copied = first_sent, first_got, first_copied
+        piece: Array | None = None
+        while True:
+            moved = False
+            if sender is not None:
+                if piece is None:
+                    piece = source[sent : sent + limit if sent + limit < send_end else send_end]
+                if sender.lend(piece, lane.stamp):
+                    moved, sent, piece = True, sent + len(piece), None
+                    if sent == send_end:
+                        sender = None
+            if copied < copy_end and piece is None:
+                part = source[copied : copied + PIECE if copied + PIECE < copy_end else copy_end]
+                moved, at, copied = True, copied + shift, copied + len(part)
+                target[at : copied + shift] = part
+            if receiver is not None and (payload := receiver.take()) is not None:
+                moved, at, got = True, got, got + len(payload)
+                if at < got:
+                    target[at:got] = payload
+                receiver.release()
+                if got == receive_end:
+                    receiver = None
+            if sender is None and receiver is None and copied == copy_end:
+                return
+            yield None if moved else [link for link in (sender, receiver) if link]
+
+    return run
+
+
+def copy(kept: range, home: int) -> Algorithm:
+    """Copy `kept` from the source to the target, from `home` on."""
+    return transfer(None, NO_BYTES, None, NO_BYTES, kept, home)
+
+
+def at_once(steps: Sequence[Algorithm]) -> Algorithm:
+    """Run steps that share no link side by side. Each has begun before any waits."""
+    if len(steps) == 1:
+        return steps[0]
+
+    def run(lane: Lane, ends: Ends) -> Program:
+        programs = [step(lane, ends) for step in steps]
+        while True:
+            moved, unfinished = False, []
+            waiting: list[Link] = []
+            for program in programs:
+                for blocked in program:
+                    unfinished.append(program)
+                    if blocked is None:
+                        moved = True
+                    else:
+                        waiting += blocked
+                    break
+            if not unfinished:
+                return
+            programs = unfinished
+            yield None if moved else waiting
+
+    return run
+
+
+def in_turn(steps: Sequence[Algorithm]) -> Algorithm:
+    """Run the steps one after another, once a barrier has compared the ranks' calls."""
+
+    def run(lane: Lane, ends: Ends) -> Program:
+        yield from butterfly.barrier(lane)
+        for step in steps:
+            yield None
+            yield from step(lane, ends)
+
+    return run
+
+
+def merge(given: range, home: int, nbytes: int, *, fills: bool) -> Algorithm:
+    """Each rank writes its bytes into zeros, and doubling ORs them together. It `fills` the target, or not."""
+    place = copy(given, home)
+    double = butterfly.doubling(layout_of(np.dtype(np.uint8), (nbytes,)), np.bitwise_or, None)
+
+    def run(lane: Lane, ends: Ends) -> Program:
+        merged = np.zeros(nbytes, np.uint8)
+        yield from place(lane, (ends[0], merged))
+        yield from double(lane, merged)
+        if fills:
+            ends[1][0:nbytes] = merged
+
+    return run

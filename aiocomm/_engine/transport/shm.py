@@ -1,0 +1,399 @@
+"""Links within a host: a ring of slots in a memfd, and a Unix socket.
+
+The sender creates the ring and passes it over the socket, so there is nothing to leak. After that
+the socket carries only doorbells, other shared files, and the end of file that tells of a death.
+
+The sender writes a slot and then its number; the receiver reads the number and then the slot. An
+end that is about to sleep raises a flag and polls again, while the other publishes and then reads
+the flag: each needs a full fence between its two steps.
+
+A slot says in which place its payload is:
+
+- The slot itself.
+- A spare buffer. Writing where the peer has just read costs a second trip for every cache line, so
+  spares travel: whoever reads one owns it, and writes its own next frame there. That makes
+  exchanges a quarter faster.
+- A `pg.empty` array, sent by reference. The receiver reads it in place, and then checks that the
+  sender has not revoked it. No rank ever writes another's array.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import platform
+import select
+import socket
+import struct
+import threading
+from typing import Any
+
+import numpy as np
+
+from aiocomm._engine.transport.arena import WORTH_A_REFERENCE, Arena, Block
+from aiocomm._engine.transport.link import (
+    HEADER,
+    PIECE,
+    Array,
+    Link,
+    LinkEnded,
+    LinkUser,
+    PayloadLayout,
+    Receiver,
+    Sender,
+)
+from aiocomm._runtime import memfd
+
+#: Releasing a lock and taking it again is a full fence on these. Other processors use sockets.
+SUPPORTED = platform.machine() in ("x86_64", "aarch64")
+#: x86 keeps stores in order, and loads in order, by itself.
+_WEAKLY_ORDERED = platform.machine() != "x86_64"
+
+_SLOTS = 4
+_SPARES = 2
+_WORTH_A_SPARE = 8 << 10
+_CACHED_LAYOUTS = 256
+
+# Indexes of the ring's first 8-byte words. Each has a pair of cache lines to itself.
+_RELEASED, _RECEIVER_ASLEEP, _SENDER_ASLEEP, _REVOKED = 0, 16, 32, 48
+# A slot opens with one cache line: its number, the match bits, the payload's size and place, and the header.
+_LINE = 64
+_PAYLOADS = tuple(512 + slot * (PIECE + 2 * _LINE) + _LINE for slot in range(_SLOTS + _SPARES))
+_FIRST_WORDS = tuple((start - _LINE) // 8 for start in _PAYLOADS)
+_RING_SIZE = _PAYLOADS[-1] + PIECE
+# Places count the sender's slots, the sender's spares and the receiver's spares.
+_PLACE_BITS = 4
+_PLACE_MASK = (1 << _PLACE_BITS) - 1
+_IN_ARRAY = _SLOTS + 2 * _SPARES
+#: The header of a frame sent by reference: which of the files passed so far, and the offset in it.
+_REFERENCE = struct.Struct("qq")
+
+_NO_RING = memoryview(bytes(8)).cast("q")
+
+
+class Spares:
+    """The travelling buffers of the two links between a pair of ranks."""
+
+    def __init__(self) -> None:
+        #: By place in a frame from the peer: its place in a frame to the peer, its file and offset.
+        self.known: dict[int, tuple[int, mmap.mmap, int]] = {}
+        #: Those that this rank owns, the warmest last.
+        self.owned: list[tuple[int, mmap.mmap, int]] = []
+
+    def add(self, ring: mmap.mmap, *, ours: bool) -> None:
+        for senders in range(_SLOTS, _SLOTS + _SPARES):
+            incoming, outgoing = (senders + _SPARES, senders) if ours else (senders, senders + _SPARES)
+            self.known[incoming] = (outgoing, ring, _PAYLOADS[senders])
+            if ours:
+                self.owned.append(self.known[incoming])
+
+
+class _ShmLink(Link):
+    _asleep: int
+
+    def __init__(self, peer: int, user: LinkUser, spares: Spares, spins: int) -> None:
+        """What is due is looked for `spins` times: that is quicker than a trip through the driver."""
+        super().__init__(peer, user)
+        self._spins = range(spins)
+        self._spares = spares
+        self._words = _NO_RING
+        self._count = 0
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def arm(self) -> None:
+        if self._words is not _NO_RING:
+            self._words[self._asleep] = 1
+            self._fence()
+        if self.sock is not None:
+            self.user.watch(self.sock, select.EPOLLIN, self._on_readable)
+
+    def disarm(self) -> None:
+        if self._words is not _NO_RING:
+            self._words[self._asleep] = 0
+        if self.sock is not None:
+            self.user.unwatch(self.sock)
+
+    def close(self) -> None:
+        super().close()
+        self._words = _NO_RING
+        self._spares = Spares()
+
+    def _fence(self) -> None:
+        self._lock.release()
+        self._lock.acquire()
+
+    def _ring_bell(self, flag: int) -> None:
+        self._words[flag] = 0
+        if self.sock is not None:
+            with contextlib.suppress(OSError):  # a full socket wakes it too; a dead peer needs nothing
+                self.sock.send(b"!", socket.MSG_NOSIGNAL)
+
+    def _on_readable(self) -> None:
+        try:
+            self._read_socket()
+            self.user.wake()
+        except BaseException:  # a signal handler's: the doorbell has been read, and will not ring again
+            self.user.wake()
+            raise
+
+    def _read_socket(self) -> None:
+        assert self.sock is not None
+        while not self.ended:
+            try:
+                data, ancillary, flags, _ = self.sock.recvmsg(
+                    256, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
+                )
+            except BlockingIOError:
+                return
+            except OSError:
+                data, ancillary, flags = b"", [], 0
+            self.ended = not data
+            if flags & socket.MSG_CTRUNC:
+                self._accept_file(None)
+            for _, _, descriptor in ancillary:
+                self._accept_file(struct.unpack("i", descriptor)[0])
+
+    def _accept_file(self, descriptor: int | None) -> None:
+        raise ValueError(f"rank {self.peer} passed a file against the direction of its link")
+
+
+class ShmSender(_ShmLink, Sender):
+    _asleep = _SENDER_ASLEEP
+
+    def __init__(self, peer: int, user: LinkUser, spares: Spares, spins: int, arena: Arena) -> None:
+        super().__init__(peer, user, spares, spins)
+        self._ring: Any = None
+        self._arena = arena
+        #: The files that the peer has been passed besides the ring, and their numbers there.
+        self._passed: dict[Block, int] = {}
+        self._limit = 0  # `_count` may reach this before we look at the receiver's progress again
+        self._last_reference = 0
+
+    def connect(self, sock: socket.socket) -> None:
+        super().connect(sock)
+        descriptor = memfd.create("aiocomm-ring")
+        try:
+            os.ftruncate(descriptor, _RING_SIZE)
+            self._ring = mmap.mmap(descriptor, _RING_SIZE)
+            self._words = memoryview(self._ring).cast("q")
+            self._spares.add(self._ring, ours=True)
+            self.ended = not self._pass_file(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def put(self, data: Array, match_bits: int, header: bytes = b"", elsewhere: int = 0) -> bool:
+        count, words = self._count, self._words
+        if count == self._limit and not self._find_room():
+            return False
+        place, size = count % _SLOTS, data.nbytes
+        at, start = _FIRST_WORDS[place], _PAYLOADS[place]
+        if header:
+            self._ring[start - HEADER : start - HEADER + len(header)] = header
+        if elsewhere:
+            place = elsewhere
+        elif size >= _WORTH_A_SPARE and self._spares.owned:
+            place, memory, start = self._spares.owned.pop()
+            memory[start : start + size] = data  # type: ignore[call-overload]
+        elif size:
+            self._ring[start : start + size] = data
+        words[at + 1] = match_bits
+        words[at + 2] = size << _PLACE_BITS | place
+        if _WEAKLY_ORDERED:
+            self._fence()
+        words[at] = self._count = count + 1
+        self._lock.release()  # `_fence`, without the call
+        self._lock.acquire()
+        if words[_RECEIVER_ASLEEP]:
+            self._ring_bell(_RECEIVER_ASLEEP)
+        return True
+
+    def lend(self, data: Array, match_bits: int) -> bool:
+        if not (self._arena.blocks and (reference := self._reference_to(data))):
+            return self.put(data, match_bits)
+        if not self.put(data, match_bits, reference, _IN_ARRAY):
+            return False
+        self._last_reference = self._count
+        self.user.owing.add(self)
+        return True
+
+    def flush(self) -> bool:
+        words, count = self._words, self._last_reference
+        for _ in self._spins:
+            if words[_RELEASED] >= count:
+                break
+        return self._has_released(count)
+
+    def revoke(self) -> None:
+        if self._last_reference and self._words is not _NO_RING:
+            self._words[_REVOKED] = 1
+            self._fence()
+
+    def close(self) -> None:
+        super().close()
+        self._ring = None
+        self._passed.clear()
+
+    def _reference_to(self, data: Array) -> bytes | None:
+        """Where the peer can find `data`, if it can."""
+        if data.nbytes < WORTH_A_REFERENCE or self.sock is None:
+            return None
+        if (location := self._arena.locate(data)) is None:
+            return None
+        block, offset = location
+        if block not in self._passed:
+            if not self._pass_file(block.descriptor):
+                return None
+            self._passed[block] = 1 + len(self._passed)
+        return _REFERENCE.pack(self._passed[block], offset)
+
+    def _find_room(self) -> bool:
+        if not self._has_released(self._count - _SLOTS + 1):
+            return False
+        self._limit = self._words[_RELEASED] + _SLOTS
+        if _WEAKLY_ORDERED:
+            self._fence()
+        return True
+
+    def _has_released(self, count: int) -> bool:
+        if self._words is not _NO_RING and self._words[_RELEASED] >= count:
+            if _WEAKLY_ORDERED:
+                self._fence()
+            return True
+        if self.ended:
+            raise LinkEnded(self.peer)
+        return False
+
+    def _pass_file(self, descriptor: int) -> bool:
+        assert self.sock is not None
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor))
+        try:
+            self.sock.sendmsg([b"!"], [rights], socket.MSG_NOSIGNAL)
+        except (ConnectionError, BlockingIOError):
+            return False
+        return True
+
+
+class ShmReceiver(_ShmLink, Receiver):
+    _asleep = _RECEIVER_ASLEEP
+
+    def __init__(self, peer: int, user: LinkUser, spares: Spares, spins: int) -> None:
+        super().__init__(peer, user, spares, spins)
+        self._files: list[Array] = []  # the ring, then the others in the order in which they were passed
+        #: By place: the whole buffer under None, and views of it by layout.
+        self._views: list[dict[PayloadLayout | None, Array]] = [{} for _ in range(_IN_ARRAY)]
+        self._bytes = _NO_RING  # of the ring
+        self._place = 0  # of the bytes that await `release`
+        self._trouble: OSError | None = None
+
+    def take(self, layout: PayloadLayout | None = None) -> Array | None:
+        count, words = self._count, self._words
+        if words is _NO_RING:
+            return self.take(layout) if self._find_file(0) else self._nothing_yet()
+        at = _FIRST_WORDS[count % _SLOTS]
+        if words[at] <= count:
+            for _ in self._spins:
+                if words[at] > count:
+                    break
+            else:
+                return self._nothing_yet()
+        if _WEAKLY_ORDERED:
+            self._fence()
+        user = self.user
+        if words[at + 1] != user.stamp and not user.admits(self.peer, words[at + 1]):
+            return None
+        where = words[at + 2]
+        place = where & _PLACE_MASK
+        self._count = count + 1
+        if layout is None:
+            self._place = place
+            if place >= _IN_ARRAY:
+                return self._follow_reference(where >> _PLACE_BITS)
+        else:
+            # Such frames are answered before the ring can fill, so nobody is asleep waiting for this.
+            words[_RELEASED] = count
+            if place >= _SLOTS:
+                self._spares.owned.append(self._spares.known[place])
+        view = self._views[place].get(layout)
+        if view is None:
+            view = self._new_view(place, layout)
+        return view if layout else view[: where >> _PLACE_BITS]
+
+    def extra(self) -> memoryview:
+        end = _PAYLOADS[(self._count - 1) % _SLOTS]
+        return self._bytes[end - HEADER : end]
+
+    def release(self) -> None:
+        words = self._words
+        if _WEAKLY_ORDERED:
+            self._fence()
+        if self._place == _IN_ARRAY:
+            if words[_REVOKED]:
+                raise LinkEnded(self.peer)
+        elif self._place >= _SLOTS:
+            self._spares.owned.append(self._spares.known[self._place])
+        self._place = 0
+        words[_RELEASED] = self._count
+        self._lock.release()
+        self._lock.acquire()
+        if words[_SENDER_ASLEEP]:
+            self._ring_bell(_SENDER_ASLEEP)
+
+    def notice_end(self) -> None:
+        if self.sock is not None:
+            self._read_socket()
+
+    def close(self) -> None:
+        super().close()
+        self._files, self._views, self._bytes = [], [], _NO_RING
+
+    def _nothing_yet(self) -> Array | None:
+        # `ended` is only ever set before a poll, so whatever the peer wrote has been seen.
+        if self.ended:
+            raise LinkEnded(self.peer)
+        return None
+
+    def _new_view(self, place: int, layout: PayloadLayout | None) -> Array:
+        views = self._views[place]
+        if len(views) == _CACHED_LAYOUTS:
+            views.clear()
+        memory: Any
+        _, memory, start = self._spares.known.get(place) or (0, self._files[0], _PAYLOADS[place])
+        shape, dtype = (layout.shape, layout.dtype) if layout else ((PIECE,), np.dtype(np.uint8))
+        view = views[layout] = np.ndarray(shape, dtype, memory, start)
+        return view
+
+    def _follow_reference(self, size: int) -> Array:
+        file, offset = _REFERENCE.unpack_from(self.extra())
+        if len(self._files) <= file:
+            self._find_file(file)
+        return self._files[file][offset : offset + size]
+
+    def _find_file(self, index: int) -> bool:
+        if len(self._files) <= index and self.sock is not None:
+            self._read_socket()
+        if self._trouble is not None:
+            raise self._trouble
+        return len(self._files) > index
+
+    def _accept_file(self, descriptor: int | None) -> None:
+        if descriptor is None:
+            self._trouble = OSError("too many open files to accept shared memory: raise `ulimit -n`")
+            return
+        is_ring = not self._files
+        try:
+            memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_WRITE if is_ring else mmap.ACCESS_READ)
+        except OSError as error:
+            self._trouble = error
+            return
+        finally:
+            os.close(descriptor)
+        self._files.append(np.frombuffer(memory, np.uint8))
+        if is_ring:
+            self._spares.add(memory, ours=False)
+            self._bytes = memoryview(memory)
+            self._words = self._bytes.cast("q")
+            # We may have been armed before there was a flag to raise. A spare doorbell is harmless.
+            self._words[_RECEIVER_ASLEEP] = 1
+            self._fence()
