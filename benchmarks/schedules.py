@@ -47,7 +47,11 @@ class CountingLink:
         self.wire.append((self.lane.depth + 1, data))
         return True
 
-    lend = put
+    def lend(self, data, stamp, staged=None):
+        return self.put(data, stamp)
+
+    def stage(self, data):
+        return None
 
     def take(self, layout=None):
         if not self.wire:

@@ -1,5 +1,6 @@
 import asyncio
 import random
+import select
 import socket
 
 import numpy as np
@@ -17,6 +18,13 @@ class User:
     def __init__(self):
         self.loop, self.owing, self.woken = asyncio.get_running_loop(), set(), asyncio.Event()
         self.wake = self.woken.set
+
+    def watch(self, sock, events, callback):
+        assert events == select.EPOLLIN
+        self.loop.add_reader(sock, callback)
+
+    def unwatch(self, sock):
+        self.loop.remove_reader(sock)
 
     def admits(self, peer, stamp):
         self.arrived = stamp

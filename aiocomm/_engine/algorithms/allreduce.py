@@ -42,39 +42,41 @@ def doubling(kernel: Kernel, shape: tuple[int, ...]) -> Algorithm:
 def all_pairs(rank: int, size: int, kernel: Kernel, count: int) -> Algorithm:
     """Each rank totals one block, of at most a piece, and sends it to all: 2 steps and 2n(p-1)/p bytes.
 
-    Nothing is sent by reference: overwriting what a peer has just read costs more than the copy.
+    What is sent by reference is next written with the receiver's own answer.
     """
     spans = [slice(count * owner // size, count * (owner + 1) // size) for owner in range(size)]
-    layouts = [layout_of(kernel.dtype, (span.stop - span.start,)) for span in spans]
     peers = [(rank + distance) % size for distance in range(1, size)]
-    combine, finalize = kernel.combine, kernel.finalize
+    dtype, combine, finalize = kernel.dtype, kernel.combine, kernel.finalize
 
     def run(lane: Lane, data: Array) -> Program:
         channel, own = lane.channel, data[spans[rank]]
         for peer in peers:
             sender = channel.sender(peer)
-            while not sender.put(data[spans[peer]], lane.stamp):
+            while not sender.lend(data[spans[peer]], lane.stamp):
                 yield (sender,)
         for peer in peers:
             receiver = channel.receiver(peer)
-            while (theirs := receiver.take(layouts[rank])) is None:
+            while (payload := receiver.take()) is None:
                 yield (receiver,)
             # With operands in rank order, the sign of a zero or a NaN does not depend on who computes it.
             if rank < peer:
-                combine(own, theirs, own)
+                combine(own, payload.view(dtype), own)
             else:
-                combine(theirs, own, own)
+                combine(payload.view(dtype), own, own)
+            receiver.release()
         if finalize is not None:
             finalize(own)
+        staged = channel.sender(peers[0]).stage(own) if size > 2 else None
         for peer in peers:
             sender = channel.sender(peer)
-            while not sender.put(own, lane.stamp):
+            while not sender.lend(own, lane.stamp, staged):
                 yield (sender,)
         for peer in peers:
             receiver = channel.receiver(peer)
-            while (theirs := receiver.take(layouts[peer])) is None:
+            while (payload := receiver.take()) is None:
                 yield (receiver,)
-            data[spans[peer]] = theirs
+            data[spans[peer]] = payload.view(dtype)
+            receiver.release()
 
     return run
 

@@ -9,21 +9,70 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from aiocomm._engine.algorithms.transfer import NO_BYTES, at_once, copy, in_turn, transfer
-from aiocomm._engine.lane import Algorithm, Crossed, Lane, Program
+from aiocomm._engine.algorithms.transfer import NO_BYTES, copy, in_turn, transfer
+from aiocomm._engine.lane import Algorithm, Crossed, Ends, Lane, Program
+from aiocomm._engine.transport.link import NOTHING, piece_size
 from aiocomm.backends.routing import Routes
 
 
 def all_pairs(rank: int, size: int, routes: Routes) -> Algorithm:
-    """With every peer at once: 1 step, and each byte moves once.
+    """With every peer at once, a piece to each and a piece from each: 1 step, and each byte moves once.
 
     A peer that is owed nothing gets an empty frame, so no barrier is needed to compare the calls.
+    Each round waits for the peers, which costs little only within a host.
     """
-    sends, receives = routes
-    peers = [(rank + distance) % size for distance in range(1, size)]
-    steps = [(peer, sends.get(peer, NO_BYTES), peer, receives.get(peer, NO_BYTES)) for peer in peers]
-    last = steps.pop() if steps else (None, NO_BYTES, None, NO_BYTES)
-    return at_once([*(transfer(*step) for step in steps), transfer(*last, *_own_block(rank, routes))])
+    readers: dict[range, list[int]] = {}
+    for distance in range(1, size):
+        peer = (rank + distance) % size
+        readers.setdefault(routes.sends.get(peer, NO_BYTES), []).append(peer)
+    all_sends = tuple((peers, block.start, block.stop) for block, peers in readers.items())
+    incoming = {peer: routes.receives.get(peer, NO_BYTES) for peers in readers.values() for peer in peers}
+    all_receives = tuple((peer, block.start, block.stop) for peer, block in incoming.items())
+    kept, home = _own_block(rank, routes)
+    first_kept, kept_end, shift = kept.start, kept.stop, home - kept.start
+    limit = piece_size(max(map(len, [kept, *readers])), busy=size > 2 or any(incoming.values()))
+
+    def run(lane: Lane, ends: Ends) -> Program:
+        source, target = ends
+        channel, sends, receives, copied = lane.channel, all_sends, all_receives, first_kept
+        while True:
+            due_out, sends = sends, ()
+            for peers, lo, end in due_out:
+                piece = source[lo : lo + limit if lo + limit < end else end] if lo < end else NOTHING
+                staged = channel.sender(peers[0]).stage(piece) if len(peers) > 1 else None
+                for peer in peers:
+                    sender = channel.sender(peer)
+                    while not sender.lend(piece, lane.stamp, staged):
+                        yield (sender,)
+                if (lo := lo + len(piece)) < end:
+                    sends += ((peers, lo, end),)
+            # This fills the wait for the peers, and finds the piece in cache where it is the same one.
+            if (lo := copied) < kept_end:
+                piece = source[lo : lo + limit if lo + limit < kept_end else kept_end]
+                copied += len(piece)
+                target[lo + shift : copied + shift] = piece
+            due_in, receives = receives, ()
+            for peer, lo, end in due_in:
+                receiver = channel.receiver(peer)
+                while (payload := receiver.take()) is None:
+                    yield (receiver,)
+                if lo < (hi := lo + len(payload)):
+                    target[lo:hi] = payload
+                receiver.release()
+                if hi < end:
+                    receives += ((peer, hi, end),)
+            if not (sends or receives or copied < kept_end):
+                return
+            yield None
+
+    return run
+
+
+def pair(rank: int, routes: Routes) -> Algorithm:
+    """Between two hosts: 1 step, in which neither direction waits for the other."""
+    peer = 1 - rank
+    given, wanted = routes.sends.get(peer, NO_BYTES), routes.receives.get(peer, NO_BYTES)
+    return transfer(peer, given, peer, wanted, *_own_block(rank, routes))
 
 
 def pairwise(rank: int, size: int, routes: Routes) -> Algorithm:

@@ -102,7 +102,7 @@ def _allreduce_segment(rank: int, topology: Topology, kernel: Kernel, count: int
         return allreduce.doubling(kernel, (count,))
     if _talks_to_all(topology):
         return allreduce.all_pairs(rank, size, kernel, count)
-    # Halving moves up to twice the bytes where p is no power of two. A ring cannot reduce within a host first.
+    # Halving moves up to twice the bytes where p is no power of two. A ring cannot reduce hosts first.
     large = count * kernel.dtype.itemsize >= size * RING_BLOCK
     if size & size - 1 and large and len(topology.hosts) in (1, size):
         return allreduce.ring(rank, topology, kernel)
@@ -128,17 +128,17 @@ def _move(
     recv_bytes: tuple[int, ...],
 ) -> Algorithm:
     routes = partial(route, kind, rank, size, root, source_bytes, target_bytes, send_bytes, recv_bytes)
-    if size <= 2:
-        return alltoall.all_pairs(rank, size, routes())
     nbytes = source_bytes if kind == "broadcast" and rank == root else target_bytes
-    if kind == "broadcast" and nbytes <= DOUBLING_MOVES:
+    if size > 2 and kind == "broadcast" and nbytes <= DOUBLING_MOVES:
         return broadcast.doubling(nbytes, is_root=rank == root)
-    if kind == "allgather" and nbytes <= DOUBLING_MOVES:
+    if size > 2 and kind == "allgather" and nbytes <= DOUBLING_MOVES:
         return allgather.doubling(rank, routes().receives, nbytes)
 
     def choose(rank: int, topology: Topology) -> Algorithm:
         if _talks_to_all(topology):
             return alltoall.all_pairs(rank, size, routes())
+        if size == 2:
+            return alltoall.pair(rank, routes())
         if kind == "broadcast":
             shape = topology.chain if nbytes >= size * CHAIN_BLOCK else topology.tree
             return broadcast.relay(nbytes, *shape(rank, root))

@@ -8,7 +8,7 @@ import numpy as np
 
 from aiocomm._engine.algorithms import butterfly
 from aiocomm._engine.lane import Algorithm, Ends, Lane, Program
-from aiocomm._engine.transport.link import PIECE, Array, Link, layout_of, piece_size
+from aiocomm._engine.transport.link import PIECE, Array, layout_of, piece_size
 
 NO_BYTES = range(0)
 
@@ -63,32 +63,6 @@ def copy(kept: range, home: int) -> Algorithm:
     return transfer(None, NO_BYTES, None, NO_BYTES, kept, home)
 
 
-def at_once(steps: Sequence[Algorithm]) -> Algorithm:
-    """Run steps that share no link side by side. Each has begun before any waits."""
-    if len(steps) == 1:
-        return steps[0]
-
-    def run(lane: Lane, ends: Ends) -> Program:
-        programs = [step(lane, ends) for step in steps]
-        while True:
-            moved, unfinished = False, []
-            waiting: list[Link] = []
-            for program in programs:
-                for blocked in program:
-                    unfinished.append(program)
-                    if blocked is None:
-                        moved = True
-                    else:
-                        waiting += blocked
-                    break
-            if not unfinished:
-                return
-            programs = unfinished
-            yield None if moved else waiting
-
-    return run
-
-
 def in_turn(steps: Sequence[Algorithm]) -> Algorithm:
     """Run the steps one after another, once a barrier has compared the ranks' calls."""
 
@@ -102,7 +76,7 @@ def in_turn(steps: Sequence[Algorithm]) -> Algorithm:
 
 
 def merge(given: range, home: int, nbytes: int, *, fills: bool) -> Algorithm:
-    """Each rank writes its bytes into zeros, and doubling ORs them together. It `fills` the target, or not."""
+    """Every rank writes its bytes into zeros, and recursive doubling ORs them together."""
     place = copy(given, home)
     double = butterfly.doubling(layout_of(np.dtype(np.uint8), (nbytes,)), np.bitwise_or, None)
 

@@ -41,13 +41,13 @@ Span: TypeAlias = tuple[int, int]
 
 # Held across a fork too, so that no array is made after the child's copies are. Signal handlers re-enter.
 _allocating = threading.RLock()
-_blocks: weakref.WeakSet[Block] = weakref.WeakSet()
+_blocks: weakref.WeakSet[SharedFile] = weakref.WeakSet()
 #: During a fork, the address of the child's copy of each array.
-_copies: dict[tuple[Block, Span], int] = {}
+_copies: dict[tuple[SharedFile, Span], int] = {}
 
 
-class Block:
-    """One shared file, handed out in whole pages. Its arrays keep it, and so do links that sent one."""
+class SharedFile:
+    """A block of shared memory, handed out in whole pages. Its arrays keep it, and so do links that sent one."""
 
     def __init__(self, size: int) -> None:
         self.descriptor = memfd.create("aiocomm-arrays")
@@ -122,14 +122,14 @@ class Block:
 
 
 #: A block, and an offset in it.
-Location: TypeAlias = tuple[Block, int]
+Location: TypeAlias = tuple[SharedFile, int]
 
 
 class Arena:
     """A group's shared arrays. Each stays valid for as long as anyone holds it."""
 
     def __init__(self) -> None:
-        self.blocks: list[weakref.ref[Block]] = []
+        self.blocks: list[weakref.ref[SharedFile]] = []
         self._pid = forking.pid
 
     def empty(self, shape: Any, dtype: Any) -> Array:
@@ -149,11 +149,13 @@ class Arena:
                     if (array := block.allocate(private.shape, private.dtype, size)) is not None:
                         return array
                 # Doubling keeps them few, however the sizes grow.
-                blocks.append(Block(max(_BLOCK, 2 * size, sum(len(block.memory) for block in blocks))))
+                blocks.append(SharedFile(max(_BLOCK, 2 * size, sum(len(block.memory) for block in blocks))))
                 self.blocks = [weakref.ref(block) for block in blocks]
 
     def locate(self, data: Array) -> Location | None:
-        """The block and offset of contiguous `data`, if it lies in one of ours."""
+        """The block and offset of contiguous `data`, if it lies in one of ours and is worth a reference."""
+        if data.nbytes < WORTH_A_REFERENCE:
+            return None
         address = host_address(data)
         for reference in self.blocks:
             if (block := reference()) is not None and block.start <= address < block.end:
@@ -165,7 +167,7 @@ class Arena:
 # write, so they are copied beforehand, while the parent's thread cannot yet change or drop them.
 
 
-def _arrays() -> list[tuple[Block, Span]]:
+def _arrays() -> list[tuple[SharedFile, Span]]:
     return [(block, span) for block in list(_blocks) for span in list(block.in_use)]
 
 

@@ -105,9 +105,16 @@ class Sender(Link):
     def put(self, data: Array, match_bits: int, header: bytes = b"") -> bool:
         """Send a copy of contiguous `data`, unless there is no room."""
 
-    def lend(self, data: Array, match_bits: int) -> bool:
-        """Like `put`, but `data` may be read until the peer has answered it or `flush` succeeds."""
+    def lend(self, data: Array, match_bits: int, staged: Any = None) -> bool:
+        """Like `put`, but `data` may be read until the peer has answered it or `flush` succeeds.
+
+        `staged` is what `stage` gave for this data, on any link of the same user.
+        """
         return self.put(data, match_bits)
+
+    def stage(self, data: Array) -> object:
+        """Copy `data` once for several peers, where that helps. The result lasts until the next call."""
+        return None
 
     @abstractmethod
     def flush(self) -> bool:

@@ -13,6 +13,7 @@ A slot says in which place its payload is:
 - A spare buffer. Writing where the peer has just read costs a second trip for every cache line, so
   spares travel: whoever reads one owns it, and writes its own next frame there. That makes
   exchanges a quarter faster.
+- The sender's staging area, where one copy of a piece serves several peers.
 - A `pg.empty` array, sent by reference. The receiver reads it in place, and then checks that the
   sender has not revoked it. No rank ever writes another's array.
 """
@@ -31,7 +32,7 @@ from typing import Any
 
 import numpy as np
 
-from aiocomm._engine.transport.arena import WORTH_A_REFERENCE, Arena, Block
+from aiocomm._engine.transport.arena import WORTH_A_REFERENCE, Arena, SharedFile
 from aiocomm._engine.transport.link import (
     HEADER,
     PIECE,
@@ -62,11 +63,12 @@ _LINE = 64
 _PAYLOADS = tuple(512 + slot * (PIECE + 2 * _LINE) + _LINE for slot in range(_SLOTS + _SPARES))
 _FIRST_WORDS = tuple((start - _LINE) // 8 for start in _PAYLOADS)
 _RING_SIZE = _PAYLOADS[-1] + PIECE
-# Places count the sender's slots, the sender's spares and the receiver's spares.
+# Places count the sender's slots, the sender's spares and the receiver's spares, and then other files.
 _PLACE_BITS = 4
 _PLACE_MASK = (1 << _PLACE_BITS) - 1
-_IN_ARRAY = _SLOTS + 2 * _SPARES
-#: The header of a frame sent by reference: which of the files passed so far, and the offset in it.
+_STAGED = _SLOTS + 2 * _SPARES
+_IN_ARRAY = _STAGED + 1
+#: The header of a frame whose payload is in another file: which of the files passed so far, and the offset in it.
 _REFERENCE = struct.Struct("qq")
 
 _NO_RING = memoryview(bytes(8)).cast("q")
@@ -87,6 +89,15 @@ class Spares:
             self.known[incoming] = (outgoing, ring, _PAYLOADS[senders])
             if ours:
                 self.owned.append(self.known[incoming])
+
+
+class _StagingBuffer:
+    """A copy of a piece, which several peers read."""
+
+    def __init__(self, file: SharedFile, offset: int) -> None:
+        self.file, self.offset = file, offset
+        #: Each link that carried it, and how many of its frames must be released before it is free.
+        self.readers: list[tuple[ShmSender, int]] = []
 
 
 class _ShmLink(Link):
@@ -167,9 +178,10 @@ class ShmSender(_ShmLink, Sender):
         self._ring: Any = None
         self._arena = arena
         #: The files that the peer has been passed besides the ring, and their numbers there.
-        self._passed: dict[Block, int] = {}
+        self._passed: dict[SharedFile, int] = {}
         self._limit = 0  # `_count` may reach this before we look at the receiver's progress again
         self._last_reference = 0
+        self._staging: list[_StagingBuffer] = []
 
     def connect(self, sock: socket.socket) -> None:
         super().connect(sock)
@@ -209,14 +221,39 @@ class ShmSender(_ShmLink, Sender):
             self._ring_bell(_RECEIVER_ASLEEP)
         return True
 
-    def lend(self, data: Array, match_bits: int) -> bool:
-        if not (self._arena.blocks and (reference := self._reference_to(data))):
+    def lend(self, data: Array, match_bits: int, staged: _StagingBuffer | None = None) -> bool:
+        if staged is not None and (reference := self._reference_to(staged.file, staged.offset)):
+            if not self.put(data, match_bits, reference, _STAGED):
+                return False
+            staged.readers.append((self, self._count))
+            return True
+        location = self._arena.blocks and self._arena.locate(data)
+        if not (location and (reference := self._reference_to(*location))):
             return self.put(data, match_bits)
         if not self.put(data, match_bits, reference, _IN_ARRAY):
             return False
         self._last_reference = self._count
         self.user.owing.add(self)
         return True
+
+    def stage(self, data: Array) -> _StagingBuffer | None:
+        if data.nbytes < WORTH_A_REFERENCE or (self._arena.blocks and self._arena.locate(data)):
+            return None
+        if not self._staging:
+            # One more than a ring can refer to, so that one is free.
+            file = SharedFile((_SLOTS + 1) * PIECE)
+            self._staging = [_StagingBuffer(file, offset) for offset in range(0, len(file.memory), PIECE)]
+        for buffer in self._staging:
+            for sender, count in buffer.readers:
+                if sender._words[_RELEASED] < count:
+                    break
+            else:
+                if _WEAKLY_ORDERED:
+                    self._fence()
+                buffer.readers.clear()
+                buffer.file.memory[buffer.offset : buffer.offset + data.nbytes] = data  # type: ignore[call-overload]
+                return buffer
+        return None
 
     def flush(self) -> bool:
         words, count = self._words, self._last_reference
@@ -234,19 +271,15 @@ class ShmSender(_ShmLink, Sender):
         super().close()
         self._ring = None
         self._passed.clear()
+        self._staging.clear()
 
-    def _reference_to(self, data: Array) -> bytes | None:
-        """Where the peer can find `data`, if it can."""
-        if data.nbytes < WORTH_A_REFERENCE or self.sock is None:
-            return None
-        if (location := self._arena.locate(data)) is None:
-            return None
-        block, offset = location
-        if block not in self._passed:
-            if not self._pass_file(block.descriptor):
+    def _reference_to(self, file: SharedFile, offset: int) -> bytes | None:
+        """The header that points the peer there, unless it cannot be given the file now."""
+        if file not in self._passed:
+            if self.sock is None or not self._pass_file(file.descriptor):
                 return None
-            self._passed[block] = 1 + len(self._passed)
-        return _REFERENCE.pack(self._passed[block], offset)
+            self._passed[file] = 1 + len(self._passed)
+        return _REFERENCE.pack(self._passed[file], offset)
 
     def _find_room(self) -> bool:
         if not self._has_released(self._count - _SLOTS + 1):
@@ -282,7 +315,7 @@ class ShmReceiver(_ShmLink, Receiver):
         super().__init__(peer, user, spares, spins)
         self._files: list[Array] = []  # the ring, then the others in the order in which they were passed
         #: By place: the whole buffer under None, and views of it by layout.
-        self._views: list[dict[PayloadLayout | None, Array]] = [{} for _ in range(_IN_ARRAY)]
+        self._views: list[dict[PayloadLayout | None, Array]] = [{} for _ in range(_STAGED)]
         self._bytes = _NO_RING  # of the ring
         self._place = 0  # of the bytes that await `release`
         self._trouble: OSError | None = None
@@ -308,8 +341,8 @@ class ShmReceiver(_ShmLink, Receiver):
         self._count = count + 1
         if layout is None:
             self._place = place
-            if place >= _IN_ARRAY:
-                return self._follow_reference(where >> _PLACE_BITS)
+            if place >= _STAGED:
+                return self._follow_reference(at, where >> _PLACE_BITS)
         else:
             # Such frames are answered before the ring can fill, so nobody is asleep waiting for this.
             words[_RELEASED] = count
@@ -331,7 +364,7 @@ class ShmReceiver(_ShmLink, Receiver):
         if self._place == _IN_ARRAY:
             if words[_REVOKED]:
                 raise LinkEnded(self.peer)
-        elif self._place >= _SLOTS:
+        elif _SLOTS <= self._place < _STAGED:
             self._spares.owned.append(self._spares.known[self._place])
         self._place = 0
         words[_RELEASED] = self._count
@@ -364,8 +397,8 @@ class ShmReceiver(_ShmLink, Receiver):
         view = views[layout] = np.ndarray(shape, dtype, memory, start)
         return view
 
-    def _follow_reference(self, size: int) -> Array:
-        file, offset = _REFERENCE.unpack_from(self.extra())
+    def _follow_reference(self, at: int, size: int) -> Array:
+        file, offset = _REFERENCE.unpack_from(self._bytes, 8 * at + _LINE - HEADER)
         if len(self._files) <= file:
             self._find_file(file)
         return self._files[file][offset : offset + size]
