@@ -1,6 +1,9 @@
 import asyncio
+import itertools
 
 import numpy as np
+
+from aiocomm._control.mesh import endpoint
 
 
 async def on_all(groups, function):
@@ -20,3 +23,9 @@ def sample(rank, size=8, dtype="f4"):
 
 def total(ranks, size=8, dtype="f4"):
     return sum(sample(rank, size, dtype) for rank in range(ranks))
+
+
+def pretend_hosts(monkeypatch, hosts):
+    """The next ranks to join in this process say that they are on these hosts, one letter each."""
+    names, peer_info = itertools.cycle(hosts), endpoint.PeerInfo
+    monkeypatch.setattr(endpoint, "PeerInfo", lambda id, _, *rest: peer_info(id, next(names), *rest))

@@ -1,15 +1,12 @@
 """The conformance suite over every backend and library."""
 
-import itertools
-
 import ml_dtypes
 import numpy as np
 import pytest
 import uvloop
 
-from aiocomm._control.mesh import endpoint
 from aiocomm.testing import ArrayKind, check_conformance, local_groups, run_ranks
-from tests.helpers import on_all
+from tests.helpers import on_all, pretend_hosts
 
 SIZES = [1, 2, 3, 4, 7]
 
@@ -61,8 +58,7 @@ async def test_cpu(backend, size):
 
 @pytest.mark.parametrize("hosts", ["ab", "aab", "abab", "aabbcc", "abaabca"])
 async def test_shared_memory_and_tcp_mixed(hosts, monkeypatch):
-    names = itertools.cycle(hosts)
-    monkeypatch.setattr(endpoint, "this_host", lambda: next(names))
+    pretend_hosts(monkeypatch, hosts)
     async with local_groups(len(hosts)) as groups:
         await on_all(groups, lambda pg: check_conformance(pg, NumPy(), seed=20 + len(hosts)))
         links = [link for pg in groups for link in pg._generation.engine.mailbox.channel.senders.values()]

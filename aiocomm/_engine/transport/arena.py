@@ -47,7 +47,7 @@ _copies: dict[tuple[SharedFile, Span], int] = {}
 
 
 class SharedFile:
-    """A block of shared memory, handed out in whole pages. Its arrays keep it, and so do links that sent one."""
+    """Shared memory, handed out in whole pages. Its arrays keep it, and so do links that sent one."""
 
     def __init__(self, size: int) -> None:
         self.descriptor = memfd.create("aiocomm-arrays")

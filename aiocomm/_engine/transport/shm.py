@@ -68,7 +68,7 @@ _PLACE_BITS = 4
 _PLACE_MASK = (1 << _PLACE_BITS) - 1
 _STAGED = _SLOTS + 2 * _SPARES
 _IN_ARRAY = _STAGED + 1
-#: The header of a frame whose payload is in another file: which of the files passed so far, and the offset in it.
+#: The header of a frame whose payload is in another file: its number among those passed, and the offset.
 _REFERENCE = struct.Struct("qq")
 
 _NO_RING = memoryview(bytes(8)).cast("q")
@@ -401,7 +401,8 @@ class ShmReceiver(_ShmLink, Receiver):
         file, offset = _REFERENCE.unpack_from(self._bytes, 8 * at + _LINE - HEADER)
         if len(self._files) <= file:
             self._find_file(file)
-        return self._files[file][offset : offset + size]
+        payload: Array = self._files[file][offset : offset + size]
+        return payload
 
     def _find_file(self, index: int) -> bool:
         if len(self._files) <= index and self.sock is not None:
