@@ -70,10 +70,13 @@ def _join(request: Any, timeout: Any, options: Options) -> blocking.ProcessGroup
         return join(store=TorchStore(request.store), name=name, **place)
     # With a client of our own nothing polls, and `aiocomm status` finds the group.
     name = _unused_name(name, request.store, root)
-    if isinstance(root, LauncherStore):
+    if (
+        environment.launcher_store() == (root.host, root.port)
+        and environment.position() == environment.Position("aiocomm", *place.values())
+        and not request.global_ranks_in_group
+    ):
         # Left to the environment, joining also hears from the launcher of a rank that will never come.
-        whole_job = environment.position() == environment.Position("aiocomm", *place.values())
-        return join(name=name, **({} if whole_job and not request.global_ranks_in_group else place))
+        return join(name=name)
     with contextlib.ExitStack() as undo:
         store = blocking.Store.connect(root.host, root.port, timeout=timeout, allow_tokenless=True).wrapped
         undo.callback(store.close_now)

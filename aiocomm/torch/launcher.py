@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,9 +15,8 @@ import torch.distributed as dist
 from aiocomm import blocking
 from aiocomm._control import environment
 from aiocomm._errors import Error
-from aiocomm._net import bare_host
-from aiocomm._runtime import variables
-from aiocomm._store import NoStoreError, PrefixStore
+from aiocomm._net import Address
+from aiocomm._store import PrefixStore
 
 Meeting = Iterator[tuple[dist.Store, int, int]]
 
@@ -26,9 +24,12 @@ Meeting = Iterator[tuple[dist.Store, int, int]]
 class LauncherStore(dist.Store):  # type: ignore[misc]
     """The launcher's store, for torch."""
 
-    def __init__(self, store: blocking.Store) -> None:
+    def __init__(self, address: Address) -> None:
         super().__init__()
-        self._store = store
+        self.host, self.port = address
+        client = blocking.Store.connect(*address, retry=False).wrapped
+        self._store = blocking.Store(PrefixStore("torch", client))
+        atexit.register(client.close_now)
 
     def _call(self, method: str, *args: object) -> Any:
         try:
@@ -80,25 +81,16 @@ class LauncherStore(dist.Store):  # type: ignore[misc]
     getNumKeys = num_keys
 
 
-@functools.cache  # torch's C++ side does not keep a Python store alive
-def _connect(host: str, port: int) -> LauncherStore:
-    client = blocking.Store.connect(host, port, retry=False).wrapped
-    atexit.register(client.close_now)
-    return LauncherStore(blocking.Store(PrefixStore("torch", client)))
+_connect = functools.cache(LauncherStore)  # torch's C++ side does not keep a Python store alive
 
 
 def _meet(torchs_own: Callable[..., Meeting], url: str, **options: Any) -> Meeting:
-    place, parts = environment.position(), urlparse(url)
-    host, port = variables.text("MASTER_ADDR"), variables.text("MASTER_PORT")
-    if place and place.launcher == "aiocomm" and host and port and parts.port in (None, int(port)):
-        # A script may have set MASTER_PORT itself, and then expects rank 0 to host a store there.
-        with contextlib.suppress(NoStoreError):
-            query: dict[str, Any] = {"rank": place.rank, "world_size": place.world_size}
-            query.update(parse_qsl(parts.query))
-            return iter(
-                [(_connect(bare_host(host), int(port)), int(query["rank"]), int(query["world_size"]))]
-            )
-    return torchs_own(url, **options)
+    parts = urlparse(url)
+    if (address := environment.launcher_store(parts.port)) is None or not (place := environment.position()):
+        return torchs_own(url, **options)
+    query: dict[str, Any] = {"rank": place.rank, "world_size": place.world_size}
+    query.update(parse_qsl(parts.query))
+    return iter([(_connect(address), int(query["rank"]), int(query["world_size"]))])
 
 
 def wrap_rendezvous() -> None:

@@ -186,6 +186,7 @@ class JobContext:
             "GROUP_WORLD_SIZE": self.plan.hosts,
             "MASTER_ADDR": self.address.host,
             "MASTER_PORT": self.address.port,
+            "AIOCOMM_LAUNCHER": self.address.url,
             "AIOCOMM_RUN_ID": self.assignment.run_id,
             "AIOCOMM_PROCESS_ID": worker,
             "AIOCOMM_TOKEN": self.token,

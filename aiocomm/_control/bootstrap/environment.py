@@ -15,7 +15,7 @@ from typing import Literal
 
 from aiocomm._control.bootstrap import pmi
 from aiocomm._errors import RendezvousError
-from aiocomm._net import bare_host
+from aiocomm._net import Address, bare_host, parse_address
 from aiocomm._runtime.variables import flag, integer, text
 
 Launcher = Literal["aiocomm", "torchrun", "openmpi", "hydra", "pmix", "slurm", "kubeflow", "other", "manual"]
@@ -106,6 +106,19 @@ def on_one_host() -> bool:
     return text("LOCAL_WORLD_SIZE") is not None and text("LOCAL_WORLD_SIZE") == text("WORLD_SIZE")
 
 
+def launcher_store(port: int | None = None) -> Address | None:
+    """The store of `aiocomm run`, if that started this process and serves `port`, by default MASTER_PORT.
+
+    A script or library that picks another port expects its rank 0 to host a store there.
+    """
+    if not text("RANK") or _owner_of_rank_variable() != "aiocomm":
+        return None
+    host, master_port = _master_address("aiocomm")
+    url = text("AIOCOMM_LAUNCHER")
+    store = parse_address(url) if url else Address(host, master_port) if host and master_port else None
+    return store if store is not None and store.port == (port or master_port) else None
+
+
 async def locate() -> Position | None:
     """The `position`, with the size from mpiexec if it must be asked. Cancelling stops only the wait."""
     place = position()
@@ -128,7 +141,9 @@ async def detect(world_size: int | None = None) -> Environment | None:
     host, port = _master_address(launcher)
     job = _derived_job(launcher)
     if host and port:
-        serves = launcher == "aiocomm" or flag("TORCHELASTIC_USE_AGENT_STORE")
+        serves = flag("TORCHELASTIC_USE_AGENT_STORE")
+        if (store := launcher_store(port)) is not None:
+            host, serves = store.host, True
         return Environment(launcher, rank, size, host, port, serves, job)
     if size is None or size == 1:
         return None

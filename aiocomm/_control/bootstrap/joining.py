@@ -63,7 +63,7 @@ async def join(
         url = None if store is None else store.url
     launcher = None if found is None else found.launcher
     served = found is not None and found.launcher_serves
-    supervised = launcher == "aiocomm" and rank is None and world_size is None
+    supervised = served and launcher == "aiocomm" and rank is None and world_size is None
     folder = directory.folder(found.job if found else "", name)
     findable = url is not None or store is not None
     # The variable stays set, but it speaks only of the group that was running when this process began.
