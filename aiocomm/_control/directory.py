@@ -108,7 +108,9 @@ async def retract(store: Store, where: str) -> None:
     await store.append(_INDEX, f"-{where}\n")
     # One attempt is enough, since the next retraction makes another.
     index = await store.get(_INDEX)
-    await store.compare_set(_INDEX, index, "".join(f"{place}\n" for place in _places(index)))
+    # etcd keeps every version of a value, so it is rewritten only once half of it is dead.
+    if index.count(b"\n") >= 2 * len(places := _places(index)):
+        await store.compare_set(_INDEX, index, "".join(f"{place}\n" for place in places))
 
 
 async def sign_out(store: Store, where: str, generation: int, expected: int) -> None:

@@ -24,8 +24,9 @@ from aiocomm._control.view import PeerInfo
 from aiocomm._errors import Error, RendezvousError
 from aiocomm._net.tasks import TaskSet, detached, finished, pauses, within
 from aiocomm._runtime import monitor
-from aiocomm._store import EtcdStore, FileStore, NoStoreError, Store, StoreConnectionError, TCPStore, etcd
+from aiocomm._store import EtcdStore, FileStore, NoStoreError, Store, StoreConnectionError, TCPStore
 from aiocomm._store.base import MonitoredStore, key_prefix
+from aiocomm._store.etcd import EtcdLocation
 from aiocomm._store.wire import Op
 
 log = logging.getLogger("aiocomm.control")
@@ -124,7 +125,7 @@ def normal_url(init_method: str) -> str:
         case "file":
             raise ValueError(f"{init_method!r} has no absolute path: write file:///path, with three slashes")
         case "etcd":
-            return etcd.url_of(*etcd.parse_url(init_method))
+            return EtcdLocation.parse(init_method).url
         case _ if rest and scheme.lower() != "tcp":
             raise ValueError(f"init_method must begin tcp://, file://, etcd:// or env://, not {scheme!r}")
     return net.parse_address(init_method).url
@@ -186,10 +187,7 @@ class StoreManager:
         self.disconnect()
         # Not a clone of a given one, as the group may meet in its job's namespace.
         if self.url is not None and self.url.startswith("etcd://"):
-            address, namespace = etcd.parse_url(self.url)
-            namespace = etcd.DEFAULT_NAMESPACE if namespace is None else namespace
-            client = await EtcdStore.connect(*address, namespace=namespace, timeout=seconds)
-            self._hold(SharedStore(client, self.token))
+            self._hold(SharedStore(await EtcdStore.connect_url(self.url, timeout=seconds), self.token))
         elif self.given is not None:
             self._hold(SharedStore(await self.given.clone(), self.token))
         elif self.url is not None and self.url.startswith("file://"):

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import math
 import os
 import sys
 
@@ -30,7 +31,9 @@ async def test_no_etcd(unused_port):
 async def test_etcds_death_ends_a_wait(tmp_path):
     with running_etcd(tmp_path) as (process, port):
         async with await EtcdStore.connect("127.0.0.1", port, timeout=30) as store:
-            reading = await started(store, store.get("a"))
+            await store.check(["connected"])
+            store.timeout = 0.5
+            reading = await started(store, store.get("a", math.inf))
             process.kill()
             with pytest.raises(StoreConnectionError):
                 await reading

@@ -175,14 +175,15 @@ async def _from_launcher(answer: Awaitable[T], timeout: float) -> T:
 
 async def _with_namespace(url: str, world_size: int | None) -> str:
     """Jobs share an etcd, so a URL with no path gets one from the launcher's job."""
-    address, namespace = etcd.parse_url(url)
-    if namespace is not None:
+    location = etcd.EtcdLocation.parse(url)
+    if location.namespace is not None:
         return url
     place = await environment.locate()
     # A group of another size than the launcher's may have members from other jobs.
     ours = place is not None and place.world_size in (None, world_size)
     job = (await environment.job_id(place.launcher)).strip("/") if place and ours else ""
-    return etcd.url_of(address, etcd.DEFAULT_NAMESPACE + (job and f"/jobs/{job.replace('/', '-')}"))
+    namespace = etcd.DEFAULT_NAMESPACE + (job and f"/jobs/{job.replace('/', '-')}")
+    return dataclasses.replace(location, namespace=namespace).url
 
 
 def _fill_in(
