@@ -23,7 +23,7 @@ from aiocomm import _net as net
 from aiocomm._cli import selftest
 from aiocomm._control import environment
 from aiocomm._errors import RendezvousError
-from aiocomm._runtime import memfd, variables
+from aiocomm._runtime import cpus, memfd, variables
 from aiocomm.backends.plugins import BUILT_IN, plugin_class
 
 _FEWEST_DESCRIPTORS = 1024
@@ -112,16 +112,16 @@ def _loopback() -> CheckResult:
 
 
 def _limits() -> Iterator[CheckResult]:
-    yield CheckResult("cores", f"{len(os.sched_getaffinity(0))} usable of {os.cpu_count()}")
+    yield CheckResult("cores", f"{cpus.usable_cores()} usable of {os.cpu_count()}")
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     finding = CheckResult("open files", f"{soft}, raised up to {hard} as needed")
     fix = f"raise the hard limit to {_FEWEST_DESCRIPTORS} or more: limits.conf, or docker run --ulimit nofile"
     yield finding._replace(status="FAIL", fix=fix) if hard < _FEWEST_DESCRIPTORS else finding
-    try:
-        os.close(memfd.create("aiocomm-doctor"))
-    except OSError as error:
-        fix = "allow memfd_create in this sandbox, or set AIOCOMM_BACKEND=tcp"
-        yield CheckResult("shared memory", f"memfd_create: {error.strerror}", "FAIL", fix)
+    obstacles, fix = memfd.find_obstacles(), "lift that restriction, for more speed"
+    if obstacles.links:
+        yield CheckResult("shared memory", f"{obstacles.links}, so ranks use TCP", "note", fix)
+    elif obstacles.arrays:
+        yield CheckResult("shared memory", f"{obstacles.arrays}, so pg.empty arrays are copied", "note", fix)
     else:
         yield CheckResult("shared memory", "memfd, which the size of /dev/shm does not limit")
 

@@ -17,7 +17,7 @@ from typing import Any
 from aiocomm._cli.launch import supervisor
 from aiocomm._cli.launch.rendezvous import LaunchOptions
 from aiocomm._net import Address, bare_host, parse_address
-from aiocomm._runtime import variables
+from aiocomm._runtime import cpus, variables
 
 _EXAMPLES = """\
 examples:
@@ -262,7 +262,7 @@ def _local_size(text: str) -> int:
             return count
         if word == "gpu":
             raise argparse.ArgumentTypeError("no GPU was found; `aiocomm doctor` says why")
-    return len(os.sched_getaffinity(0)) if word in ("cpu", "auto") else _count(text, 1, _MOST_LOCAL_RANKS)
+    return cpus.usable_cores() if word in ("cpu", "auto") else _count(text, 1, _MOST_LOCAL_RANKS)
 
 
 def _host_count(text: str) -> int:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
 from aiocomm._runtime.cpus import CpuQuota
+from aiocomm._runtime.memfd import Obstacles
 
 
 class PeerInfo(msgspec.Struct, frozen=True, array_like=True):
@@ -23,7 +23,8 @@ class PeerInfo(msgspec.Struct, frozen=True, array_like=True):
     worker: str = ""
     #: The CPUs that it may run on, as a little-endian bit mask.
     cpus: bytes = b""
-    cpu_quota: CpuQuota | None = None
+    cpu_quotas: tuple[CpuQuota, ...] = ()
+    memory_obstacles: Obstacles = Obstacles()
 
 
 class GroupView(msgspec.Struct, frozen=True):
@@ -41,12 +42,19 @@ class GroupView(msgspec.Struct, frozen=True):
     def cores_on_host(self) -> int:
         """How many whole cores the members on this rank's host can keep busy together. At least 1."""
         here = [peer for peer in self.peers if peer.host == self.peers[self.rank].host]
-        # Members of one cgroup share its quota, and those of different ones each have their own.
-        sharing: dict[CpuQuota | None, list[PeerInfo]] = {}
-        for peer in here:
-            sharing.setdefault(peer.cpu_quota, []).append(peer)
-        allowed = sum(min(_count_cpus(peers), q.cores if q else math.inf) for q, peers in sharing.items())
-        return max(1, int(min(_count_cpus(here), allowed)))
+        return max(1, int(_count_cores(here, 0)))
+
+
+def _count_cores(peers: Sequence[PeerInfo], depth: int) -> float:
+    """Quotas nest. These peers share their first `depth`, and those that share the next are held to it."""
+    sharing: dict[CpuQuota | None, list[PeerInfo]] = {}
+    for peer in peers:
+        sharing.setdefault(peer.cpu_quotas[depth] if depth < len(peer.cpu_quotas) else None, []).append(peer)
+    allowed = sum(
+        min(quota.cores, _count_cores(group, depth + 1)) if quota else _count_cpus(group)
+        for quota, group in sharing.items()
+    )
+    return min(_count_cpus(peers), allowed)
 
 
 def _count_cpus(peers: Iterable[PeerInfo]) -> int:

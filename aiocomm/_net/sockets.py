@@ -5,24 +5,24 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
-import logging
 import math
 import os
-import resource
 import select
 import socket
 import struct
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeVar, TypeVarTuple
+from typing import Any, NamedTuple, Self, TypeVar
 
 from aiocomm._errors import RendezvousError
+from aiocomm._runtime.descriptors import descriptor_limit as descriptor_limit
+from aiocomm._runtime.descriptors import make_room as make_room
+from aiocomm._runtime.descriptors import raise_descriptor_limit as raise_descriptor_limit
+from aiocomm._runtime.descriptors import with_room as with_room
 from aiocomm._runtime.forking import keep_from_children
 
 T = TypeVar("T")
-Args = TypeVarTuple("Args")
 
-log = logging.getLogger("aiocomm.net")
 # Each holds its loop, so the id cannot be reused while the entry lasts.
 _instances: weakref.WeakValueDictionary[tuple[type, int], Any] = weakref.WeakValueDictionary()
 _BATCH = 64
@@ -34,37 +34,6 @@ _BACKLOG = 65535  # The kernel lowers it to net.core.somaxconn.
 _WATCHDOG_PERIOD = 2.0
 # From struct tcp_info: probes, unacked, last_data_recv, last_ack_recv, notsent_bytes, snd_wnd.
 _TCP_INFO = struct.Struct("3xB20xI24xII84xI80xI")
-
-
-def descriptor_limit() -> int:
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-
-
-def raise_descriptor_limit() -> bool:
-    """Double this process's limit, as far as it may. False if it was at the ceiling."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft >= hard:
-        return False
-    log.debug("raising the limit of %d file descriptors", soft)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2 * soft + 64), hard))
-    return True
-
-
-def make_room(error: OSError) -> None:
-    """Raise the descriptor limit after `error`, so that the call can be retried, or say why not."""
-    if error.errno not in (errno.EMFILE, errno.ENFILE):
-        raise error
-    if error.errno == errno.ENFILE or not raise_descriptor_limit():
-        remedy = "fs.file-max" if error.errno == errno.ENFILE else f"`ulimit -n`, now {descriptor_limit()}"
-        raise RendezvousError(f"too few file descriptors ({error.strerror}): raise {remedy}") from error
-
-
-def with_room(open_descriptors: Callable[[*Args], T], *args: *Args) -> T:
-    while True:
-        try:
-            return open_descriptors(*args)
-        except OSError as error:
-            make_room(error)
 
 
 class OnePerLoop:

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from aiocomm._cli import jobs, main
+from aiocomm._runtime import cpus
 from aiocomm._store import TCPStore
 from tests.cli.command import AIOCOMM, Launch, environment
 
@@ -42,7 +43,7 @@ def test_ranks_get_their_variables_and_arguments(launch):
         assert given == arguments
         names = ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR"]
         assert [variables[name] for name in names] == [str(rank), str(rank), "3", "3", "127.0.0.1"]
-        assert int(variables["OMP_NUM_THREADS"]) == max(1, len(os.sched_getaffinity(0)) // 3)
+        assert int(variables["OMP_NUM_THREADS"]) == max(1, cpus.usable_cores() // 3)
         assert not {"TORCHELASTIC_RUN_ID", "AIOCOMM_JOIN"} & variables.keys()
 
 

@@ -21,6 +21,7 @@ from aiocomm._control.store_manager import listening_host
 from aiocomm._diagnostics import name_ranks
 from aiocomm._errors import CommTimeoutError, RendezvousError
 from aiocomm._net import Address, AddressInUseError, AddressNotLocalError, find_token
+from aiocomm._runtime import cpus
 from aiocomm._store import PrefixStore, Store, TCPStore
 
 
@@ -170,8 +171,9 @@ class JobContext:
         """The environment of the process `worker`, which is a replacement if `restarts` is not 0."""
         local_size = self.plan.local_size
         # Left alone, each rank's BLAS and OpenMP would start a thread for every core.
-        threads = max(1, len(os.sched_getaffinity(0)) // local_size)
-        defaults = {"PYTHONUNBUFFERED": 1} | ({"OMP_NUM_THREADS": threads} if local_size > 1 else {})
+        threads = max(1, cpus.usable_cores() // local_size)
+        limited = local_size > 1 or threads < len(os.sched_getaffinity(0))
+        defaults = {"PYTHONUNBUFFERED": 1} | ({"OMP_NUM_THREADS": threads} if limited else {})
         inherited = {
             name: value
             for name, value in os.environ.items()

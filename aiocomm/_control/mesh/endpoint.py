@@ -23,8 +23,7 @@ from aiocomm._control import messages, timeouts
 from aiocomm._control.messages import Message
 from aiocomm._control.view import PeerInfo
 from aiocomm._errors import RendezvousError
-from aiocomm._runtime import forking, variables
-from aiocomm._runtime.cpus import affinity, cgroup_quota
+from aiocomm._runtime import cpus, forking, memfd, variables
 
 #: At most this many connections may be proving themselves. The oldest makes way for a new one.
 MOST_UNPROVEN = 256
@@ -135,12 +134,12 @@ class Endpoint:
     ) -> None:
         self.secret = secret
         self._on_connection = on_connection
-        host, cpus, quota = this_host(), affinity(), cgroup_quota()
+        host, resources = this_host(), (cpus.affinity(), cpus.quotas(), memfd.find_obstacles())
         with contextlib.ExitStack() as undo:
             tcp = undo.enter_context(net.listen(ip))
             port = tcp.getsockname()[1]
             self.info = PeerInfo(
-                secrets.token_hex(8), host, this_process(), ip, port, this_worker(), cpus, quota
+                secrets.token_hex(8), host, this_process(), ip, port, this_worker(), *resources
             )
             unix = undo.enter_context(net.new_socket(socket.AF_UNIX))
             unix.bind(_unix_address(self.info))

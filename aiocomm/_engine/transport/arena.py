@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import ctypes
 import errno
 import math
@@ -18,6 +19,7 @@ import numpy as np
 
 from aiocomm._arrays.view import host_address
 from aiocomm._engine.transport.link import Array
+from aiocomm._errors import RendezvousError
 from aiocomm._runtime import forking, memfd
 
 #: Below this, copying an array costs less than sending it by reference.
@@ -50,10 +52,9 @@ class SharedFile:
     """Shared memory, handed out in whole pages. Its arrays keep it, and so do links that sent one."""
 
     def __init__(self, size: int) -> None:
-        self.descriptor = memfd.create("aiocomm-arrays")
+        self.descriptor = memfd.create("aiocomm-arrays", size)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
-        os.ftruncate(self.descriptor, size)
-        self.memory = mmap.mmap(self.descriptor, size)
+        self.memory = memfd.map_whole(self.descriptor)
         self.start = host_address(np.frombuffer(self.memory, np.uint8))
         self.end = self.start + size
         self.in_use: set[Span] = set()
@@ -99,8 +100,8 @@ class SharedFile:
                 start = min(os.lseek(self.descriptor, low, os.SEEK_HOLE), end)
                 yield low, start
         except OSError as error:
-            if error.errno != errno.ENXIO:  # no data is left
-                raise
+            if error.errno != errno.ENXIO:  # ENXIO says that no data is left; a sandbox may not know
+                yield start, end
 
     def _vacate(self, start: int, end: int) -> None:
         first = last = bisect.bisect(self._vacant, (start, end))
@@ -114,10 +115,11 @@ class SharedFile:
 
     def _free(self, start: int, end: int) -> None:
         self.in_use.remove((start, end))
-        if forking.pid != self._pid:  # the file is the parent's
-            self.memory.madvise(mmap.MADV_DONTNEED, start, end - start)
-        else:
-            self.memory.madvise(mmap.MADV_REMOVE, start, end - start)
+        ours = forking.pid == self._pid  # in a forked child, the file is the parent's
+        # gVisor lacks MADV_REMOVE. There the pages stay in the file, for the next arrays.
+        with contextlib.suppress(OSError):
+            self.memory.madvise(mmap.MADV_REMOVE if ours else mmap.MADV_DONTNEED, start, end - start)
+        if ours:
             self._freed.append((start, end))
 
 
@@ -131,16 +133,28 @@ class Arena:
     def __init__(self) -> None:
         self.blocks: list[weakref.ref[SharedFile]] = []
         self._pid = forking.pid
+        self._obstacle: str | None = None
 
     def empty(self, shape: Any, dtype: Any) -> Array:
         # NumPy checks the arguments, and touches no memory in doing so.
         private = np.empty(shape, dtype)
         if private.dtype.hasobject:
             raise TypeError("pg.empty cannot share Python objects: give it a numeric dtype")
-        if (
-            private.nbytes < WORTH_A_REFERENCE or forking.pid != self._pid
-        ):  # a child's would be its parent's too
+        # A forked child's arrays would be its parent's too.
+        if private.nbytes < WORTH_A_REFERENCE or forking.pid != self._pid:
             return private
+        if self._obstacle is None:
+            self._obstacle = memfd.find_obstacles().arrays
+        obstacle = self._obstacle
+        if not obstacle:
+            try:
+                return self._allocate(private)
+            except (OSError, RendezvousError) as error:
+                obstacle = str(error)
+        memfd.warn_once(f"pg.empty gives ordinary memory, which peers get by copying ({obstacle})")
+        return private
+
+    def _allocate(self, private: Array) -> Array:
         size = math.ceil(private.nbytes / mmap.PAGESIZE) * mmap.PAGESIZE
         with _allocating:
             blocks = [block for reference in self.blocks if (block := reference()) is not None]

@@ -44,7 +44,9 @@ from aiocomm._engine.transport.link import (
     Receiver,
     Sender,
 )
+from aiocomm._errors import RendezvousError
 from aiocomm._runtime import memfd
+from aiocomm._runtime.descriptors import raise_descriptor_limit, with_room
 
 #: Releasing a lock and taking it again is a full fence on these. Other processors use sockets.
 SUPPORTED = platform.machine() in ("x86_64", "aarch64")
@@ -70,6 +72,8 @@ _STAGED = _SLOTS + 2 * _SPARES
 _IN_ARRAY = _STAGED + 1
 #: The header of a frame whose payload is in another file: its number among those passed, and the offset.
 _REFERENCE = struct.Struct("qq")
+
+_ONE_FILE, _PEEK = socket.CMSG_LEN(4), int(socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC)
 
 _NO_RING = memoryview(bytes(8)).cast("q")
 
@@ -153,9 +157,12 @@ class _ShmLink(Link):
         assert self.sock is not None
         while not self.ended:
             try:
-                data, ancillary, flags, _ = self.sock.recvmsg(
-                    256, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
-                )
+                # Reading would lose a file for which there is no descriptor, so it is taken by peeking.
+                data, ancillary, flags, _ = self.sock.recvmsg(256, _ONE_FILE, _PEEK)
+                if flags & socket.MSG_CTRUNC and raise_descriptor_limit():
+                    continue
+                if data:
+                    self.sock.recv(len(data))
             except BlockingIOError:
                 return
             except OSError:
@@ -164,7 +171,8 @@ class _ShmLink(Link):
             if flags & socket.MSG_CTRUNC:
                 self._accept_file(None)
             for _, _, descriptor in ancillary:
-                self._accept_file(struct.unpack("i", descriptor)[0])
+                if descriptor:
+                    self._accept_file(struct.unpack("i", descriptor)[0])
 
     def _accept_file(self, descriptor: int | None) -> None:
         raise ValueError(f"rank {self.peer} passed a file against the direction of its link")
@@ -185,10 +193,9 @@ class ShmSender(_ShmLink, Sender):
 
     def connect(self, sock: socket.socket) -> None:
         super().connect(sock)
-        descriptor = memfd.create("aiocomm-ring")
+        descriptor = memfd.create("aiocomm-ring", _RING_SIZE)
         try:
-            os.ftruncate(descriptor, _RING_SIZE)
-            self._ring = mmap.mmap(descriptor, _RING_SIZE)
+            self._ring = memfd.map_whole(descriptor)
             self._words = memoryview(self._ring).cast("q")
             self._spares.add(self._ring, ours=True)
             self.ended = not self._pass_file(descriptor)
@@ -241,7 +248,10 @@ class ShmSender(_ShmLink, Sender):
             return None
         if not self._staging:
             # One more than a ring can refer to, so that one is free.
-            file = SharedFile((_SLOTS + 1) * PIECE)
+            try:
+                file = SharedFile((_SLOTS + 1) * PIECE)
+            except (OSError, RendezvousError):  # each peer gets a copy of its own instead
+                return None
             self._staging = [_StagingBuffer(file, offset) for offset in range(0, len(file.memory), PIECE)]
         for buffer in self._staging:
             for sender, count in buffer.readers:
@@ -302,7 +312,7 @@ class ShmSender(_ShmLink, Sender):
         assert self.sock is not None
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor))
         try:
-            self.sock.sendmsg([b"!"], [rights], socket.MSG_NOSIGNAL)
+            with_room(self.sock.sendmsg, [b"!"], [rights], socket.MSG_NOSIGNAL)
         except (ConnectionError, BlockingIOError):
             return False
         return True
@@ -318,7 +328,7 @@ class ShmReceiver(_ShmLink, Receiver):
         self._views: list[dict[PayloadLayout | None, Array]] = [{} for _ in range(_STAGED)]
         self._bytes = _NO_RING  # of the ring
         self._place = 0  # of the bytes that await `release`
-        self._trouble: OSError | None = None
+        self._trouble: Exception | None = None
 
     def take(self, layout: PayloadLayout | None = None) -> Array | None:
         count, words = self._count, self._words
@@ -417,8 +427,8 @@ class ShmReceiver(_ShmLink, Receiver):
             return
         is_ring = not self._files
         try:
-            memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_WRITE if is_ring else mmap.ACCESS_READ)
-        except OSError as error:
+            memory = memfd.map_whole(descriptor, mmap.ACCESS_WRITE if is_ring else mmap.ACCESS_READ)
+        except (OSError, RendezvousError) as error:
             self._trouble = error
             return
         finally:
