@@ -429,6 +429,8 @@ class MonitoredStore(Store):
         task = asyncio.current_task()
         assert task is not None
         self._calls.add(task)
+        # A caller that was cancelled as the store closed never collects the error.
+        task.add_done_callback(lambda task: task.cancelled() or task.exception())
         try:
             yield
         except asyncio.CancelledError:

@@ -71,7 +71,8 @@ _REMEDIES = {
 _TLS_REMEDIES = {
     "CERTIFICATE_VERIFY_FAILED": "give cacert=, the file of the authority that signed its certificate",
     "not in peer certificate|[Hh]ostname [Vv]erification": "call it by a name that its certificate lists",
-    "ALERT_(BAD_CERTIFICATE|CERTIFICATE_|UNKNOWN_CA)": "give cert= and key= of a client that it trusts",
+    # Under TLS 1.3 the refusal comes after the handshake, and gRPC calls it corrupted data.
+    "ALERT_(BAD_CERT|CERT|UNKNOWN_CA)|TSI_DATA_CORRUPTED": "give cert= and key= of a client that it trusts",
 }
 
 

@@ -3,7 +3,6 @@ import contextlib
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ import psutil
 import pytest
 
 from tests.offline import offline
+from tests.store.etcd_cluster import Cluster
 
 SERVER = """
 import asyncio, resource, sys
@@ -47,28 +47,8 @@ def server_process(descriptors=0, token=""):
 @contextlib.contextmanager
 def running_etcd(directory):
     """A real etcd on loopback. It may not be listening yet."""
-    pytest.importorskip("aetcd")
-    if shutil.which("etcd") is None:
-        pytest.skip("needs the etcd program")
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
-        port, peer_port = one.getsockname()[1], two.getsockname()[1]
-    clients, peers = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{peer_port}"
-    options = {
-        "data-dir": directory / "data",
-        "listen-client-urls": clients,
-        "advertise-client-urls": clients,
-        "listen-peer-urls": peers,
-        "initial-advertise-peer-urls": peers,
-        "initial-cluster": f"default={peers}",
-        "heartbeat-interval": 10,
-        "election-timeout": 100,
-    }
-    command = ["etcd", *(f"--{name}={value}" for name, value in options.items())]
-    with open(directory / "log", "w") as log, subprocess.Popen(command, stderr=log) as process:
-        try:
-            yield process, port
-        finally:
-            process.kill()
+    with Cluster(directory, 1) as cluster:
+        yield cluster.processes[0], cluster.ports[0]
 
 
 async def until(condition):

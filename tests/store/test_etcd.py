@@ -3,12 +3,14 @@ import contextlib
 import math
 import os
 import sys
+from datetime import timedelta
 
 import pytest
 
 import aiocomm
 from aiocomm._errors import CommTimeoutError
 from aiocomm._store import EtcdStore, StoreConnectionError
+from aiocomm._store.etcd import EtcdLocation
 from tests.cli.command import AIOCOMM, Launch, environment
 from tests.control.bootstrap.test_launchers import program
 from tests.store.helpers import running_etcd, started
@@ -105,6 +107,43 @@ def test_two_launched_jobs_share_an_etcd(tmp_path, etcd_port, launcher):
         Launch([*command, "b"], env=environment(tmp_path)) as b,
     ):
         assert (a.finish().out.count("aa"), b.finish().out.count("bb")) == (2, 2), a.err + b.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "url"),
+    [
+        (["::1"], {}, "etcd://[::1]:2379"),
+        (["A, b:1 ,[::1]:2,[::2], a", 7], {}, "etcd://a:7,b:1,[::1]:2,[::2]:7"),
+        ([["HTTPS://a:1/", "https://b"]], {}, "etcd://a:1,b:2379?protocol=https"),
+        (["http://a"], {"namespace": "/j", "ttl": timedelta(minutes=1)}, "etcd://a:2379/j?ttl=60"),
+        (["a"], {"cert": "/x&y", "namespace": "j"}, "etcd://a:2379?cert=/x%26y&namespace=j"),
+    ],
+)
+def test_endpoints_and_settings_as_people_write_them(arguments, options, url):
+    pytest.importorskip("aetcd")
+    assert EtcdStore(*arguments, **options).url == url == EtcdLocation.parse(url).url
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("etcd://a,,b", "empty"),
+        ("etcd://a,b:99999", "not an address"),
+        ("etcd://https://a:1", "etcd://host:port,host:port/JOB"),
+        ("etcd://user:hush@a", "no user name"),
+        ("etcd://a?password=hush", "takes only protocol=, cacert="),
+        ("etcd://a?ttl=1&ttl=2", "once each"),
+        ("etcd://a?ttl=soon", "number of seconds"),
+        ("etcd://a?ttl=0", "from 1"),
+        ("etcd://a?key=k", "give cert too"),
+        ("etcd://a?protocol=http&cacert=c", "must be https"),
+        ("etcd://a/j?namespace=k", "not both"),
+    ],
+)
+async def test_a_bad_address_is_refused(url, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        await aiocomm.init_process_group(url, rank=0, world_size=1)
+    assert "hush" not in str(caught.value)
 
 
 def test_the_missing_extra_is_named(monkeypatch):
