@@ -44,7 +44,11 @@ def run(library, ranks, script, *args):
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode:
         sys.exit(f"{library} failed:\n{done.stdout}{done.stderr}")
-    return [json.loads(line.partition(_MARK)[2]) for line in done.stdout.splitlines() if _MARK in line]
+    return reported(done.stdout)
+
+
+def reported(output):
+    return [json.loads(line.partition(_MARK)[2]) for line in output.splitlines() if _MARK in line]
 
 
 def report(value):

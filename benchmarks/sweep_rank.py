@@ -146,8 +146,12 @@ class Mpi(Blocking):
     def bind(self, case, variant):
         comm, x, out, in_place = self.comm, case.x, case.out, self.mpi.IN_PLACE
         after, before = (self.rank + 1) % self.ranks, (self.rank - 1) % self.ranks
+        reduced = (x, None) if self.rank else (in_place, x)
         return {
             "allreduce": (lambda: comm.Allreduce(in_place, x), x),
+            "reduce": (lambda: comm.Reduce(*reduced), x),
+            "gather": (lambda: comm.Gather(x, out), out),
+            "scatter": (lambda: comm.Scatter(x, out), out),
             "broadcast": (lambda: comm.Bcast(x), x),
             "allgather": (lambda: comm.Allgather(x, out), out),
             "reduce_scatter": (lambda: comm.Reduce_scatter_block(x, out), out),
