@@ -14,11 +14,10 @@ from aiocomm._errors import (
     PeerLostError,
     RendezvousError,
 )
-from aiocomm._work import Work, WorkResult
 
 if TYPE_CHECKING:
     from aiocomm._control import Membership
-    from aiocomm._group import ProcessGroup, init_process_group
+    from aiocomm._group import ProcessGroup, Work, WorkResult, init_process_group
     from aiocomm._publishing import Publisher, Subscriber
     from aiocomm._store import (
         EtcdStore,
@@ -66,6 +65,8 @@ __all__ = [
 # The rest is loaded on first use, so that importing aiocomm costs little where it may not be needed.
 _LATE = {
     "ProcessGroup": "_group",
+    "Work": "_group",
+    "WorkResult": "_group",
     "init_process_group": "_group",
     "Membership": "_control",
     "Publisher": "_publishing",

@@ -1,4 +1,4 @@
-"""What a `Work` needs of asyncio that only its private names can give.
+"""Every reliance on the private names of the interpreter and of asyncio.
 
 Some of asyncio's helpers take the result of a future that finishes in spite of being cancelled, and
 some drop it. A receive must know which, and asyncio tells a future nothing about its caller.
@@ -6,14 +6,26 @@ some drop it. A receive must know which, and asyncio tells a future nothing abou
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
+import _thread
 import asyncio
+import concurrent.futures
 import enum
+import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterable
+from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from contextvars import Context
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+#: Whether this thread holds an `RLock`.
+is_held: Callable[[Any], bool] = _thread.RLock._is_owned  # type: ignore[attr-defined]
 
 
 class Canceller(enum.Enum):
@@ -34,16 +46,9 @@ def _is(frame: FrameType | None, name: str) -> bool:
     )
 
 
-def _shows_a_signal(frame: FrameType) -> bool:
-    """It is the Ctrl-C handler of `asyncio.run`, or else code of ours that never cancels a work."""
-    return frame.f_code.co_qualname in ("Runner._on_sigint", "Generation.issue") or str(
-        frame.f_globals.get("__name__")
-    ).startswith("aiocomm._engine.")
-
-
 def canceller_at(frame: FrameType | None) -> Canceller:
     """Who is calling `cancel` from `frame`, perhaps by way of a task."""
-    if frame is not None and any(_shows_a_signal(each) for each, _ in traceback.walk_stack(frame)):
+    if frame is not None and any(_is(each, "Runner._on_sigint") for each, _ in traceback.walk_stack(frame)):
         return Canceller.SIGNAL
     if _is(frame, "_GatheringFuture.cancel"):
         return Canceller.GATHER
@@ -92,6 +97,15 @@ def cancel_finished(future: asyncio.Future[Any], message: object) -> None:
     asyncio.Future.cancel(future, message)
 
 
+def callbacks_of(future: asyncio.Future[Any]) -> list[tuple[Any, Context]]:
+    return future._callbacks or []
+
+
+def exception_of(future: asyncio.Future[Any]) -> BaseException | None:
+    """Without marking it as retrieved."""
+    return future._exception
+
+
 def wake_the_rest(future: asyncio.Future[Any], callbacks: Iterable[tuple[Any, Context]]) -> None:
     """Schedule those of a finished future's `callbacks` that an exception in `call_soon` made it forget."""
     loop = future.get_loop()
@@ -101,3 +115,137 @@ def wake_the_rest(future: asyncio.Future[Any], callbacks: Iterable[tuple[Any, Co
         for callback, context in callbacks:
             if callback not in due:
                 loop.call_soon(callback, future, context=context)
+
+
+class _Guard(_thread.RLock):  # type: ignore[misc]
+    """Stands in for a future's condition, which Ctrl-C can leave locked, and its setter stuck behind it."""
+
+    __slots__ = ()
+
+
+class _Waiters(list[Any]):
+    """What `concurrent.futures.wait` and `as_completed` add themselves to."""
+
+    __slots__ = ("on_first",)
+    on_first: Callable[[], None]
+
+    def append(self, waiter: Any) -> None:
+        super().append(waiter)
+        self.on_first()
+
+
+class LightFuture(concurrent.futures.Future[T]):
+    """A `concurrent.futures.Future` that is cheap to make and to read, and has no wait of its own."""
+
+    _state, _result, _exception = PENDING, None, None
+
+    def __init__(self, on_watched: Callable[[], None]) -> None:
+        """`on_watched` is called when someone is going to wait by way of a callback or `wait`."""
+        self._condition = _Guard()  # type: ignore[assignment]
+        self._waiters = waiters = _Waiters()
+        waiters.on_first = on_watched
+        self._done_callbacks: list[Callable[[Any], object]] = []
+
+    def done(self) -> bool:
+        return self._state is not PENDING
+
+    def cancelled(self) -> bool:
+        return self._state is CANCELLED_AND_NOTIFIED
+
+    def when_done(self, callback: Callable[[Any], object]) -> bool:
+        """Have the thread that ends this call `callback`. False if it is too late for that."""
+        with self._condition:
+            if self._state is not PENDING:
+                return False
+            self._done_callbacks.append(callback)
+        self._waiters.on_first()  # type: ignore[attr-defined]
+        return True
+
+    def forget_callback(self, callback: Callable[[Any], object]) -> None:
+        with self._condition:
+            if self._state is PENDING:
+                self._done_callbacks.remove(callback)
+
+    def end(self, result: Any, error: BaseException | None, *, cancelled: bool = False) -> None:
+        with self._condition:
+            if self._state is not PENDING:
+                return
+            self._result, self._exception = result, error
+            self._state = CANCELLED_AND_NOTIFIED if cancelled else FINISHED
+            for waiter in self._waiters:
+                tell = waiter.add_result if error is None else waiter.add_exception
+                (waiter.add_cancelled if cancelled else tell)(self)
+        while self._done_callbacks:  # they refer back to us and our arrays
+            self._done_callbacks.pop(0)(self)
+
+    def outcome_now(self) -> tuple[Any, BaseException | None]:
+        """The result and the exception, if it has ended with either."""
+        if self._state is FINISHED:
+            return self._result, self._exception
+        raise TimeoutError if self._state is PENDING else concurrent.futures.CancelledError
+
+    def cancel_finished(self) -> None:
+        self._state, self._result = CANCELLED_AND_NOTIFIED, None
+
+
+# Python runs a signal's handler between any two bytecodes of the main thread, and offers no way to
+# put that off. So handlers are swapped for one that takes a note. `signal`'s own functions would
+# take twenty times as long as `_signal`'s, in converting to enums.
+
+_FATAL = ("SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGTRAP", "SIGSYS", "SIGSTKFLT")
+_SIGNALS = tuple(int(each) for each in signal.Signals if each < 32 and each.name not in _FATAL)
+
+
+class _Signals:
+    putting_off = False
+    #: The handlers at the last look, and those of them that are Python's.
+    seen: tuple[object, ...] = ()
+    handlers: dict[int, Any] = {}  # noqa: RUF012
+    noted: list[tuple[int, FrameType | None]] = []  # noqa: RUF012
+
+
+_signals = _Signals()
+
+
+def _note_signal(number: int, frame: FrameType | None) -> None:
+    _signals.noted.append((number, frame))
+    if not _signals.putting_off:
+        _run_noted()
+
+
+def _run_noted() -> None:
+    if _signals.noted:
+        number, frame = _signals.noted.pop(0)
+        try:
+            _signals.handlers[number](number, frame)
+        finally:
+            _run_noted()
+
+
+def uninterrupted(function: Callable[[*Args], T], *args: *Args) -> T:
+    """Call `function`, and only afterwards the handlers of the standard signals that came meanwhile."""
+    state = _signals
+    if state.putting_off or _thread.get_ident() != threading.main_thread().ident:
+        return function(*args)
+    if (seen := tuple(map(_signal.getsignal, _SIGNALS))) != state.seen:
+        known = state.handlers  # ours is still there if a handler raised as we were putting them back
+        pairs = zip(_SIGNALS, seen, strict=True)
+        state.handlers = {
+            n: known[n] if each is _note_signal else each for n, each in pairs if callable(each)
+        }
+        state.seen = seen
+    handlers = state.handlers
+    try:
+        for number in handlers:
+            _signal.signal(number, _note_signal)
+        state.putting_off = True
+        return function(*args)
+    finally:
+        try:
+            state.putting_off = False
+            for number, handler in handlers.items():
+                if _signal.getsignal(number) is _note_signal:  # a handler may just have set another
+                    _signal.signal(number, handler)
+        finally:
+            if state.noted:
+                _run_noted()

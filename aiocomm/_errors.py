@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from aiocomm._diagnostics.report import Report
-    from aiocomm._work import Work
+    from aiocomm._group.work import Work
 
 
 class Error(Exception):

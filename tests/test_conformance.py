@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import uvloop
 
+from aiocomm._group.process_group import lifecycle_of
 from aiocomm.testing import ArrayKind, check_conformance, local_groups, run_ranks
 from tests.helpers import on_all, pretend_hosts
 
@@ -61,7 +62,11 @@ async def test_shared_memory_and_tcp_mixed(hosts, monkeypatch):
     pretend_hosts(monkeypatch, hosts)
     async with local_groups(len(hosts)) as groups:
         await on_all(groups, lambda pg: check_conformance(pg, NumPy(), seed=20 + len(hosts)))
-        links = [link for pg in groups for link in pg._generation.engine.mailbox.channel.senders.values()]
+        links = [
+            link
+            for pg in groups
+            for link in lifecycle_of(pg).communicator.engine.p2p.channel.senders.values()
+        ]
         assert {type(link).__name__ for link in links} == {"ShmSender", "TcpSender"}
 
 

@@ -19,7 +19,6 @@ __all__ = [
     "Place",
     "ReduceOp",
     "Stream",
-    "Table",
     "Tree",
     "View",
     "address",
@@ -46,10 +45,3 @@ __all__ = [
     "stream_of",
     "view_of",
 ]
-
-
-class Table(list[View]):
-    """Nothing makes these any more."""
-
-    def spares(self, inputs: object) -> bool:
-        return False

@@ -76,7 +76,7 @@ class GenerationAgent:
         self.dialled: set[int] = set()
         self._owner, self._tentative = owner, tentative
         self._exchange = Exchange(self.mesh)
-        self.mailbox = Mailbox(recorder.loop)
+        self.mailbox = Mailbox()
         self._tasks = TaskSet()
         self._told: Cause | None = None
         self._when_broken: list[Callable[[], None]] = []

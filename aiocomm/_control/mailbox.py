@@ -1,8 +1,7 @@
-"""Carries a session's events from the monitor thread to its group's loop."""
+"""Carries a session's events to its group, on the monitor thread."""
 
 from __future__ import annotations
 
-import asyncio
 import socket
 import threading
 from collections import deque
@@ -29,21 +28,20 @@ class Events(Protocol):
 class Mailbox:
     """Keeps events in order until somebody is attached to take them."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
+    def __init__(self) -> None:
         self._events: Events | None = None
         self._waiting: deque[tuple[str, tuple[object, ...]]] = deque()
         self._lock = threading.RLock()
 
     def attach(self, events: Events) -> None:
         self._events = events
-        monitor.notify(self._loop, self._deliver)
+        monitor.call(self._deliver)
 
     def post(self, event: Literal["on_link", "on_cause", "on_report", "on_left"], *args: object) -> None:
         with self._lock:
             self._waiting.append((event, args))
         if self._events is not None:
-            monitor.notify(self._loop, self._deliver)
+            monitor.call(self._deliver)
 
     def close(self) -> None:
         """Close the links that nobody has taken. Other events are still delivered."""

@@ -9,6 +9,7 @@ import msgspec
 
 from aiocomm._diagnostics.cause import Cause, Subject
 from aiocomm._diagnostics.evidence import Absence, OperationRecord, Snapshot
+from aiocomm._diagnostics.recorder import State
 from aiocomm._diagnostics.report import Finding
 from aiocomm._diagnostics.waits import HERE, Node, Wait, WaitGraph, shortest_path, sinks
 
@@ -73,7 +74,8 @@ class FaultAnalysis:
             if (op.op, op.seq, op.tag, op.peer) == (subject.op, subject.seq, subject.tag, subject.peer):
                 return Wait(rank, op)
         return Wait(
-            rank, OperationRecord(subject.op, subject.seq, "failed", 0, 0, tag=subject.tag, peer=subject.peer)
+            rank,
+            OperationRecord(subject.op, subject.seq, State.FAILED, 0, 0, tag=subject.tag, peer=subject.peer),
         )
 
     def _waits(self) -> list[Wait]:

@@ -1,24 +1,39 @@
 """The flight recorder: what a rank has issued lately, kept cheaply enough to be always on.
 
-The user's loop writes it. The monitor thread reads it, so readers copy before they iterate.
+Whoever drives the engine writes it. The monitor thread reads it, so readers copy before they iterate.
 """
 
 from __future__ import annotations
 
 import asyncio
+import enum
 import threading
 from collections import deque
 from types import CodeType
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 import msgspec
+
+from aiocomm._runtime.states import Machine
 
 CAPACITY = 2048
 
 Tag: TypeAlias = "str | int | tuple[str | int, ...]"
 
-#: "cancelled", "timeout" and "failed" mark the operation that failed first; the rest are "aborted".
-State: TypeAlias = Literal["pending", "succeeded", "cancelled", "timeout", "failed", "aborted"]
+
+class State(Machine):
+    """An operation's. Cancelled, timeout and failed mark the one that failed first; the rest are aborted."""
+
+    PENDING = enum.auto()
+    SUCCEEDED = enum.auto()
+    CANCELLED = enum.auto()
+    TIMEOUT = enum.auto()
+    FAILED = enum.auto()
+    ABORTED = enum.auto()
+
+
+# A receive that has succeeded is cancelled if it gives its message back.
+State.allow(PENDING="SUCCEEDED CANCELLED TIMEOUT FAILED ABORTED", SUCCEEDED="CANCELLED")
 
 
 class Signature(msgspec.Struct, frozen=True):
@@ -50,9 +65,11 @@ class Entry(msgspec.Struct, gc=False):
     task: str  # the issuing task's coroutine, or ""
     started: float  # time.monotonic()
     ended: float = 0.0
-    state: State = "pending"
+    state: State = State.PENDING
     #: All of its data arrived, and only making the result failed, as with a refused pickle.
     undecodable: bool = False
+    #: It is an untagged collective on the GPU, and so is launched at the call.
+    orders_streams: bool = False
 
 
 class Recorder:

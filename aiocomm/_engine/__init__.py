@@ -1,1 +1,1 @@
-"""Collectives and messages on the CPU: algorithms, the engine that drives them, and links."""
+"""Moves the data of arrays on the host. It is a state machine behind one lock, and knows no event loop."""

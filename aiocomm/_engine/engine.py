@@ -1,42 +1,44 @@
-"""The CPU engine of one rank: two lanes of collectives and a mailbox, each with links of its own."""
+"""One rank's engine: two lanes of collectives and the point-to-point engine, each with links of its own."""
 
 from __future__ import annotations
 
 import socket
+from functools import partial
 
-from aiocomm._engine.events import EngineEvents
 from aiocomm._engine.lane import Lane
-from aiocomm._engine.mailbox import LAST_CONNECTION, Mailbox
 from aiocomm._engine.network import Placement
-from aiocomm._engine.receiving import Receiving
-from aiocomm._engine.sending import Sending
-from aiocomm._engine.sequencer import Sequencer
+from aiocomm._engine.op import EngineListener
+from aiocomm._engine.p2p.engine import LAST_CONNECTION, P2PEngine
+from aiocomm._engine.p2p.receiving import Receiving
+from aiocomm._engine.p2p.sending import Sending
+from aiocomm._engine.p2p.sequencer import Sequencer
 
 
 class Engine:
-    def __init__(self, placement: Placement, events: EngineEvents) -> None:
-        self.ordered = Lane(0, placement, events)
-        self.tagged = Lane(1, placement, events)
-        self.mailbox = Mailbox(2, placement, events)
-        self.sequencer = Sequencer(self.mailbox, placement, events)
-        self.sending = Sending(self.mailbox, events)
-        self.receiving = Receiving(self.mailbox, events, placement.topology.size)
-        self._drivers = (self.ordered, self.tagged, self.mailbox)
-        self._events = events
-        self._closed = False
+    """Its methods, and those of its parts, need the reactor's lock."""
+
+    def __init__(self, placement: Placement, listener: EngineListener) -> None:
+        self.ordered = Lane(0, placement, listener)
+        self.tagged = Lane(1, placement, listener)
+        self.p2p = P2PEngine(2, placement, listener)
+        self.sequencer = Sequencer(self.p2p, placement, listener)
+        self.sending = Sending(self.p2p, listener)
+        self.receiving = Receiving(self.p2p, listener, placement.topology.size)
+        self._runners = (self.ordered, self.tagged, self.p2p)
+        self._reactor, self._rank, self._listener = placement.reactor, placement.rank, listener
 
     def accept(self, peer: int, channel: int, sock: socket.socket) -> None:
-        if self._closed:
+        if self._reactor.closed:
             sock.close()
-        elif not self._drivers[channel].channel.accept(peer, sock):
+        elif not self._runners[channel].channel.accept(peer, sock):
             sock.close()
             detail = 'only some ranks of a host chose backend="tcp": give them all the same backend'
-            self._events.mismatched(None, peer, detail)
+            self._listener.mismatched(None, tuple(sorted({peer, self._rank})), detail)
 
     def peer_left(self, peer: int) -> None:
-        self.mailbox.peer_going(peer)
+        self.p2p.peer_going(peer)
         self.sequencer.peer_gone(peer)
-        self.mailbox.loop.call_later(LAST_CONNECTION, self.tagged.channel.expect_nothing_from, peer)
+        self._reactor.call_later(LAST_CONNECTION, partial(self.tagged.channel.expect_nothing_from, peer))
 
     def is_moving(self) -> bool:
         """Whether a collective is under way and has not had to sleep."""
@@ -47,16 +49,16 @@ class Engine:
         return tuple(sorted({link.peer for lane in (self.ordered, self.tagged) for link in lane.armed}))
 
     def poll(self) -> None:
-        for driver in self._drivers:
-            driver.wake()
+        for runner in self._runners:
+            runner.wake()
 
     def halt(self) -> None:
         """Touch no array from now on. The links stay open, so no peer mistakes this for a death."""
-        for driver in self._drivers:
-            driver.halt()
+        for runner in self._runners:
+            runner.halt()
 
     def close(self) -> None:
         self.halt()
-        self._closed = True
-        for driver in self._drivers:
-            driver.channel.close()
+        for runner in self._runners:
+            runner.channel.close()
+        self._reactor.close()

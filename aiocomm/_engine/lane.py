@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import asyncio
+import contextlib
 import contextvars
 from collections import deque
 from collections.abc import Callable, Iterator
-from time import monotonic
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from aiocomm._arrays import Bytes
-from aiocomm._engine.driver import IDLE, Blocked, Driver
-from aiocomm._engine.events import DISPUTED, TASK_BITS, EngineEvents
 from aiocomm._engine.network import Channel, Placement
-from aiocomm._engine.transport.link import Array, Link, LinkEnded, Receiver, Sender
+from aiocomm._engine.op import DISPUTED, TASK_BITS, CollectiveOp, EngineListener
+from aiocomm._engine.runner import IDLE, Blocked, Runner
+from aiocomm._engine.transport.link import Array, LinkEnded, Receiver, Sender
 
 #: An algorithm under way. It yields None between pieces, or the links that it waits for.
 Program: TypeAlias = Iterator[Blocked]
@@ -31,41 +30,22 @@ Hop: TypeAlias = tuple[str, Sender, Receiver, bool]
 
 
 class _Mismatch(Exception):
-    def __init__(self, peer: int) -> None:
-        self.peer = peer
+    """A frame has another signature."""
 
 
 class Crossed(Exception):
-    """The ranks issued the call from tasks or threads that have crossed."""
+    """The ranks' calls differ in a way that the signature does not show."""
 
     def __init__(self, culprits: tuple[int, ...], detail: str) -> None:
         self.culprits = culprits
         self.detail = detail
 
 
-class _Alarm(Link):
-    """Lets a program sleep until a given time, as it would on a link."""
-
-    def __init__(self, lane: Lane, due: float) -> None:
-        super().__init__(lane.rank, lane)
-        self.due, self._loop = due, lane.loop
-        self._timer: asyncio.TimerHandle | None = None
-
-    def arm(self) -> None:
-        self.disarm()
-        self._timer = self._loop.call_later(self.due - monotonic(), self.user.wake)
-
-    def disarm(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-
-
-class Lane(Driver):
+class Lane(Runner):
     """Every frame carries its collective's stamp, and one with another signature stops the lane."""
 
-    def __init__(self, number: int, placement: Placement, events: EngineEvents) -> None:
-        loop = placement.session.recorder.loop
-        super().__init__(loop, may_spin=placement.may_spin)
+    def __init__(self, number: int, placement: Placement, listener: EngineListener) -> None:
+        super().__init__(placement)
         self.rank = placement.rank
         self.topology = placement.topology
         self.size = placement.topology.size
@@ -77,11 +57,11 @@ class Lane(Driver):
         #: The hops over which a whole result returns to the ranks that left the butterfly.
         self.hops_back: list[Hop] = []
         #: The collective under way, if any.
-        self.ticket: Any = None
-        self._events = events
+        self.op: Any = None
+        self._listener = listener
         self._slept = self._disputed = False
         self._program: Program = iter(())
-        self._queue: deque[tuple[Program, int, Any]] = deque()
+        self._queue: deque[tuple[Program, int, CollectiveOp]] = deque()
         self._scratch: dict[int, Array] = {}
         # Overflow and NaN are results here, whatever the caller's own NumPy settings say.
         self._quiet = contextvars.Context()
@@ -104,12 +84,12 @@ class Lane(Driver):
             self._scratch[which] = np.empty(nbytes, np.uint8)
         return self._scratch[which][:nbytes].view(dtype)
 
-    def start(self, program: Program, stamp: int, ticket: Any, until: float) -> None:
+    def start(self, program: Program, stamp: int, op: CollectiveOp, until: float) -> None:
         """Run `program` after the others. If there are none it starts now, and may finish now."""
-        if self.ticket is not None or self._queue or self.halted:
-            self._queue.append((program, stamp, ticket))
+        if self.op is not None or self._queue or self.halted:
+            self._queue.append((program, stamp, op))
             return
-        self.ticket, self.stamp, self._program = ticket, stamp, program
+        self.op, self.stamp, self._program = op, stamp, program
         # A small collective usually needs just this one step, and would notice `run`'s bookkeeping.
         try:
             if self._step() is IDLE:
@@ -118,27 +98,20 @@ class Lane(Driver):
             self._crash(error)
         self.run(until)
 
-    def continue_with(self, program: Program, stamp: int, ticket: Any) -> None:
-        """While being told that a collective has finished, add a second part to it."""
-        self._queue.appendleft((program, stamp, ticket))
-
-    def current(self) -> Any:
-        """The ticket of the first collective that has not finished."""
-        return self.ticket or next((ticket for _, _, ticket in list(self._queue)[:1]), None)
+    def current(self) -> CollectiveOp | None:
+        """The first collective that has not finished."""
+        with contextlib.suppress(IndexError):  # any thread may ask
+            return self.op or self._queue[0][2]
+        return None
 
     def admits(self, peer: int, stamp: int) -> bool:
         if stamp >> TASK_BITS != self.stamp >> TASK_BITS:
-            raise _Mismatch(peer)
+            raise _Mismatch
         # A rank that gets through has heard from every other, directly or not. So either all ranks end
         # this collective in dispute or none does.
         self.stamp |= DISPUTED
         self._disputed = True
         return True
-
-    def pause(self, seconds: float) -> Program:
-        alarm = _Alarm(self, monotonic() + seconds)
-        while monotonic() < alarm.due:
-            yield (alarm,)
 
     def halt(self) -> None:
         super().halt()
@@ -148,10 +121,10 @@ class Lane(Driver):
         self._scratch.clear()
 
     def _step(self) -> Blocked:
-        if self.ticket is None:
+        if self.op is None:
             if not self._queue:
                 return IDLE
-            self._program, self.stamp, self.ticket = self._queue.popleft()
+            self._program, self.stamp, self.op = self._queue.popleft()
         blocked = self._quiet.run(next, self._program, IDLE)
         if self.owing and blocked is not None:
             self._flush()
@@ -161,27 +134,27 @@ class Lane(Driver):
             return blocked
         if self._disputed:
             self._disputed = False
-            self._program = self._events.disputed(self.ticket)
+            self._program = self._listener.disputed(self.op)
             return None
         if self._slept:  # or a later report would blame the peers that this collective waited for
             self._slept = False
             self._disarm()
-            self._events.waiting()
-        self._events.finished(self.ticket)
-        self.ticket = None
+            self._listener.waiting()
+        self._listener.finished(self.op)
+        self.op = None
         return None if self._queue else IDLE
 
     def _broke(self, error: BaseException) -> None:
-        ticket = self.ticket
+        op = self.op
         if isinstance(error, _Mismatch):
-            self._events.mismatched(ticket, error.peer)
+            self._listener.mismatched(op)
         elif isinstance(error, Crossed):
-            self._events.crossed(ticket, error.culprits, error.detail)
+            self._listener.mismatched(op, error.culprits, error.detail)
         elif isinstance(error, LinkEnded) and self.channel.trouble is None:
-            self._events.lost(ticket, error.peer)
+            self._listener.lost(op, error.peer)
         else:
-            self._events.crashed(ticket, self.channel.trouble or error)
+            self._listener.crashed(op, self.channel.trouble or error)
 
     def _sleeping(self) -> None:
         self._slept = True
-        self._events.waiting()
+        self._listener.waiting()

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import concurrent.futures
-import os
 import socket
 from collections import defaultdict
 from functools import partial
 
-from aiocomm._control import Session
+from aiocomm._control import ControlClient
+from aiocomm._engine.reactor import Reactor
 from aiocomm._engine.topology import Topology
 from aiocomm._engine.transport import shm
 from aiocomm._engine.transport.arena import Arena
 from aiocomm._engine.transport.link import Link, LinkUser, Receiver, Sender
 from aiocomm._engine.transport.tcp import TcpReceiver, TcpSender
-from aiocomm._runtime import forking, monitor
+from aiocomm._runtime import forking
 
 _SPINS = 150  # about 3 µs
 
@@ -22,23 +22,24 @@ _SPINS = 150  # about 3 µs
 class Placement:
     """Where the ranks are, and what follows for links and for waiting."""
 
-    def __init__(self, session: Session, arena: Arena, *, share_memory: bool) -> None:
-        roster = session.roster
-        self.session = session
+    def __init__(self, control: ControlClient, arena: Arena, reactor: Reactor, *, share_memory: bool) -> None:
+        view = control.view
+        self.control = control
         self.arena = arena
-        self.rank = roster.rank
-        self.topology = Topology([card.host for card in roster.cards])
+        self.reactor = reactor
+        self.rank = view.rank
+        self.topology = Topology([peer.host for peer in view.peers])
         neighbours = self.topology.neighbours(self.rank)
         self.sharing = frozenset(neighbours if share_memory and shm.SUPPORTED else ())
         #: With more ranks than cores, the peer that we wait for may be waiting for our core.
-        self.crowded = len(neighbours) > len(os.sched_getaffinity(0))
+        self.crowded = len(neighbours) > view.cores_on_host()
         #: A peer in this process cannot run while we spin.
-        own = roster.cards[self.rank].process
-        self.may_spin = sum(roster.cards[rank].process == own for rank in neighbours) == 1
+        own = view.peers[self.rank].process
+        self.may_spin = sum(view.peers[rank].process == own for rank in neighbours) == 1
 
 
 class Channel:
-    """The links of one lane or mailbox."""
+    """The links of one lane, or of the point-to-point engine."""
 
     def __init__(self, number: int, placement: Placement, user: LinkUser, *, expectant: bool) -> None:
         """An `expectant` user reads a link only when a frame is due on it."""
@@ -70,7 +71,7 @@ class Channel:
             link.connect(near)
             self.receiver(peer).connect(far)
         else:
-            dialling = place.session.dial(peer, self._number, local)
+            dialling = place.control.dial(peer, self._number, local)
             dialling.add_done_callback(partial(self._hand_over, link))
         return link
 
@@ -109,7 +110,9 @@ class Channel:
         self._spares.clear()
 
     def _hand_over(self, link: Link, dialling: concurrent.futures.Future[socket.socket]) -> None:
-        monitor.notify(self._placement.session.recorder.loop, self._dialled, link, dialling)
+        dialled = partial(self._dialled, link, dialling)
+        if not self._placement.reactor.post(dialled):
+            dialled()  # which closes the socket
 
     def _dialled(self, link: Link, dialling: concurrent.futures.Future[socket.socket]) -> None:
         try:
@@ -121,4 +124,4 @@ class Channel:
             link.ended = True
         except Exception as error:
             self.trouble, link.ended = error, True
-        return self._user.wake()
+        return None if self._closed else self._user.wake()

@@ -2,5 +2,6 @@
 
 from aiocomm._group.joining import init_process_group
 from aiocomm._group.process_group import ProcessGroup
+from aiocomm._group.work import Work, WorkResult
 
-__all__ = ["ProcessGroup", "init_process_group"]
+__all__ = ["ProcessGroup", "Work", "WorkResult", "init_process_group"]

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 import _cuda
-from aiocomm._control import Session
+from aiocomm._control import ControlClient
 from aiocomm._group.settings import Settings
 from aiocomm.backends.protocol import Backend, Operation
 
@@ -19,24 +19,24 @@ class BackendHost:
 
     def __init__(
         self,
-        session: Session,
+        control: ControlClient,
         settings: Settings,
         succeed: Callable[[Operation], None],
         fail: Callable[[Operation | None, str, bool], None],
     ) -> None:
-        self.rank = session.roster.rank
-        self.world_size = len(session.roster.cards)
-        self.loop = session.recorder.loop
+        self.rank = control.view.rank
+        self.world_size = len(control.view.peers)
+        self.loop = control.recorder.loop
         self.succeed = succeed
         self._fail = fail
-        self._session = session
+        self._control = control
         self._settings = settings
         self._creating = threading.Lock()
         self.backend: Backend | None = settings.plugin(self) if settings.plugin else None
 
     @property
     def broken(self) -> bool:
-        return self._session.cause is not None
+        return self._control.cause is not None
 
     def fail(self, operation: Operation | None, reason: str, *, timed_out: bool = False) -> None:
         self._fail(operation, reason, timed_out)
@@ -44,10 +44,10 @@ class BackendHost:
     def exchange(
         self, key: str, value: bytes, ranks: Sequence[int] | None = None
     ) -> concurrent.futures.Future[list[bytes]]:
-        return self._session.exchange(key, value, ranks)
+        return self._control.exchange(key, value, ranks)
 
     def when_broken(self, callback: Callable[[], None]) -> None:
-        self._session.when_broken(callback)
+        self._control.when_broken(callback)
 
     def prepare(self, operation: Operation) -> None:
         """Any thread."""

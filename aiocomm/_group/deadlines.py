@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import math
+import threading
 from collections.abc import Callable, Collection
 from time import monotonic
-from typing import Any
 
-from aiocomm._work import Work
+from aiocomm._engine.op import Op
+from aiocomm._runtime import monitor
 
 _LONGEST_SLEEP = 86400.0
 #: A timer that is later than this shows that our own loop was blocked.
@@ -22,43 +23,58 @@ _SPARE = 0.5
 class Deadlines:
     def __init__(
         self,
-        pending: Collection[Work[Any]],
+        lock: threading.RLock,
+        pending: Collection[Op],
         poll: Callable[[], None],
         is_moving: Callable[[], bool],
-        expire: Callable[[Work[Any]], None],
+        expire: Callable[[Op], None],
     ) -> None:
         self.next = math.inf
         self._loop = asyncio.get_running_loop()
+        self._lock = lock
         self._pending = pending
         self._poll = poll
         self._is_moving = is_moving
         self._expire = expire
+        self._stopped = False
         self._timers: list[asyncio.TimerHandle] = []
         # When our loop last came back from being blocked, and how long what expired meanwhile may take.
         self._unblocked = self._catch_up_until = 0.0
 
     def wake_at(self, deadline: float) -> None:
-        self.stop()
+        """Any thread."""
         self.next = deadline
-        if deadline < math.inf:
+        if asyncio._get_running_loop() is self._loop:
+            self._set_timers()
+        else:
+            monitor.notify(self._loop, self._set_timers)
+
+    def _set_timers(self) -> None:
+        while self._timers:
+            self._timers.pop().cancel()
+        if (deadline := self.next) < math.inf and not self._stopped:
             # uvloop's timers count whole milliseconds, and may fire early by one.
             delay = min(max(deadline - monotonic(), 0.0) + 0.001, _LONGEST_SLEEP)
             self._timers = [self._loop.call_later(each, self._check) for each in (delay, delay + _SPARE)]
 
     def stop(self) -> None:
-        while self._timers:
-            self._timers.pop().cancel()
+        self._stopped = True
+        self._set_timers()
 
-    def _first(self) -> tuple[float, Work[Any] | None]:
-        work = min(self._pending, key=_deadline, default=None)
-        return math.inf if work is None else _deadline(work), work
+    def _first(self) -> tuple[float, Op | None]:
+        op = min(list(self._pending), key=_deadline, default=None)
+        return math.inf if op is None else _deadline(op), op
 
     def _check(self) -> None:
-        now = monotonic()
-        if self._first()[0] <= now:
+        with self._lock:
+            self._expire_first(monotonic())
+
+    def _expire_first(self, now: float) -> None:
+        deadline, op = self._first()
+        if deadline <= now:
             self._poll()
-        deadline, work = self._first()
-        if work is None or deadline > now:
+            deadline, op = self._first()
+        if op is None or deadline > now:
             self.wake_at(deadline)
         elif deadline > self._unblocked and now - deadline > _LATE:
             self._unblocked, self._catch_up_until = now, 2 * now - deadline
@@ -66,11 +82,11 @@ class Deadlines:
         elif deadline <= self._unblocked and now < self._catch_up_until and self._is_moving():
             self._catch_up(now)
         else:
-            self._expire(work)
+            self._expire(op)
 
     def _catch_up(self, now: float) -> None:
         self.wake_at(min(now + _CATCH_UP, self._catch_up_until))
 
 
-def _deadline(work: Work[Any]) -> float:
-    return work._entry.started + work._entry.timeout
+def _deadline(op: Op) -> float:
+    return op.entry.started + op.entry.timeout

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import inspect
 import logging
 import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from aiocomm._errors import CommError
-from aiocomm._work import call_handler, name_of
 
 _log = logging.getLogger("aiocomm")
 
@@ -102,6 +102,15 @@ class Handlers:
         while passed != self.links_passed:
             passed = self.links_passed
             await asyncio.sleep(0)
+
+
+async def call_handler(handler: Callable[[Any], Any], argument: object) -> Any:
+    result = handler(argument)
+    return await result if inspect.isawaitable(result) else result
+
+
+def name_of(handler: object) -> str:
+    return getattr(handler, "__qualname__", None) or repr(handler)
 
 
 async def _report_failure_of(handler: Callable[[CommError], Any], error: CommError) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
+import weakref
 from collections.abc import Coroutine, Generator
 from datetime import timedelta
 from types import TracebackType
@@ -14,6 +16,9 @@ from aiocomm._group.process_group import ProcessGroup
 from aiocomm._group.settings import Accumulate, ErrorMode, Settings, device_index, seconds
 from aiocomm._store import Store
 from aiocomm.backends.plugins import BUILT_IN, find_plugin
+
+#: The loops that stand in for callers who block.
+BLOCKING_LOOPS: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
 
 
 class Joining(Coroutine[Any, Any, ProcessGroup]):
@@ -82,6 +87,7 @@ def init_process_group(
     settings = Settings(backend, plugin, device_index(device), seconds(timeout), mode, precision == "float32")
 
     async def meet() -> ProcessGroup:
+        settings.blocking = asyncio.get_running_loop() in BLOCKING_LOOPS
         await preload(settings)
         member = await membership.join(
             init_method,

@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 
 from aiocomm import _arrays as arrays
-from aiocomm._arrays import ReduceOp, Table, View, check_reduction, finish, new_like, view_of
+from aiocomm._arrays import ReduceOp, View, check_reduction, finish, new_like, view_of
 from aiocomm._diagnostics import Signature
-from aiocomm._group.requests import array_signature, tree_signature
+from aiocomm._group.signatures import array_signature, tree_signature
 
 
 class Operands(msgspec.Struct):
@@ -68,9 +68,8 @@ def _tree_operands(
     if outputs is None or outputs.digest != tree.digest:
         raise ValueError(f"out must have the structure, dtypes and shapes of x ({tree.text})")
     targets = outputs.views
-    if not (isinstance(targets, Table) and isinstance(sources, Table) and targets.spares(sources)):
-        apart = [v for v, w in zip(sources, targets, strict=True) if not arrays.same_elements(v, w)]
-        arrays.check_outputs(targets, apart)
+    apart = [v for v, w in zip(sources, targets, strict=True) if not arrays.same_elements(v, w)]
+    arrays.check_outputs(targets, apart)
     return Operands(signature, sources, targets, partial(outputs.rebuild, targets))
 
 

@@ -10,26 +10,22 @@ import numpy.typing as npt
 
 from aiocomm._arrays import ReduceOp
 from aiocomm._diagnostics.recorder import Tag
-from aiocomm._group.describe import Describer
-from aiocomm._group.plans import Plans
-from aiocomm._group.requests import Request
+from aiocomm._engine.op import Op
+from aiocomm._group.planner import Planner
 from aiocomm._group.settings import Settings, Timeout, rank_in
-from aiocomm._group.unsized import Unsized
-from aiocomm._work import Work
+from aiocomm._group.variable import VariablePlanner
+from aiocomm._group.work import Work
 
 T = TypeVar("T")
 
-_ndarray = np.ndarray
 
+class Submitter(Protocol):
+    """One generation of a group. An operation is only right for the generation that planned it."""
 
-class Issuer(Protocol):
-    """One generation of a group. A request is only right for the generation that described it."""
+    planner: Planner
+    variable: VariablePlanner
 
-    describer: Describer
-    unsized: Unsized
-    plans: Plans
-
-    def issue(self, request: Request, timeout: Timeout, tag: Tag | None, group: Any, /) -> Work[Any]:
+    def issue(self, op: Op, timeout: Timeout, tag: Tag | None, group: Any, /) -> Work[Any]:
         """Called straight from the method that the user called."""
 
 
@@ -40,7 +36,7 @@ class Operations:
     ones by `tag`. Cancelling unfinished work breaks the group, except for a receive.
     """
 
-    _generation: Issuer
+    _communicator: Submitter
     _settings: Settings
 
     def allreduce(
@@ -53,17 +49,8 @@ class Operations:
         tag: Tag | None = None,
     ) -> Work[T]:
         """Reduce an array, or a tree of them, over all ranks: in place, or into `out`."""
-        issuer = self._generation
-        array: Any = x
-        # What the methods of `Plans` do for other calls. This one is short enough to notice a call more.
-        if (
-            type(array) is _ndarray
-            and out is None
-            and array.flags.carray
-            and (plan := issuer.plans.known.get(("allreduce", op, array.dtype, array.shape)))
-        ):
-            return issuer.issue(Request(plan.signature, plan.algorithm, x, x), timeout, tag, self)
-        return issuer.issue(issuer.describer.allreduce(x, op, out), timeout, tag, self)
+        comm = self._communicator
+        return comm.issue(comm.planner.allreduce(x, op, out), timeout, tag, self)
 
     def reduce(
         self,
@@ -75,40 +62,38 @@ class Operations:
         tag: Tag | None = None,
     ) -> Work[T]:
         """Reduce an array or tree into the root's `x`. The others' stay as they are."""
-        issuer = self._generation
-        return issuer.issue(issuer.describer.reduce(x, root, op), timeout, tag, self)
+        comm = self._communicator
+        return comm.issue(comm.planner.reduce(x, root, op), timeout, tag, self)
 
     def broadcast(self, x: T, root: int = 0, *, timeout: Timeout = None, tag: Tag | None = None) -> Work[T]:
         """Fill every rank's array or tree with the root's."""
-        issuer = self._generation
-        request = issuer.plans.with_peer("broadcast", x, root) or issuer.describer.broadcast(x, root)
-        return issuer.issue(request, timeout, tag, self)
+        comm = self._communicator
+        return comm.issue(comm.planner.broadcast(x, root), timeout, tag, self)
 
     def allgather(self, x: T, *, out: Any = None, timeout: Timeout = None, tag: Tag | None = None) -> Work[T]:
         """Every rank's `x`, stacked to the shape `(world_size, *x.shape)`."""
-        issuer = self._generation
-        request = issuer.plans.apart("allgather", None, x, out) or issuer.describer.gather(x, None, out)
-        return issuer.issue(request, timeout, tag, self)
+        comm = self._communicator
+        return comm.issue(comm.planner.gather(x, None, out), timeout, tag, self)
 
     def gather(
         self, x: T, root: int = 0, *, out: Any = None, timeout: Timeout = None, tag: Tag | None = None
     ) -> Work[T | None]:
         """The same as `allgather` on the root, and None elsewhere."""
-        issuer = self._generation
-        root = rank_in(issuer.describer.size, root, "root")
-        return issuer.issue(issuer.describer.gather(x, root, out), timeout, tag, self)
+        comm = self._communicator
+        root = rank_in(comm.planner.size, root, "root")
+        return comm.issue(comm.planner.gather(x, root, out), timeout, tag, self)
 
     def allgatherv(self, x: T, *, timeout: Timeout = None, tag: Tag | None = None) -> Work[list[T]]:
         """A list of every rank's `x`. Their first axes may differ."""
-        issuer = self._generation
-        return issuer.issue(issuer.unsized.allgatherv(x), timeout, tag, self)
+        comm = self._communicator
+        return comm.issue(comm.variable.allgatherv(x), timeout, tag, self)
 
     def scatter(
         self, out: T, src: Any = None, root: int = 0, *, timeout: Timeout = None, tag: Tag | None = None
     ) -> Work[T]:
         """Fill `out` with the root's `src[rank]`. `src` is one array, or a list of them."""
-        issuer = self._generation
-        return issuer.issue(issuer.describer.scatter(out, src, root), timeout, tag, self)
+        comm = self._communicator
+        return comm.issue(comm.planner.scatter(out, src, root), timeout, tag, self)
 
     def reduce_scatter(
         self,
@@ -121,11 +106,8 @@ class Operations:
         tag: Tag | None = None,
     ) -> Work[T]:
         """This rank's block of the reduced first axis: an equal share, or `splits[rank]` rows."""
-        issuer = self._generation
-        planned = issuer.plans.apart("reduce_scatter", op, x, out) if splits is None else None
-        return issuer.issue(
-            planned or issuer.describer.reduce_scatter(x, op, splits, out), timeout, tag, self
-        )
+        comm = self._communicator
+        return comm.issue(comm.planner.reduce_scatter(x, op, splits, out), timeout, tag, self)
 
     def alltoall(
         self,
@@ -141,28 +123,27 @@ class Operations:
 
         Blocks are equal, unless `splits` and `out_splits` give the rows that go to and come from each rank.
         """
-        issuer = self._generation
+        comm = self._communicator
         if splits is None and out_splits is None:
-            request = issuer.plans.apart("alltoall", None, x, out) or issuer.describer.alltoall(x, out)
+            planned = comm.planner.alltoall(x, out)
         else:
-            request = issuer.describer.uneven_alltoall(x, splits, out_splits, out)
-        return issuer.issue(request, timeout, tag, self)
+            planned = comm.planner.uneven_alltoall(x, splits, out_splits, out)
+        return comm.issue(planned, timeout, tag, self)
 
     def alltoallv(self, xs: Sequence[T], *, timeout: Timeout = None, tag: Tag | None = None) -> Work[list[T]]:
         """Send `xs[i]` to rank `i`. Item `i` of the result came from rank `i`. First axes may differ."""
-        issuer = self._generation
-        return issuer.issue(issuer.unsized.alltoallv(xs), timeout, tag, self)
+        comm = self._communicator
+        return comm.issue(comm.variable.alltoallv(xs), timeout, tag, self)
 
     def barrier(self, *, timeout: Timeout = None, tag: Tag | None = None) -> Work[None]:
         """Done once every rank has called it."""
-        issuer = self._generation
-        return issuer.issue(issuer.describer.barrier(), timeout, tag, self)
+        comm = self._communicator
+        return comm.issue(comm.planner.barrier(), timeout, tag, self)
 
     def send(self, x: Any, dst: int, *, timeout: Timeout = None, tag: Tag | None = None) -> Work[None]:
         """Send an array or tree. Done once `dst` has received it, whatever its size."""
-        issuer = self._generation
-        request = issuer.plans.with_peer("send", x, dst) or issuer.describer.send(x, dst)
-        return issuer.issue(request, timeout, tag, self)
+        comm = self._communicator
+        return comm.issue(comm.planner.send(x, dst), timeout, tag, self)
 
     def recv(
         self, x: T, src: int | None = None, *, timeout: Timeout = None, tag: Tag | None = None
@@ -171,9 +152,8 @@ class Operations:
 
         Cancelling leaves the group healthy, and the message goes to the next receive.
         """
-        issuer = self._generation
-        request = issuer.plans.with_peer("recv", x, src) or issuer.describer.recv(x, src)
-        return issuer.issue(request, timeout, tag, self)
+        comm = self._communicator
+        return comm.issue(comm.planner.recv(x, src), timeout, tag, self)
 
     def broadcast_object(
         self,
@@ -185,15 +165,15 @@ class Operations:
         tag: Tag | None = None,
     ) -> Work[Any]:
         """The root's `obj`: plain data and arrays, or anything with `allow_pickle` at both ends."""
-        issuer = self._generation
-        return issuer.issue(issuer.unsized.broadcast_object(obj, root, allow_pickle), timeout, tag, self)
+        comm = self._communicator
+        return comm.issue(comm.variable.broadcast_object(obj, root, allow_pickle), timeout, tag, self)
 
     def allgather_object(
         self, obj: T, *, allow_pickle: bool = False, timeout: Timeout = None, tag: Tag | None = None
     ) -> Work[list[T]]:
         """A list of copies of every rank's `obj`."""
-        issuer = self._generation
-        return issuer.issue(issuer.unsized.allgather_object(obj, allow_pickle), timeout, tag, self)
+        comm = self._communicator
+        return comm.issue(comm.variable.allgather_object(obj, allow_pickle), timeout, tag, self)
 
     def send_object(
         self,
@@ -205,8 +185,8 @@ class Operations:
         tag: Tag | None = None,
     ) -> Work[None]:
         """Send `obj` to a `recv_object` on `dst`."""
-        issuer = self._generation
-        return issuer.issue(issuer.unsized.send_object(obj, dst, allow_pickle), timeout, tag, self)
+        comm = self._communicator
+        return comm.issue(comm.variable.send_object(obj, dst, allow_pickle), timeout, tag, self)
 
     def recv_object(
         self,
@@ -217,8 +197,8 @@ class Operations:
         tag: Tag | None = None,
     ) -> Work[Any]:
         """The next object with this tag from `src`, or from anyone. It may be cancelled like `recv`."""
-        issuer = self._generation
-        return issuer.issue(issuer.unsized.recv_object(src, allow_pickle), timeout, tag, self)
+        comm = self._communicator
+        return comm.issue(comm.variable.recv_object(src, allow_pickle), timeout, tag, self)
 
     def empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike = np.float64) -> npt.NDArray[Any]:
         """An uninitialised NumPy array that peers on this host reach in place, saving copies."""

@@ -24,16 +24,18 @@ from typing import Any, TypeAlias, TypeVar
 import msgspec
 import numpy as np
 
-from aiocomm._control import Session
+from aiocomm._control import ControlClient
 from aiocomm._diagnostics import Cause, printable
 from aiocomm._diagnostics.snapshot import call_site
-from aiocomm._engine.algorithms import movement
-from aiocomm._engine.events import DISPUTED
+from aiocomm._engine.algorithms import select
 from aiocomm._engine.lane import Crossed, Lane, Program
+from aiocomm._engine.op import DISPUTED
+from aiocomm._engine.transport.link import Link
 from aiocomm._group import callers
 from aiocomm._group.callers import Caller
 from aiocomm._group.crossing import PATIENCE, Doubt, Evidence, Identity, Siblings, distinct, find_crossing
 from aiocomm._group.settings import digest_of
+from aiocomm._runtime import monitor
 
 T = TypeVar("T")
 
@@ -89,19 +91,19 @@ class Call(msgspec.Struct):
 
 
 class OrderChecker:
-    """One rank's check of one sequence of calls that match in order. It belongs to the group's loop."""
+    """One rank's check of one sequence of calls that match in order. It needs the engine's lock."""
 
-    def __init__(self, session: Session, joiner: Caller, members: tuple[int, ...] = ()) -> None:
+    def __init__(self, control: ControlClient, joiner: Caller, members: tuple[int, ...] = ()) -> None:
         """The sequence is the group's untagged collectives, or else its `new_group` calls for `members`."""
         #: The last task that called, and the name of its coroutine.
         self.task: Callable[[], asyncio.Task[Any] | None] = _no_task
         self.name = ""
         #: Its issuer, if the next call needs no `identify`.
         self.steady: Issuer | None = None
-        cards = session.roster.cards
-        self._alone = len(cards) == 1
-        self._shared = sum(card.process == cards[session.roster.rank].process for card in cards) > 1
-        self._sequence = session.roster.group_id, members
+        peers = control.view.peers
+        self._alone = len(peers) == 1
+        self._shared = sum(peer.process == peers[control.view.rank].process for peer in peers) > 1
+        self._sequence = control.view.group_id, members
         self._caller: Caller | None = None
         self._joiner = Issuer(joiner, _JOINER, _JOINER)
         self._anonymous = Issuer(callers.ANONYMOUS, _ANONYMOUS, _ANONYMOUS)
@@ -375,33 +377,51 @@ def _resume(check: Check, answer: object) -> bytes | float | None:
         return None
 
 
-def run_on_lane(check: Check, lane: Lane) -> Program:
+class _Alarm(Link):
+    """Lets a program sleep, as it would on a link, until the loop has run and some time has passed."""
+
+    def __init__(self, lane: Lane, loop: asyncio.AbstractEventLoop, seconds: float) -> None:
+        super().__init__(lane.rank, lane)
+        self._lane = lane
+        monitor.notify(loop, loop.call_later, seconds, lane.reactor.post, self._ring)
+
+    def arm(self) -> None:
+        pass
+
+    disarm = arm
+
+    def _ring(self) -> None:
+        self.ended = True
+        self._lane.wake()
+
+
+def run_on_lane(check: Check, lane: Lane, loop: asyncio.AbstractEventLoop) -> Program:
     """As the last part of the collective that is being checked."""
     answer: list[bytes] | None = None
     while (step := _resume(check, answer)) is not None:
         if not isinstance(step, bytes):
-            yield from lane.pause(step)
+            alarm = _Alarm(lane, loop, step)  # what the check waits for is the loop's other tasks
+            while not alarm.ended:
+                yield (alarm,)
             continue
         own, sizes = np.array([len(step)], np.int64), np.empty(lane.size, np.int64)
-        gather = movement.allgather(lane.rank, [own.nbytes] * lane.size)
+        gather = select.allgather_of(lane.rank, [own.nbytes] * lane.size)
         yield from gather(lane, (own.view(np.uint8), sizes.view(np.uint8)))
         lengths = sizes.tolist()
         joined = np.empty(sum(lengths), np.uint8)
-        yield from movement.allgather(lane.rank, lengths)(lane, (np.frombuffer(step, np.uint8), joined))
+        yield from select.allgather_of(lane.rank, lengths)(lane, (np.frombuffer(step, np.uint8), joined))
         ends = itertools.pairwise(itertools.accumulate(lengths, initial=0))
         answer = [joined[start:end].tobytes() for start, end in ends]
 
 
-async def run_in_session(check: Check, session: Session, timeout: float) -> None:
+async def run_on_control_links(check: Check, control: ControlClient, timeout: float) -> None:
     """Over the control links of a group that has just been formed. Cancelling abandons the check."""
     answer: list[bytes] | None = None
     while (step := _resume(check, answer)) is not None:
         if isinstance(step, bytes):
-            exchange = asyncio.wrap_future(session.exchange("order", step))
+            exchange = asyncio.wrap_future(control.exchange("order", step))
             # The report of a timeout ends the exchange, and names the ranks that do not answer.
-            alarm = exchange.get_loop().call_later(
-                timeout, session.fail, Cause("timeout", session.roster.rank)
-            )
+            alarm = exchange.get_loop().call_later(timeout, control.fail, Cause("timeout", control.view.rank))
             try:
                 answer = await exchange
             finally:

@@ -211,7 +211,7 @@ class Subscriber(_End):
         """
         while True:
             (pg,) = (await self._until(bool)).values()
-            pg._generation.unsized.new_host_bytes = self._memory.new_bytes
+            pg._settings.new_host_bytes = self._memory.new_bytes
             with contextlib.suppress(CommError):
                 return await pg.recv_object(_PUBLISHER, allow_pickle=self._allow_pickle, timeout=math.inf)
 

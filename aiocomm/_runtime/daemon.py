@@ -42,3 +42,28 @@ def start_loop(thread_name: str) -> asyncio.AbstractEventLoop:
     # Functions registered earlier run later, and may need the loop. Arguments are dropped after them all.
     atexit.register(id, _Parker(loop))
     return loop
+
+
+class DaemonLoop:
+    """One such loop for each process. It starts on first use, and sleeps when idle."""
+
+    def __init__(self, thread_name: str) -> None:
+        self._thread_name = thread_name
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._starting = threading.Lock()
+        self._inherited: list[asyncio.AbstractEventLoop | None] = []
+        os.register_at_fork(after_in_child=self._forget_parents_thread)
+
+    def loop(self) -> asyncio.AbstractEventLoop:
+        # Finalizers and signal handlers come here too, maybe on a thread that holds the lock.
+        if self._loop is not None:
+            return self._loop
+        with self._starting:
+            if self._loop is None:
+                self._loop = start_loop(self._thread_name)
+            return self._loop
+
+    def _forget_parents_thread(self) -> None:
+        # Finalizing the parent's loop here would unregister its sockets from the epoll set we share.
+        self._inherited.append(self._loop)
+        self._loop, self._starting = None, threading.Lock()

@@ -8,31 +8,16 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
-import os
-import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, TypeVarTuple
 
-from aiocomm._runtime.daemon import start_loop
+from aiocomm._runtime.daemon import DaemonLoop
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-_loop: asyncio.AbstractEventLoop | None = None
-_starting = threading.Lock()
-_inherited: list[asyncio.AbstractEventLoop | None] = []
-
-
-def loop() -> asyncio.AbstractEventLoop:
-    """The monitor thread's event loop."""
-    global _loop
-    # Finalizers and signal handlers come here too, maybe on a thread that holds the lock.
-    if _loop is not None:
-        return _loop
-    with _starting:
-        if _loop is None:
-            _loop = start_loop("aiocomm-monitor")
-        return _loop
+#: Gives the monitor thread's event loop.
+loop = DaemonLoop("aiocomm-monitor").loop
 
 
 def call(function: Callable[[*Args], object], *args: *Args) -> None:
@@ -54,13 +39,3 @@ def notify(target: asyncio.AbstractEventLoop, function: Callable[[*Args], object
     """Call `function` on a user's loop, unless that loop has closed and nobody is left to tell."""
     with contextlib.suppress(RuntimeError):
         target.call_soon_threadsafe(function, *args)
-
-
-def _forget_parents_thread() -> None:
-    global _loop, _starting
-    # Finalizing the parent's loop here would unregister its sockets from the epoll set we share.
-    _inherited.append(_loop)
-    _loop, _starting = None, threading.Lock()
-
-
-os.register_at_fork(after_in_child=_forget_parents_thread)

@@ -1,68 +1,63 @@
-"""Futures for any thread. Each mirrors an asyncio future on the loop thread."""
+"""Futures for any thread. Waiting for a `Work` drives the engine; the others mirror a future on the loop."""
 
 from __future__ import annotations
 
-import _thread
 import asyncio
-import concurrent.futures
 import contextlib
 import threading
 from collections.abc import Awaitable, Callable, Generator, Iterable
-from concurrent.futures._base import CANCELLED_AND_NOTIFIED
 from functools import partial
 from time import monotonic
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
-from aiocomm import _work as work
-from aiocomm._diagnostics.recorder import Tag
-from aiocomm._work import WorkResult
+from aiocomm._compat import LightFuture, exception_of
+from aiocomm._diagnostics.recorder import Entry, State
+from aiocomm._engine.op import Op
+from aiocomm._group import work
+from aiocomm._group.communicator import Communicator
+from aiocomm._group.work import Recorded, WorkResult
 from aiocomm.blocking import threads
 from aiocomm.blocking.loop import LoopThread, closed_gate, off_loop
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-_Base = concurrent.futures.Future
 
-
-class _Guard(_thread.RLock):  # type: ignore[misc]
-    """Stands in for a future's condition, which Ctrl-C can leave locked, and the loop stuck behind it."""
-
-    __slots__ = ()
-
-    def notify_all(self) -> None:
-        """Waiters wait on the future's own gate."""
-
-    def wait(self, timeout: float) -> None:
-        """They have done so by now."""
-
-
-class Future(concurrent.futures.Future[T]):
+class Future(LightFuture[T]):
     """A `concurrent.futures.Future` whose callbacks may block."""
 
     _source: asyncio.Future[T] | None = None
 
-    def __init__(self, thread: LoopThread) -> None:
-        _Base.__init__(self)
-        self._condition = _Guard()  # type: ignore[assignment]
+    def __init__(self, thread: LoopThread, on_watched: Callable[[], Any] = bool) -> None:
+        LightFuture.__init__(self, on_watched)
         self._thread = thread
-        self._gate = closed_gate()
-        #: One for each wait with a timeout. A signal could come between taking `_gate` and releasing it.
-        self._timed_gates: list[threading.Lock] = []
 
     def result(self, timeout: float | None = None) -> T:
-        """Wait for the result. Ctrl-C or `timeout` ends only the wait."""
-        self._wait(timeout)
-        return _Base.result(self, 0)
+        """Wait for the result. Ctrl-C or `timeout`, in seconds, ends only the wait."""
+        if not self.done():
+            self._watch(timeout)
+        result: T
+        result, error = self.outcome_now()
+        if error is None:
+            return result
+        self._see(error)
+        try:
+            raise error
+        finally:
+            del self, error  # the traceback refers to this frame
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._wait(timeout)
-        return _Base.exception(self, 0)
+        """Wait as `result` does, and give the error or None."""
+        if not self.done():
+            self._watch(timeout)
+        if (error := self.outcome_now()[1]) is not None:
+            self._see(error)
+        return error
 
     def __await__(self) -> Generator[Any, None, T]:
         """For handlers that are coroutines. Cancelling the wait cancels this."""
         if not self.done():
-            yield from _Waiter(self)
+            yield from _Waiter(self, self._abandon)
         if self.cancelled():
             raise asyncio.CancelledError
         return self.result()
@@ -79,30 +74,22 @@ class Future(concurrent.futures.Future[T]):
         The callbacks that one thread adds run one at a time, in the order that their futures end.
         """
         line = threads.own_line()
-        with self._condition:
-            if not self.done():
-                return _Base.add_done_callback(self, lambda _: line.add(partial(fn, self)))
-        return _Base.add_done_callback(self, fn)  # type: ignore[arg-type]
+        if not self.when_done(lambda _: line.add(partial(fn, self))):
+            super().add_done_callback(fn)  # type: ignore[arg-type]
 
     def _watch(self, timeout: float | None) -> None:
         """Wait for the end, without seeing a failure."""
-        if self.done():
-            return
         self._thread.check_process()
-        if timeout is None:
-            with self._gate:
-                return
-        self._timed_gates.append(gate := closed_gate())
-        try:
-            if not self.done():
-                gate.acquire(timeout=min(max(timeout, 0), threading.TIMEOUT_MAX))
-        finally:
-            self._timed_gates.remove(gate)
+        gate = closed_gate()
+        if self.when_done(opener := lambda _: gate.release()):
+            try:
+                gate.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX))
+            finally:
+                self.forget_callback(opener)
 
-    def _wait(self, timeout: float | None) -> None:
-        self._watch(timeout)
-        if self._exception is not None and self._source is not None:
-            self._source.exception()  # now it has been seen
+    def _see(self, error: BaseException) -> None:
+        if self._source is not None:
+            self._source.exception()
 
     def _started(self) -> Any:
         """The future on the loop, once the loop has got to this call."""
@@ -114,6 +101,16 @@ class Future(concurrent.futures.Future[T]):
         future: Chainable[Any] = Chainable(self._thread)
         self._thread.post(future._follow, start, self._started())
         return future
+
+    def _abandon(self) -> None:
+        """Whoever awaited this has gone without its result."""
+
+        def abandon(source: asyncio.Future[T]) -> None:
+            self._cancel(source)
+            if work.give_back(source):
+                self.cancel_finished()
+
+        self._thread.call(abandon, self._started())
 
     # On the loop
 
@@ -130,42 +127,31 @@ class Future(concurrent.futures.Future[T]):
             source.add_done_callback(self._settle)
 
     def _settle(self, source: asyncio.Future[T]) -> None:
-        if self.done():
-            return
+        # Neither of these counts as seeing a failure, or as taking a message.
         if source.cancelled():
-            _Base.cancel(self)
-            self.set_running_or_notify_cancel()
-        elif (error := source._exception) is not None:  # `exception()` would count as seeing it
-            self.set_exception(error)
+            self.end(None, None, cancelled=True)
+        elif (error := exception_of(source)) is not None:
+            self.end(None, error)
         else:
-            self.set_result(asyncio.Future.result(source))  # which leaves a message free to be given back
-        self._done_callbacks.clear()  # type: ignore[attr-defined]  # they refer back to us and our arrays
-        for gate in (self._gate, *self._timed_gates):
-            gate.release()
+            self.end(asyncio.Future.result(source), None)
 
     def _cancel(self, source: asyncio.Future[T]) -> None:
         source.cancel()
         if source.done():
             self._settle(source)
 
-    def _abandon(self, source: asyncio.Future[T]) -> None:
-        """Whoever awaited this has gone without its result."""
-        self._cancel(source)
-        if isinstance(source, work.Chainable) and source._give_back():
-            self._state, self._result = CANCELLED_AND_NOTIFIED, None
-
 
 class _Waiter(asyncio.Future[None]):
     """What a task on another loop awaits. Unlike `wrap_future`, it passes a cancellation on at once."""
 
-    def __init__(self, future: Future[Any]) -> None:
+    def __init__(self, future: Future[Any], on_cancel: Callable[[], None]) -> None:
         super().__init__()
-        self._future = future
-        _Base.add_done_callback(future, self._wake)
+        self._on_cancel = on_cancel
+        if not future.when_done(self._wake):
+            self._wake(future)
 
     def cancel(self, msg: Any = None) -> bool:
-        future = self._future
-        future._thread.call(future._abandon, future._started())
+        self._on_cancel()
         return super().cancel(msg)
 
     def _wake(self, _: object) -> None:
@@ -181,19 +167,20 @@ def wait_for_all(futures: Iterable[Future[Any]], timeout: float | None = None) -
     """A signal's exception in `concurrent.futures.wait` can leave locks taken, and the loop stuck on them."""
     deadline = None if timeout is None else monotonic() + timeout
     for future in futures:
-        future._watch(None if deadline is None else deadline - monotonic())
+        if not future.done():
+            future._watch(None if deadline is None else deadline - monotonic())
 
 
 class Task(Future[T]):
     """The future of a coroutine."""
 
     def __init__(self, thread: LoopThread, function: Callable[..., Awaitable[T]], *args: object) -> None:
-        """Returns once `function` has begun, so that this thread's next call cannot overtake it."""
+        """Returns after the first step of `function`, so that this thread's next call cannot overtake it."""
         super().__init__(thread)
         begun = closed_gate()
 
         async def run() -> T:
-            begun.release()
+            thread.loop.call_soon(begun.release)
             return await function(*args)
 
         thread.post(self._follow, lambda: thread.loop.create_task(run()))
@@ -229,50 +216,61 @@ class Chainable(Future[T]):
         return self._chain(partial(work.Chainable.on_error, handler=off_loop(handler)))
 
 
-class Work(Chainable[T]):
+class Work(Recorded, Chainable[T]):
     """An operation under way.
 
     Cancelling a receive leaves the group healthy and loses nothing. Cancelling any other unfinished
     work breaks the group, as its timeout would: to only look, use `result(timeout)`.
     """
 
-    @property
-    def _work(self) -> work.Work[T]:
-        return cast("work.Work[T]", self._started())
+    def __init__(self, thread: LoopThread, communicator: Communicator, op: Op) -> None:
+        LightFuture.__init__(self, communicator.progress.hand_over)
+        self._thread, self._communicator, self._op = thread, communicator, op
+        op.future, op.on_done = self, self._op_ended
 
     @property
-    def op(self) -> str:
-        """The name of the method that issued it."""
-        return self._work.op
-
-    @property
-    def seq(self) -> int:
-        """Its number from 0: among untagged collectives, those of its tag, or messages with its peer."""
-        return self._work.seq
-
-    @property
-    def tag(self) -> Tag | None:
-        return self._work.tag
-
-    @property
-    def elapsed(self) -> float:
-        """Seconds from its start until it ended, or until now."""
-        return self._work.elapsed
-
-    @property
-    def source(self) -> int | None:
-        """The sender of a receive, once it is known."""
-        return self._work.source
+    def _entry(self) -> Entry:  # type: ignore[override]
+        return self._op.entry
 
     def block_current_stream(self) -> None:
         """Order this thread's current CUDA stream after this work. It gives order, not success."""
-        self._work.block_current_stream()
+        work.check_orders_streams(self._entry)
+        self._communicator.order_current_stream(self._op)
 
-    def _expire(self) -> None:
-        """Bring the deadline forward to now."""
+    def _op_ended(self, op: Op) -> None:
+        result, error = op.result, op.error
+        if op.entry.state is State.SUCCEEDED:  # or else the errors may have to name it
+            op.future = None
+        op.on_done = None
+        op.forget_arrays()
+        op.result = result
+        self.end(result, error, cancelled=error is None and op.entry.state is State.CANCELLED)
+        self._communicator.progress.wake_sleepers()
 
-        def expire(late: Any) -> None:
-            if not late.done() and late._owner.session.cause is None:
-                late._owner.expire(late)
+    def _watch(self, timeout: float | None) -> None:
+        self._thread.check_process()
+        self._communicator.progress.wait(self.done, timeout)
 
-        self._thread.post(expire, self._work)
+    def _see(self, error: BaseException) -> None:
+        self._communicator.saw(error)
+
+    def _started(self) -> Any:
+        """Chains and cancelling live on the loop, which gets a future of its own once they need it."""
+
+        def mirror() -> None:
+            if self._source is None:
+                self._source = self._communicator.mirror(self._op)
+
+        if self._source is None:
+            self._thread.call(mirror)
+        return self._source
+
+
+def expire(late: Work[Any]) -> None:
+    """Bring its deadline forward to now."""
+    late._thread.post(late._communicator.expire, late._op)
+
+
+def has_failed(future: Future[Any]) -> bool:
+    """Of one that is done. Asking does not count as seeing the failure."""
+    return future.cancelled() or future.outcome_now()[1] is not None

@@ -1,37 +1,33 @@
-"""A group for any thread. Calls are checked and described on the caller's, and issued on the loop's."""
+"""A group for any thread. Operations start on the caller's thread, and the rest runs on the loop's."""
 
 from __future__ import annotations
 
 import atexit
-import concurrent.futures
-import threading
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from datetime import timedelta
 from functools import partial
 from sys import _getframe
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
-import msgspec
 import numpy as np
 import numpy.typing as npt
 
 from aiocomm import _group as group
-from aiocomm import _work as work
+from aiocomm._compat import uninterrupted
 from aiocomm._control import Membership
 from aiocomm._diagnostics import Report
 from aiocomm._diagnostics.recorder import Tag
+from aiocomm._engine.op import Op
 from aiocomm._errors import CommError
-from aiocomm._group import callers
+from aiocomm._group import callers, work
 from aiocomm._group.callers import Caller, CallSite
-from aiocomm._group.describe import Describer
-from aiocomm._group.generation import Generation
+from aiocomm._group.communicator import Communicator
 from aiocomm._group.operations import Operations
-from aiocomm._group.plans import Plans
-from aiocomm._group.process_group import Handler
-from aiocomm._group.requests import Request
-from aiocomm._group.settings import Timeout, checked_tag, seconds
-from aiocomm._group.unsized import Unsized
-from aiocomm.blocking.future import Future, Task, Work
+from aiocomm._group.process_group import Handler, lifecycle_of, subgroups_of
+from aiocomm._group.settings import Accumulate, ErrorMode, Timeout, seconds
+from aiocomm._store import Store as AsyncStore
+from aiocomm.blocking.future import Future, Task, Work, wait_for_all
 from aiocomm.blocking.loop import LoopThread, loop_thread, off_loop
 from aiocomm.blocking.store import Store
 
@@ -39,26 +35,21 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 
-class _Relay(msgspec.Struct):
-    """Holds one generation for the length of a call, since a recovery may replace it at any moment."""
+class _ThreadSubmitter:
+    """Issues the calls of any thread in one generation, which a recovery may replace at any moment."""
 
-    generation: Generation
-    describer: Describer
-    unsized: Unsized
-    plans: Plans
+    def __init__(self, communicator: Communicator, wrapped: group.ProcessGroup, thread: LoopThread) -> None:
+        self.communicator, self.planner, self.variable = (
+            communicator,
+            communicator.planner,
+            communicator.variable,
+        )
+        self._group, self._thread = wrapped, thread
 
-    def issue(self, request: Request, timeout: Timeout, tag: Tag | None, pg: ProcessGroup) -> Work[Any]:
-        generation = self.generation
-        if timeout is not None:
-            timeout = seconds(timeout)
-        if tag is not None:
-            tag = checked_tag(tag)
-        if request.operation is not None and generation.session.cause is None and not pg._group._life.left:
-            generation.host.prepare(request.operation)
-        generation.session.recorder.caller = threading.get_ident()
-        future: Work[Any] = Work(pg._thread)
-        call = request, timeout, tag, pg._group, CallSite.of(_getframe(2))
-        pg._thread.post(future._follow, generation.issue_for, callers.current(), *call)
+    def issue(self, op: Op, timeout: Timeout, tag: Tag | None, _: object) -> Work[Any]:
+        future: Work[Any] = Work(self._thread, self.communicator, op)
+        site, caller = CallSite.of(_getframe(2)), callers.current()
+        uninterrupted(self.communicator.submit, op, timeout, tag, self._group, site, caller)
         return future
 
 
@@ -97,14 +88,19 @@ class ProcessGroup(_Operations):
     """`aiocomm.ProcessGroup` for any number of threads. What is awaited there gives a future here."""
 
     def __init__(self, wrapped: group.ProcessGroup, thread: LoopThread) -> None:
-        self._group = wrapped
-        self._thread = thread
+        self._group, self._life, self._thread = wrapped, lifecycle_of(wrapped), thread
+        self._submitter = _ThreadSubmitter(self._life.communicator, wrapped, thread)
 
     @property
-    def _generation(self) -> _Relay:
+    def _communicator(self) -> _ThreadSubmitter:
         self._thread.check_process()
-        generation = self._group._generation
-        return _Relay(generation, generation.describer, generation.unsized, generation.plans)
+        if (submitter := self._submitter).communicator is not (current := self._life.communicator):
+            self._follow(submitter.communicator, current)
+            self._submitter = submitter = _ThreadSubmitter(current, self._group, self._thread)
+        return submitter
+
+    def _follow(self, before: Communicator, current: Communicator) -> None:
+        """Calls are about to go to a new generation."""
 
     @property
     def rank(self) -> int:
@@ -174,12 +170,14 @@ class ProcessGroup(_Operations):
 
     def split(self, color: object, key: int = 0, *, tag: Tag | None = None) -> Future[ProcessGroup | None]:
         """A new group of the ranks that gave this `color`, or None for None. All ranks call it."""
-        split = partial(self._group._split, callers.current(), CallSite.of(_getframe(1)), color, key, tag)
+        call = self._group, callers.current(), CallSite.of(_getframe(1)), color, key, tag
+        split = partial(subgroups_of(self._group).split, *call)
         return Task(self._thread, _wrapped, split)
 
     def new_group(self, ranks: Iterable[int], *, tag: Tag | None = None) -> Future[ProcessGroup]:
         """A new group of `ranks`, numbered in that order. They alone call it."""
-        new = partial(self._group._new_group, callers.current(), CallSite.of(_getframe(1)), list(ranks), tag)
+        call = self._group, callers.current(), CallSite.of(_getframe(1)), list(ranks), tag
+        new = partial(subgroups_of(self._group).new_group, *call)
         return Task(self._thread, _wrapped, new)
 
     def close(self, timeout: Timeout = None) -> Future[None]:
@@ -188,9 +186,10 @@ class ProcessGroup(_Operations):
             self._thread, self._group.close, None if timeout is None else seconds(timeout, zero=True)
         )
         # A program that ends without waiting would otherwise cut its last operations short.
-        wait = partial(_wait_at_exit, closing)
+        wait = partial(_wait_at_exit, self._thread, closing)
         atexit.register(wait)
-        self._thread.post(lambda: closing._started().add_done_callback(lambda _: atexit.unregister(wait)))
+        if not closing.when_done(lambda _: atexit.unregister(wait)):
+            atexit.unregister(wait)
         return closing
 
     def __enter__(self) -> Self:
@@ -206,9 +205,14 @@ class ProcessGroup(_Operations):
         return f"<blocking {repr(self._group)[1:]}"
 
 
-def _wait_at_exit(closing: Future[None]) -> None:
-    if not closing._thread.inherited:
-        concurrent.futures.wait([closing])
+def unwrap(blocking: ProcessGroup) -> tuple[group.ProcessGroup, LoopThread]:
+    """What it was made from."""
+    return blocking._group, blocking._thread
+
+
+def _wait_at_exit(thread: LoopThread, closing: Future[None]) -> None:
+    if not thread.inherited:
+        wait_for_all([closing])
 
 
 async def _for(caller: Caller, call: Callable[[], Awaitable[T]]) -> T:
@@ -221,13 +225,27 @@ async def _wrapped(make: Callable[[], Awaitable[group.ProcessGroup | None]]) -> 
     return None if made is None else ProcessGroup(made, loop_thread())
 
 
-def init_process_group(init_method: str | None = None, **options: Any) -> ProcessGroup:
+def init_process_group(
+    init_method: str | None = None,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    store: Store | AsyncStore | None = None,
+    name: str = "default",
+    backend: str = "auto",
+    backend_options: object = None,
+    device: object = None,
+    accumulate: Accumulate = "native",
+    timeout: float | timedelta = 600.0,
+    error_mode: ErrorMode = "raise",
+    token: str | None = None,
+    join: bool | None = None,
+) -> ProcessGroup:
     """Join a group, with the arguments of `aiocomm.init_process_group`. `with` closes it afterwards.
 
     It returns once all ranks have joined. Ctrl-C leaves nothing behind.
     """
-    if isinstance(store := options.get("store"), Store):
-        options["store"] = store.wrapped
-    join = partial(_wrapped, partial(group.init_process_group, init_method, **options))
-    joining: Task[ProcessGroup] = Task(loop_thread(), _for, callers.joiner(), join)
+    options: dict[str, Any] = locals() | {"store": store.wrapped if isinstance(store, Store) else store}
+    joined = partial(_wrapped, partial(group.init_process_group, **options))
+    joining: Task[ProcessGroup] = Task(loop_thread(), _for, callers.joiner(), joined)
     return joining.result_or_cancel()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import atexit
 import concurrent.futures
+import contextvars
 import inspect
 import os
 import threading
@@ -13,23 +14,16 @@ from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
 from aiocomm._group.callers import as_handler
+from aiocomm._group.handlers import name_of
+from aiocomm._group.joining import BLOCKING_LOOPS
 from aiocomm._runtime import forking
 from aiocomm._runtime.daemon import start_loop
-from aiocomm._work import name_of
 from aiocomm.blocking import threads
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _EXIT_SECONDS = 1.0
-
-
-class _Route(threading.local):
-    #: On a handler's thread, takes calls to the handler's task. A closing group admits only those.
-    relay: Callable[..., object] | None = None
-
-
-_route = _Route()
 
 
 def closed_gate() -> threading.Lock:
@@ -44,6 +38,7 @@ class LoopThread:
 
     def __init__(self) -> None:
         self.loop = start_loop("aiocomm-blocking")
+        BLOCKING_LOOPS.add(self.loop)
         self._pid = forking.pid
         atexit.register(self._let_groups_leave)
 
@@ -59,7 +54,7 @@ class LoopThread:
     def post(self, function: Callable[[*Args], object], *args: *Args) -> None:
         """Call `function` on the loop. One thread's calls keep their order."""
         self.check_process()
-        (_route.relay or self.loop.call_soon_threadsafe)(function, *args)
+        self.loop.call_soon_threadsafe(function, *args)
 
     def call(self, function: Callable[[*Args], T], *args: *Args) -> T:
         """The same, and wait for its result."""
@@ -86,25 +81,16 @@ def off_loop(handler: Callable[[Any], Any]) -> Callable[[Any], Coroutine[Any, An
         raise TypeError(f"expected a function, not {handler!r}: pass it without calling it")
 
     async def run(argument: object) -> Any:
-        loop = asyncio.get_running_loop()
-        calls: asyncio.Queue[tuple[Any, ...]] = asyncio.Queue()
-
-        def relay(*call: object) -> None:
-            loop.call_soon_threadsafe(calls.put_nowait, call)
-
         name = getattr(handler, "__qualname__", type(handler).__qualname__)
-        outcome = threads.submit(as_handler(name, partial(_call_handler, handler, argument, relay)))
-        outcome.add_done_callback(lambda _: relay())
-        while call := await calls.get():
-            call[0](*call[1:])
-        return outcome.result()
+        # A closing group knows its handlers' calls by their context.
+        call = partial(contextvars.copy_context().run, _call_handler, handler, argument)
+        return await asyncio.wrap_future(threads.submit(as_handler(name, call)))
 
     run.__qualname__ = name_of(handler)
     return run
 
 
-def _call_handler(handler: Callable[[Any], Any], argument: object, relay: Callable[..., None]) -> Any:
-    _route.relay = relay
+def _call_handler(handler: Callable[[Any], Any], argument: object) -> Any:
     try:
         result = handler(argument)
         return asyncio.run(_awaited(result)) if inspect.isawaitable(result) else result
@@ -112,8 +98,6 @@ def _call_handler(handler: Callable[[Any], Any], argument: object, relay: Callab
         raise RuntimeError(
             f'a handler raised {error!r}, which ends only its thread: error_mode="exit" ends the process'
         ) from error
-    finally:
-        _route.relay = None
 
 
 async def _awaited(awaitable: Awaitable[T]) -> T:
@@ -134,7 +118,7 @@ def loop_thread() -> LoopThread:
 
 def _renew_lock() -> None:
     global _starting
-    _starting, _route.relay = threading.Lock(), None
+    _starting = threading.Lock()
 
 
 os.register_at_fork(after_in_child=_renew_lock)

@@ -5,8 +5,7 @@ They act on the rank's real connections, so the peers take the path that a real 
 
 from __future__ import annotations
 
-from aiocomm._errors import AbortedError
-from aiocomm._group import ProcessGroup
+from aiocomm._group.process_group import ProcessGroup, lifecycle_of
 
 
 def kill(pg: ProcessGroup) -> None:
@@ -15,9 +14,10 @@ def kill(pg: ProcessGroup) -> None:
     The peers get a `PeerLostError`. The rank's own work fails with an `AbortedError`, which ends the
     tasks that play it, and the handlers of its `pg.on_error` do not run. Its subgroups live on.
     """
-    _stop(pg, "killed")
-    pg._life.member.kill()
-    pg._life.generation.engine.close()
+    life = lifecycle_of(pg)
+    life.play_dead(f"rank {pg.rank} was killed by the test")
+    life.member.kill()
+    life.communicator.close_engine()
 
 
 def freeze(pg: ProcessGroup) -> None:
@@ -25,13 +25,6 @@ def freeze(pg: ProcessGroup) -> None:
 
     The peers time out waiting for it. For the rank itself it is the same as `kill`, which may follow.
     """
-    _stop(pg, "frozen")
-    pg._life.member.freeze()
-
-
-def _stop(pg: ProcessGroup, state: str) -> None:
-    life = pg._life
-    life.home.check()
-    life._mark_left()
-    life.generation.gate = lambda: "this rank has been killed or frozen"
-    life.generation.retire(AbortedError(f"rank {pg.rank} was {state} by the test"))
+    life = lifecycle_of(pg)
+    life.play_dead(f"rank {pg.rank} was frozen by the test")
+    life.member.freeze()

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from aiocomm import blocking
 from aiocomm._errors import CommTimeoutError, Error
-from aiocomm.blocking.future import wait_for_all
+from aiocomm.blocking.future import expire, has_failed, wait_for_all
 from aiocomm.torch import overlap
 from aiocomm.torch.errors import for_torch
 
@@ -57,7 +57,7 @@ class Work(dist.Work):  # type: ignore[misc]
         if timeout and timeout.total_seconds() > 0:
             wait_for_all(self._parts, timeout.total_seconds())
             for part in self._parts:
-                part._expire()
+                expire(part)
         elif self._wait_on_stream:
             self.block_current_stream()
             if not self._arrived():
@@ -153,7 +153,7 @@ class Work(dist.Work):  # type: ignore[misc]
             return
         wait_for_all(self._parts)
         with self._stepping:
-            if self._steps and not any(part._exception for part in self._parts):
+            if self._steps and not any(map(has_failed, self._parts)):
                 stream = contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
                 try:
                     # Grad mode is per thread, and this mode may write any tensor.

@@ -230,9 +230,6 @@ async def test_a_launch_after_the_close_is_refused(gpus):
     await asyncio.to_thread(use)
 
 
-@pytest.mark.xfail(
-    strict=True, raises=aiocomm.CommTimeoutError, reason="comparing signatures needs every loop"
-)
 def test_ranks_may_run_ahead_of_one_that_awaits(gpus):
     issued, waiting = threading.Barrier(4, timeout=10), []
 

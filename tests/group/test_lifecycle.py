@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from aiocomm import AbortedError, CommTimeoutError, PeerLostError, init_process_group
+from aiocomm._group.process_group import lifecycle_of
 from aiocomm.testing import local_groups, run_ranks, start_ranks
 from tests.helpers import on_all, sample, total, until
 
@@ -111,7 +112,7 @@ async def test_a_lent_array_that_changes_after_an_abort_is_never_a_result():
         x = owner.empty(20_000, "f4")
         x[:] = 1
         lending = owner.broadcast(x)
-        owner._generation.engine.halt()  # what a failure does first, before any notice can arrive
+        lifecycle_of(owner).communicator.halt()  # what a failure does first, before any notice can arrive
         x[:] = -1
         reading = reader.broadcast(np.zeros_like(x))
         owner.abort()
@@ -204,10 +205,10 @@ async def test_a_rank_that_announces_a_tag_and_vanishes_unclosed():
     async with local_groups(2) as (first, second):
         abandoned = second.barrier(tag="t")
         await asyncio.gather(second.send_object("after the tag", 0), first.recv_object(1))
-        second._generation.engine.halt()
+        lifecycle_of(second).communicator.halt()
         work = first.barrier(tag="t")
-        await until(lambda: first._generation.engine.tagged.ticket)
-        second._life.leave_now()
+        await until(lambda: lifecycle_of(first).communicator.engine.tagged.current())
+        lifecycle_of(second).leave_now()
         with pytest.raises(PeerLostError):
             await work
         abandoned.cancel()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from aiocomm import AbortedError, CommTimeoutError, MismatchError, PeerLostError
+from aiocomm._group.process_group import lifecycle_of
 from aiocomm.testing import local_groups, run_ranks
 from tests.helpers import on_all, sample, until
 
@@ -144,7 +145,7 @@ async def test_two_ranks_go_on_after_a_third_has_left():
     async with local_groups(3) as (first, second, third):
         work = second.recv_object()
         await third.close()
-        await until(lambda: third.rank in second._generation.engine.mailbox.gone)
+        await until(lambda: third.rank in lifecycle_of(second).communicator.engine.p2p.gone)
         await first.send_object("still here", 1)
         assert await work == "still here"
 
@@ -173,7 +174,7 @@ async def test_listeners_do_not_fail_because_ranks_close_at_different_moments():
     async with local_groups(2) as (first, second):
         listeners = [first.recv(sample(0), 1), second.recv(sample(0))]
         await first.close()
-        await until(lambda: second._generation.engine.mailbox.gone)
+        await until(lambda: lifecycle_of(second).communicator.engine.p2p.gone)
         await second.close()
         assert [type(work.exception()) for work in listeners] == [AbortedError] * 2
 
@@ -217,7 +218,7 @@ async def test_polling_learns_that_the_sender_has_left(patience):
 async def test_a_deadline_blames_the_sender_that_has_left():
     async with local_groups(2) as (first, second):
         await second.close()
-        await until(lambda: first._generation.engine.mailbox.gone)
+        await until(lambda: lifecycle_of(first).communicator.engine.p2p.gone)
         with pytest.raises(PeerLostError):
             await first.recv_object(1, timeout=0.01)
 
@@ -225,8 +226,8 @@ async def test_a_deadline_blames_the_sender_that_has_left():
 async def test_a_wait_in_a_finished_collective_is_no_evidence_about_a_stuck_message():
     async with local_groups(2) as (first, second):
         await on_all([first, second], lambda pg: pg.barrier())
-        recorders = [pg._generation.session.recorder for pg in (first, second)]
+        recorders = [lifecycle_of(pg).communicator.control.recorder for pg in (first, second)]
         waiting = second.barrier()
-        await until(lambda: second._generation.engine.ordered.armed)
+        await until(lambda: lifecycle_of(second).communicator.engine.ordered.armed)
         await asyncio.gather(waiting, first.barrier())
         assert [recorder.waiting_for for recorder in recorders] == [(), ()]

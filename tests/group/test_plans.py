@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from aiocomm import MismatchError, Work
-from aiocomm._group.describe import Describer
+from aiocomm._group import planner
 from aiocomm.testing import local_groups
 from tests.helpers import on_all, sample
 
@@ -62,8 +62,8 @@ async def test_a_repeated_call_is_right_and_is_not_described_again(op, size, mon
         for count in counts:
             await check(groups, op, count, 0)
             await check(groups, op, count, 1, lambda rank, array: strided(array) if rank else array)
-        for name in ("allreduce", "broadcast", "gather", "alltoall", "reduce_scatter", "send", "recv"):
-            monkeypatch.delattr(Describer, name)
+        for name in ("view_of", "operands_of"):
+            monkeypatch.delattr(planner, name)
         for count in counts:
             await check(groups, op, count, 2)
             await check(groups, op, count, 3, new_result=op in WITH_OUT)

@@ -84,7 +84,11 @@ async def sweep(operation, where):
     ("operation", "where", "run"),
     [
         (collective, ours, asyncio.run),
-        (message, in_modules("aiocomm._group", "aiocomm._work", "aiocomm._engine.rec"), uvloop.run),
+        (
+            message,
+            in_modules("aiocomm._group", "aiocomm._engine.p2p.rec", "aiocomm._engine.progress"),
+            uvloop.run,
+        ),
         (message, in_finishing, asyncio.run),
         (deadline, entering_the_failure, uvloop.run),
     ],

@@ -151,7 +151,9 @@ class CudaBackend:
     def _lane(self, name: str, members: range | tuple[int, ...]) -> Lane:
         if (lane := self._lanes.get(name)) is None:
             party = Party(self._context, name, members)
-            lane = Lane(self._context, self._device, party, self._open_link, self._poller.wake_from_thread)
+            lane = Lane(
+                self._context, self._device, party, self._open_link, self._poller.wake_from_any_thread
+            )
             self._lanes[name] = lane
             if self._stopped:  # the monitor thread has just stopped the others
                 lane.stop(abort=True)
@@ -159,7 +161,7 @@ class CudaBackend:
 
     def _watch(self, job: Job, lane: Lane) -> None:
         self._poller.busy[lane] = None
-        self._poller.wake()
+        self._poller.wake_from_any_thread()
         if not self._watchdog.armed:
             self._watchdog.arm()
 

@@ -48,9 +48,10 @@ class Lane:
         open_link: Callable[[Party, Mover], Link],
         on_launch: Callable[[], None],
     ) -> None:
-        #: Started and not yet seen to end, oldest first. Only the loop changes it.
+        #: Started and not yet seen to end, oldest first.
         self.jobs: deque[Job] = deque()
-        self.load = 0
+        #: The weight in flight is the difference. Each has one writer at a time.
+        self._weight_started = self.weight_ended = 0
         self.mover = Mover(device)
         self.link: Link | None = None
         #: After `stop`, these say that the lane's kernels have ended, and then that it holds nothing.
@@ -66,11 +67,12 @@ class Lane:
     def submit(self, job: Job, operation: Operation) -> None:
         """Launch the job here if that cannot block, or else on the thread."""
         self.jobs.append(job)
-        if self._given != self._taken or self.load >= MAX_LOAD or not self._repeat(job, operation):
+        load = self._weight_started - self.weight_ended
+        if self._given != self._taken or load >= MAX_LOAD or not self._repeat(job, operation):
             job.weight = _THREAD_WEIGHT
             self._given += 1
             self._queue.put(job)
-        self.load += job.weight
+        self._weight_started += job.weight
 
     def drop(self) -> None:
         """Launch nothing more, and order the callers' streams after what has been."""

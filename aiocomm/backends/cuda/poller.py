@@ -53,8 +53,11 @@ class Poller:
             self._task.add_done_callback(self._task_ended)
             self._loop.call_later(PARKED_SECONDS, self._retire_if_idle, self._task)
 
-    def wake_from_thread(self) -> None:
-        monitor.notify(self._loop, self.wake)
+    def wake_from_any_thread(self) -> None:
+        if asyncio._get_running_loop() is self._loop:
+            self.wake()
+        else:
+            monitor.notify(self._loop, self.wake)
 
     def poll(self, limit: float) -> bool:
         """Report up to `limit` jobs that have ended. Says whether a launched one is left."""
@@ -75,13 +78,15 @@ class Poller:
                     context.fail(operation, error_text(self._device, status))
                     return False
                 jobs.popleft()
-                lane.load -= job.weight
+                lane.weight_ended += job.weight
                 job.operation = job.partner = None
                 self._news = True
                 limit -= 1
                 context.succeed(operation)
             if not jobs:
                 self.busy.pop(lane, None)
+                if jobs:  # another thread has just started one
+                    self.busy[lane] = None
         return waiting
 
     def stop(self) -> None:

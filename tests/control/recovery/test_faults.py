@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import aiocomm
+from aiocomm._group.process_group import lifecycle_of
 from aiocomm.testing import local_groups, run_ranks, start_ranks
 from tests.control.support import free_address
 from tests.helpers import on_all, until
@@ -175,14 +176,14 @@ async def test_the_most_advanced_rank_is_a_survivor_whatever_the_progress(progre
 
 
 async def give_up_on_admit(pg, then):
-    while not any(await pg.allgather_object(pg._life.member.newcomers_waiting)):
+    while not any(await pg.allgather_object(lifecycle_of(pg).member.newcomers_waiting)):
         pass
     if pg.rank == 1:
         # It stops between the two phases of admit(), which no public call can arrange.
-        pg._life.member.admit = lambda _: os.kill(os.getpid(), signal.SIGSTOP)
+        lifecycle_of(pg).member.admit = lambda _: os.kill(os.getpid(), signal.SIGSTOP)
         await pg.admit()
     admitting = asyncio.ensure_future(pg.admit())
-    await until(lambda: pg._life.generation.gate)
+    await until(lambda: lifecycle_of(pg).communicator.state == "changing")
     admitting.cancel()
     await asyncio.wait([admitting])
     assert isinstance(pg.error, aiocomm.CommTimeoutError)

@@ -1,47 +1,18 @@
-"""A call that has been checked and described, ready to be issued."""
+"""Signatures: what the ranks' calls must agree on."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
-
-import msgspec
 
 from aiocomm._arrays import DType, ReduceOp, Tree
 from aiocomm._diagnostics import Signature
-from aiocomm._engine.events import TASK_BITS
-from aiocomm._engine.lane import Algorithm
-from aiocomm._engine.receiving import Receive
-from aiocomm._engine.sending import Send
-from aiocomm._group.order import Issuer
+from aiocomm._engine.op import TASK_BITS
 from aiocomm._group.settings import digest_of
-from aiocomm.backends.protocol import Operation
 
 _DIGEST_BITS = 63 - TASK_BITS
 _SHAPES_RECORDED = 4
 MESSAGES = {"send": "message", "recv": "message", "send_object": "object", "recv_object": "object"}
-
-
-class Request(msgspec.Struct, eq=False):
-    """The host's part is `algorithm(lane, data)`, or else `message`."""
-
-    signature: Signature
-    algorithm: Algorithm | None
-    data: Any = None
-    result: Any = None
-    #: Makes the result, in place of `result`.
-    finish: Callable[[], Any] | None = None
-    #: The backend's part.
-    operation: Operation | None = None
-    message: Send | Receive | None = None
-    #: Describes the rest of a collective whose first part exchanged the sizes.
-    sequel: Callable[[], Request] | None = None
-    #: How many parts are under way.
-    parts: int = 1
-    #: Of an untagged collective, once it has been issued.
-    issuer: Issuer | None = None
 
 
 def _signature(

@@ -1,4 +1,4 @@
-"""Frames that belong to no collective's order: messages, and the announcements of tags.
+"""Sends and dispatches the frames of the point-to-point protocols.
 
 While anything here is under way, every incoming link is drained, so no frame waits behind another.
 """
@@ -7,36 +7,36 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import Protocol, TypeAlias
 
 import msgspec
 
 from aiocomm._arrays import Bytes
-from aiocomm._engine.algorithms.movement import piece_size
-from aiocomm._engine.driver import IDLE, Blocked, Driver
-from aiocomm._engine.events import EngineEvents
 from aiocomm._engine.network import Channel, Placement
-from aiocomm._engine.transport.link import NOTHING, Array, Link, LinkEnded, Receiver, Sender
+from aiocomm._engine.op import EngineListener
+from aiocomm._engine.runner import IDLE, Blocked, Runner
+from aiocomm._engine.transport.link import NOTHING, Array, Link, LinkEnded, Receiver, Sender, piece_size
 
-#: A peer's last connection may reach the loop this long after the news that it has gone.
+#: A peer's last connection may arrive this long after the news that it has gone.
 LAST_CONNECTION = 0.025
 _KIND_BITS = 3
 _KIND_MASK = (1 << _KIND_BITS) - 1
 
 
-class Kind:
+class Frame:
     """The low bits of a frame's stamp. The rest is a number that says what it is about.
 
     These are plain integers, which are several times faster to look up than an enum's members.
     """
 
-    OFFER = 0  # a message is ready
+    RTS = 0  # request to send: a message is ready
     EAGER = 1  # the same, with its data
-    GO = 2  # a receive wants an offered message
-    STOP = 3  # that receive was withdrawn
+    CTS = 2  # clear to send: a receive wants it
+    CANCEL = 3  # that receive was withdrawn
     DATA = 4
-    DONE = 5  # the receiver has the message
+    ACK = 5  # the receiver has the message
     READY = 6  # a subtree has issued a tagged collective
     START = 7  # every rank has
 
@@ -45,8 +45,8 @@ class Kind:
 Reader: TypeAlias = Callable[[int, int, Receiver, Array], None]
 
 
-class Correspondent(Protocol):
-    """A protocol that runs over the mailbox."""
+class FrameHandler(Protocol):
+    """A protocol that runs over these frames."""
 
     def peer_gone(self, peer: int) -> None:
         """Nothing more will come from `peer`."""
@@ -72,7 +72,7 @@ class _Outbox:
 
     def __init__(self, sender: Sender) -> None:
         self.sender = sender
-        self.frames: deque[tuple[Array, int, bytes, Callable[[], None] | None]] = deque()
+        self.frames: deque[tuple[Array, int, bytes, Callable[[], object] | None]] = deque()
         self.streams: dict[int, _Bulk] = {}
 
     def pump(self) -> bool:
@@ -98,20 +98,29 @@ class _Outbox:
         return True
 
 
-class Mailbox(Driver):
-    def __init__(self, number: int, placement: Placement, events: EngineEvents) -> None:
-        loop = placement.session.recorder.loop
-        super().__init__(loop, may_spin=placement.may_spin)
+class P2PEngine(Runner):
+    def __init__(self, number: int, placement: Placement, listener: EngineListener) -> None:
+        super().__init__(placement)
         self.channel = Channel(number, placement, self, expectant=False)
-        self.readers: dict[int, Reader] = {}
-        self.correspondents: list[Correspondent] = []
-        #: The correspondents' operations under way.
+        self._readers: dict[int, Reader] = {}
+        self._handlers: list[FrameHandler] = []
+        #: The handlers' operations under way.
         self.pending = 0
         #: Peers from which nothing more will come, and since when.
         self.gone: dict[int, float] = {}
-        self._events = events
+        self._listener = listener
         self._outboxes: dict[int, _Outbox] = {}
         self._arrived = 0
+
+    def add_handler(self, handler: FrameHandler, readers: dict[int, Reader]) -> None:
+        self._handlers.append(handler)
+        self._readers |= readers
+
+    def look(self) -> None:
+        """Take one step now, and the rest later."""
+        self._waiting_since = 0.0
+        self._disarm()
+        self.run(0.0)
 
     @property
     def owes_receipts(self) -> bool:
@@ -125,9 +134,9 @@ class Mailbox(Driver):
         number: int,
         extra: bytes = b"",
         data: Array = NOTHING,
-        then: Callable[[], None] | None = None,
+        then: Callable[[], object] | None = None,
     ) -> None:
-        """Send a frame, and call `then` once it has left or never can. The caller wakes the mailbox."""
+        """Send a frame, and call `then` once it has left or never can. The caller wakes us."""
         stamp = number << _KIND_BITS | kind
         try:
             queued = peer in self._outboxes and self._outboxes[peer].frames
@@ -135,7 +144,9 @@ class Mailbox(Driver):
                 return self._outbox(peer).frames.append((data, stamp, extra, then))
         except LinkEnded:
             self._cannot_send(peer)
-        return then() if then else None
+        if then is not None:
+            then()
+        return None
 
     def retract(self, peer: int, kind: int, number: int) -> None:
         """Drop a frame that has yet to leave."""
@@ -145,7 +156,7 @@ class Mailbox(Driver):
 
     def stream(self, peer: int, key: int, number: int, data: Bytes) -> None:
         limit = piece_size(data.nbytes, busy=self.pending > 1)
-        self._outbox(peer).streams[key] = _Bulk(data, number << _KIND_BITS | Kind.DATA, limit)
+        self._outbox(peer).streams[key] = _Bulk(data, number << _KIND_BITS | Frame.DATA, limit)
 
     def stop_stream(self, peer: int, key: int) -> None:
         if (outbox := self._outboxes.get(peer)) and key in outbox.streams:
@@ -154,7 +165,7 @@ class Mailbox(Driver):
 
     def peer_going(self, peer: int) -> None:
         """`peer` has left or died. It counts as gone once all that it sent has been read."""
-        self.loop.call_later(LAST_CONNECTION, self._look_for_end, peer)
+        self.reactor.call_later(LAST_CONNECTION, partial(self._look_for_end, peer))
 
     def admits(self, peer: int, stamp: int) -> bool:
         self._arrived = stamp
@@ -164,8 +175,8 @@ class Mailbox(Driver):
         super().halt()
         self.channel.revoke()
         self._outboxes.clear()
-        for correspondent in self.correspondents:
-            correspondent.forget()
+        for handler in self._handlers:
+            handler.forget()
 
     def _step(self) -> Blocked:
         if not (self.pending or self._outboxes or self.owing):
@@ -181,7 +192,7 @@ class Mailbox(Driver):
                     waiting.append(receiver)
                     continue
                 stamp = self._arrived
-                self.readers[stamp & _KIND_MASK](peer, stamp >> _KIND_BITS, receiver, payload)
+                self._readers[stamp & _KIND_MASK](peer, stamp >> _KIND_BITS, receiver, payload)
             except LinkEnded:
                 self._declare_gone(peer)
             if self.halted:
@@ -244,9 +255,9 @@ class Mailbox(Driver):
 
     def _declare_gone(self, peer: int) -> None:
         self.gone.setdefault(peer, monotonic())
-        for correspondent in self.correspondents:
+        for handler in self._handlers:
             if not self.halted:
-                correspondent.peer_gone(peer)
+                handler.peer_gone(peer)
 
     def _broke(self, error: BaseException) -> None:
-        self._events.crashed(None, error)
+        self._listener.crashed(None, error)

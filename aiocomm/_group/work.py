@@ -7,25 +7,27 @@ import enum
 import inspect
 import logging
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Generator
+from functools import partial
 from time import monotonic
 from types import FrameType
 from typing import Any, Protocol, TypeVar
 
-from aiocomm import _compat as futures
+from aiocomm import _compat
 from aiocomm._compat import Canceller
-from aiocomm._diagnostics.recorder import Entry, Tag
+from aiocomm._diagnostics.recorder import Entry, State, Tag
+from aiocomm._engine.op import Op, RecvOp
+from aiocomm._engine.p2p.receiving import Delivery
 from aiocomm._errors import AbortedError, CommError, CommTimeoutError, MismatchError
+from aiocomm._group.handlers import Handlers, call_handler, name_of
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-#: How long we keep working in one turn of the loop. The step under way when it ends adds to it.
-SLICE = 400e-6
-
 _log = logging.getLogger("aiocomm")
 _Future = asyncio.Future
-_finished = asyncio.Future.__await__
+_finished, _is_done = asyncio.Future.__await__, asyncio.Future.done
+_SUCCEEDED = State.SUCCEEDED
 
 
 class WorkResult(enum.Enum):
@@ -45,40 +47,27 @@ _OUTCOMES: dict[type[BaseException], WorkResult] = {
 }
 
 
-class Delivery(Protocol):
-    """A message that has arrived, until someone takes the receive's result."""
-
-    def keep(self) -> None:
-        """The result has been taken."""
-
-    def give_back(self) -> bool:
-        """Put the message in line for the next receive, unless it is too late for that."""
-
-
 class Owner(Protocol):
-    """What a future needs from the group that issued it."""
+    """What a future needs from the generation that issued it."""
 
+    loop: asyncio.AbstractEventLoop
+    handlers: Handlers
     #: When our slice of the loop's current turn runs out, or 0 if it has not begun.
     slice_ends: float
 
-    def hurry(self, work: Work[Any]) -> None:
-        """Someone is about to wait for `work`: finish it now if that takes only microseconds."""
+    def hurry(self, op: Op) -> None:
+        """Someone is about to wait for `op`: finish it now if that takes only microseconds."""
 
-    def cancelling(self, work: Work[Any], canceller: Canceller) -> bool:
-        """Let go of `work`'s arrays, or return False if it will finish instead."""
+    def catch_up_with(self, is_done: Callable[[], bool]) -> None:
+        """Settle the futures of operations that ended off the loop, in order, until `is_done()`."""
+
+    def cancel(self, op: Op, canceller: Canceller) -> bool:
+        """End `op` as cancelled, or return False if it will end otherwise."""
 
     def saw(self, error: BaseException | None) -> None:
         """The user has seen `error`, so `close` need not raise it."""
 
-    def expect_handler(self, future: asyncio.Future[Any]) -> None:
-        """A handler will run if `future` fails."""
-
-    def passed_link(self) -> None:
-        """A result has reached the next future of a chain."""
-
-    def run_handler(self, handler: Coroutine[Any, Any, None], name: str) -> None: ...
-
-    def order_current_stream(self, work: Work[Any]) -> None: ...
+    def order_current_stream(self, op: Op) -> None: ...
 
 
 class _Renewal(str):
@@ -113,8 +102,13 @@ class Chainable(asyncio.Future[T]):
     _delivery: Delivery | None = None
 
     def result(self) -> T:
-        if self._delivery is not None:
-            self._hand_over(sys._getframe(1))
+        return self._result_for(sys._getframe(1)) if self._delivery is not None else self._seen_result()
+
+    def _result_for(self, caller: FrameType) -> T:
+        self._hand_over(caller)
+        return self._seen_result()
+
+    def _seen_result(self) -> T:
         try:
             return _Future.result(self)
         except CommError as error:
@@ -160,7 +154,7 @@ class Chainable(asyncio.Future[T]):
         It runs whether or not anyone awaits it. Cancelling it cancels unfinished work, and `handler`
         then gets an `AbortedError`. A running handler is never cancelled.
         """
-        self._owner.expect_handler(self)
+        self._owner.handlers.guarded.add(self)
         return _Sequel(self, handler, on_error=True)
 
     def _wait(self) -> Generator[Any, None, T]:
@@ -193,15 +187,15 @@ class Chainable(asyncio.Future[T]):
 
     def _hand_over(self, caller: FrameType) -> None:
         """`caller` asks for the result of a receive, but may be a helper that is about to drop it."""
-        if futures.is_cancelled_wait_for(caller):
+        if _compat.is_cancelled_wait_for(caller):
             self._give_back()
-        elif task := futures.task_awaiting_gather(caller):
+        elif task := _compat.task_awaiting_gather(caller):
             self.get_loop().call_soon(self._hand_over_to, task)  # just before it wakes
             return
         self._keep()
 
     def _hand_over_to(self, task: asyncio.Task[Any]) -> None:
-        if futures.wakes_cancelled(task):
+        if _compat.wakes_cancelled(task):
             self._give_back()
         self._keep()
 
@@ -214,7 +208,7 @@ class Chainable(asyncio.Future[T]):
         """A receive can still be cancelled for as long as its result is only on the way to its waiter."""
         if self._delivery is None:
             return False
-        canceller = futures.canceller_at(_caller())
+        canceller = _compat.canceller_at(_caller())
         if canceller is Canceller.GATHER or (canceller is Canceller.OTHER and hasattr(self, "_awaited")):
             return self._give_back(message)
         return False
@@ -227,25 +221,18 @@ class Chainable(asyncio.Future[T]):
 
     def _become_cancelled(self, message: object) -> None:
         self._delivery = None
-        futures.cancel_finished(self, message)
+        _compat.cancel_finished(self, message)
 
     def _holds_message(self) -> bool:
         """Whether dropping the result would lose something that was received."""
         raise NotImplementedError
 
 
-class Work(Chainable[T]):
-    """An operation under way.
+class Recorded:
+    """What a future tells of its operation."""
 
-    Cancelling a receive leaves the group healthy and loses nothing. Cancelling any other unfinished
-    work breaks the group, as its timeout would: to only look, use `asyncio.shield` or `asyncio.wait`.
-    """
-
-    __slots__ = ("_entry", "_group", "_request")
+    __slots__ = ()
     _entry: Entry
-    #: The group stays open for as long as this is under way.
-    _group: object
-    _request: Any
 
     @property
     def op(self) -> str:
@@ -259,6 +246,7 @@ class Work(Chainable[T]):
 
     @property
     def tag(self) -> Tag | None:
+        """The `tag` that it was issued with."""
         return self._entry.tag
 
     @property
@@ -269,32 +257,62 @@ class Work(Chainable[T]):
     @property
     def source(self) -> int | None:
         """The sender of a receive, once it is known."""
-        return self._entry.peer if self._holds_message() else None
+        return self._entry.peer if self.op.startswith("recv") else None
+
+    def __repr__(self) -> str:
+        return f"<Work {self.op} #{self.seq} ({self._entry.signature.text}) {self._entry.state}>"
+
+
+class Work(Recorded, Chainable[T]):
+    """An operation under way.
+
+    Cancelling a receive leaves the group healthy and loses nothing. Cancelling any other unfinished
+    work breaks the group, as its timeout would: to only look, use `asyncio.shield` or `asyncio.wait`.
+    """
+
+    __slots__ = ("_entry", "_op")
+    #: None once this is done.
+    _op: Op | None
+    _message: object = None
+
+    def done(self) -> bool:
+        if self._op is not None and self._entry.ended:  # it ended while the loop was blocked
+            self._owner.catch_up_with(partial(_is_done, self))
+        return _is_done(self)
+
+    def result(self) -> T:
+        if self._op is not None:
+            self.done()
+        return self._result_for(sys._getframe(1)) if self._delivery is not None else self._seen_result()
+
+    def exception(self) -> BaseException | None:
+        self.done()
+        return super().exception()
 
     def cancel(self, msg: Any = None) -> bool:
         if self.done():
             return self._cancel_finished(msg)
-        caller = _caller()
-        if self._owner.cancelling(self, futures.canceller_at(caller)):
-            return _Future.cancel(self, msg)
+        caller, self._message = _caller(), msg
+        assert self._op is not None
+        if self._owner.cancel(self._op, _compat.canceller_at(caller)):
+            return self.done()
         self._awaited = True
-        futures.if_deadline_gives_up(caller, self.cancel)
+        _compat.if_deadline_gives_up(caller, self.cancel)
         return False
 
     def block_current_stream(self) -> None:
         """Order the current CUDA stream after this work. It gives order, not success."""
-        raise RuntimeError(
-            f"this {self.op} cannot order a stream, which only untagged collectives of fixed size on "
-            "GPU arrays can: await it instead"
-        )
+        check_orders_streams(self._entry)
+        if (op := self._op) is not None:
+            self._owner.order_current_stream(op)
 
     def __await__(self) -> Generator[Any, None, T]:
         entry, owner = self._entry, self._owner
-        if not entry.ended:
-            owner.hurry(self)
+        if not entry.ended and self._op is not None:
+            owner.hurry(self._op)
         # Awaiting a finished future never yields, so a tight loop of fast operations would starve
         # every other task.
-        if entry.state == "succeeded" and not entry.ended > owner.slice_ends > 0.0:
+        if entry.state is _SUCCEEDED and not entry.ended > owner.slice_ends > 0.0 and self.done():
             if self._delivery is not None:
                 self._keep()
             return _finished(self)
@@ -302,31 +320,19 @@ class Work(Chainable[T]):
 
     __iter__ = __await__
 
-    def __repr__(self) -> str:
-        return f"<Work {self.op} #{self.seq} ({self._entry.signature.text}) {self._entry.state}>"
-
     def _holds_message(self) -> bool:
         return self.op.startswith("recv")
 
     def _become_cancelled(self, message: object) -> None:
-        self._entry.state = "cancelled"
+        self._entry.state = self._entry.state.to(State.CANCELLED)
         super()._become_cancelled(message)
 
 
-class PromptWork(Work[T]):
+class _PromptWork(Work[T]):
     """Work that succeeded inside its call, with time left in the slice. Awaiting it runs no Python."""
 
     __slots__ = ()
     __await__ = __iter__ = _finished
-
-
-class StreamWork(Work[T]):
-    """An untagged collective on the GPU, which is launched at the call."""
-
-    __slots__ = ()
-
-    def block_current_stream(self) -> None:
-        self._owner.order_current_stream(self)
 
 
 class _Sequel(Chainable[Any]):
@@ -375,7 +381,7 @@ class _Sequel(Chainable[Any]):
             self.set_result(_Future.result(self._earlier))
 
     def _follow(self, earlier: asyncio.Future[Any]) -> None:
-        self._owner.passed_link()
+        self._owner.handlers.links_passed += 1
         error: BaseException | None
         if earlier.cancelled():
             if not self._on_error:
@@ -386,7 +392,7 @@ class _Sequel(Chainable[Any]):
             error = _Future.exception(earlier)
         if self._on_error == (error is not None):
             self._owner.saw(error)
-            self._owner.run_handler(self._run(error or earlier.result()), name_of(self._function))
+            self._owner.handlers.run(self._run(error or earlier.result()), name_of(self._function))
         elif error is None:
             self._pass_result()
         else:
@@ -417,10 +423,52 @@ class _Sequel(Chainable[Any]):
                 _Future.exception(self)  # the group reports an unseen failure once, not once for each future
 
 
-async def call_handler(handler: Callable[[Any], Any], argument: object) -> Any:
-    result = handler(argument)
-    return await result if inspect.isawaitable(result) else result
+def prompt_work(op: Op, owner: Owner) -> Work[Any]:
+    """The future of an operation that has succeeded inside its call."""
+    work: Work[Any] = _PromptWork(loop=owner.loop)
+    work._owner, work._entry, work._op = owner, op.entry, None
+    _Future.set_result(work, op.result)
+    return work
 
 
-def name_of(handler: object) -> str:
-    return getattr(handler, "__qualname__", None) or repr(handler)
+def work_for(op: Op, owner: Owner) -> Work[Any]:
+    """A future for `settle` to end."""
+    work: Work[Any] = Work(loop=owner.loop)
+    work._owner, work._entry, work._op = owner, op.entry, op
+    return work
+
+
+def settle(op: Op, work: Work[Any]) -> None:
+    """On the loop: give `work` the outcome of `op`, which has ended. It can be repeated."""
+    if _is_done(work):
+        return
+    waiters = _compat.callbacks_of(work)
+    try:
+        if op.error is not None:
+            _Future.set_exception(work, op.error)
+            if isinstance(op.error, CommError):
+                _Future.exception(work)  # the group reports an unseen failure once, not once for each future
+        elif op.entry.state is _SUCCEEDED:
+            if type(op) is RecvOp:
+                work._delivery = op.delivery
+            _Future.set_result(work, op.result)
+        else:
+            _Future.cancel(work, work._message)
+        work._op = None  # it refers back, and its arrays must not wait for the collector
+    except BaseException:  # a signal handler's
+        if _is_done(work):
+            _compat.wake_the_rest(work, waiters)
+        raise
+
+
+def give_back(future: asyncio.Future[Any]) -> bool:
+    """Nobody will take this result. If it is a message, put that back in line and cancel the future."""
+    return isinstance(future, Chainable) and future._give_back()
+
+
+def check_orders_streams(entry: Entry) -> None:
+    if not entry.orders_streams:
+        raise RuntimeError(
+            f"this {entry.signature.op} cannot order a stream, which only untagged collectives of fixed "
+            "size on GPU arrays can: wait for it instead"
+        )

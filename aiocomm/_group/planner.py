@@ -1,21 +1,27 @@
-"""Turns calls on arrays of known size into requests. A bad argument raises here, before anything is sent."""
+"""Turns calls on arrays of known size into operations. A bad argument raises here, before anything is sent.
+
+Once a call has passed its checks, all that they found follows from the dtype and the shape. That is kept
+as a plan, and the next such call, on an array of any library, only checks its flags and addresses.
+"""
 
 from __future__ import annotations
 
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
+import msgspec
+import numpy as np
+from numpy import frombuffer, may_share_memory
+
 from aiocomm import _arrays as arrays
-from aiocomm._arrays import DType, ReduceOp, View, check_reduction, finish, kernel_for, reduce_op, view_of
+from aiocomm._arrays import View, check_reduction, dense, finish, kernel_for, reduce_op, view_of
+from aiocomm._arrays.dense import READERS
 from aiocomm._diagnostics import Signature
-from aiocomm._engine.algorithms import butterfly, movement, reductions
-from aiocomm._engine.algorithms.select import algorithm_for
-from aiocomm._engine.lane import Algorithm
-from aiocomm._engine.receiving import Receive
-from aiocomm._engine.sending import Send
+from aiocomm._engine.algorithms import butterfly, select
+from aiocomm._engine.op import CollectiveOp, Op, RecvOp, SendOp
 from aiocomm._group.operands import (
     array_operands,
     operands_of,
@@ -25,63 +31,116 @@ from aiocomm._group.operands import (
     signature_of,
     target_for,
 )
-from aiocomm._group.plans import CAPACITY, Plans
-from aiocomm._group.requests import Request, array_signature, bare_signature
 from aiocomm._group.settings import rank_in
+from aiocomm._group.signatures import array_signature, bare_signature
 from aiocomm.backends.protocol import Operation, Primitive
 
+_CAPACITY = 1024
+_BYTE = np.dtype(np.uint8)
+_PEER_TYPES = (int, type(None))  # 1.0 would find the plan for 1
 
-class Describer:
-    """Describes calls for one rank of a group of one size."""
+
+class _Plan(msgspec.Struct):
+    signature: Signature
+    algorithm: Any
+    #: Of the result, where that is another array.
+    shape: tuple[int, ...]
+
+
+class Planner:
+    """Plans calls for one rank of a group of one size."""
 
     def __init__(self, rank: int, size: int, *, plugin: bool) -> None:
         self.rank = rank
         self.size = size
         self.plugin = plugin
-        self.plans = Plans()
+        #: By the method's name, its reduction or peer as the caller wrote it, the dtype and the shape.
+        self._plans: dict[tuple[str, object, object, tuple[int, ...]], _Plan] = {}
 
-    def allreduce(self, x: Any, op: Any, out: Any) -> Request:
+    def _keep(self, detail: object, given: View | None, op: Op, shape: tuple[int, ...] = ()) -> Op:
+        """Remember `op`, if it is for one plain array that stays with the engine. Gives it back."""
+        if given is not None and op.operation is None and dense.learn(given):
+            if len(self._plans) >= _CAPACITY:
+                self._plans.clear()
+            plan = _Plan(op.signature, getattr(op, "algorithm", None), shape)
+            self._plans[op.signature.op, detail, given.owner.dtype, given.shape] = plan
+        return op
+
+    def _again_apart(self, name: str, reduction: object, x: Any, out: Any) -> Op | None:
+        """A repeated collective without a root, from `x` to another array."""
+        if (read := READERS.get(type(x))) is None or (source := read(x, False)) is None:
+            return None
+        if (plan := self._plans.get((name, reduction, x.dtype, source.shape))) is None:
+            return None
+        if out is None:
+            out = dense.empty_like(x, source, plan.shape)
+        if type(out) is not type(x) or out.dtype is not x.dtype or (target := read(out, True)) is None:
+            return None
+        if target.shape != plan.shape or may_share_memory(source, target):
+            return None
+        return CollectiveOp(
+            plan.signature, out, plan.algorithm, (frombuffer(source, _BYTE), frombuffer(target, _BYTE))
+        )
+
+    def _again_with_peer(self, name: str, x: Any, peer: Any, written: bool) -> tuple[_Plan, Any] | None:
+        """The plan of a repeated broadcast, send or receive, and the array's bytes."""
+        if type(peer) not in _PEER_TYPES or (read := READERS.get(type(x))) is None:
+            return None
+        if (host := read(x, written)) is None or not (
+            plan := self._plans.get((name, peer, x.dtype, host.shape))
+        ):
+            return None
+        return plan, frombuffer(host, _BYTE)
+
+    def allreduce(self, x: Any, op: Any, out: Any) -> Op:
+        if (
+            out is None
+            and (read := READERS.get(type(x)))
+            and (host := read(x, True)) is not None
+            and (plan := self._plans.get(("allreduce", op, x.dtype, host.shape)))
+        ):
+            return CollectiveOp(plan.signature, x, plan.algorithm, host)
         reduction = reduce_op(op)
         if arrays.is_tree(x):
             given = operands_of("allreduce", x, True, reduction, None, out)
         else:
             view = view_of(x)
             if out is None and view.plain and not (view.readonly or view.immutable):
-                return self._allreduce_plain(view, reduction, op)
+                kernel = kernel_for(view.dtype, reduction, self.size)
+                signature, result = signature_of("allreduce", view, reduction), partial(finish, view)
+                if self.for_backend(view):
+                    views = (view,)
+                    return self.on_backend(signature, Operation("allreduce", views, views, reduction), result)
+                if kernel.widen is None:
+                    algorithm = select.allreduce_of(self.size, kernel, view.shape)
+                    return self._keep(
+                        op, view, CollectiveOp(signature, None, algorithm, view.host, finish=result)
+                    )
             given = array_operands("allreduce", view, True, reduction, None, out)
         operation = Operation("allreduce", given.sources, given.targets, reduction)
         return self.collective(given.signature, operation, given.result)
 
-    def _allreduce_plain(self, view: View, reduction: ReduceOp, op: object) -> Request:
-        """The commonest call, in place on one contiguous array, with all that can be cached cached."""
-        on_gpu = view.device is not None
-        signature, algorithm = _allreduce_of(self.size, reduction, view.dtype, view.shape, on_gpu)
-        result = partial(finish, view)
-        for_backend = on_gpu or self.plugin
-        if algorithm is not None and not for_backend:
-            return self.plans.keep(op, view, Request(signature, algorithm, view.host, None, result))
-        views = (view,)
-        operation = Operation("allreduce", views, views, reduction)
-        if for_backend:
-            return Request(signature, butterfly.barrier, None, None, result, operation)
-        return self.on_host(signature, operation, result)
-
-    def reduce(self, x: Any, root: Any, op: Any) -> Request:
+    def reduce(self, x: Any, root: Any, op: Any) -> Op:
         reduction, root = reduce_op(op), rank_in(self.size, root, "root")
         given = operands_of("reduce", x, root == self.rank, reduction, root)
         operation = Operation("reduce", given.sources, given.targets, reduction, root)
         return self.collective(given.signature, operation, given.result)
 
-    def broadcast(self, x: Any, root: Any) -> Request:
+    def broadcast(self, x: Any, root: Any) -> Op:
+        if known := self._again_with_peer("broadcast", x, root, root != self.rank):
+            plan, data = known
+            return CollectiveOp(plan.signature, x, plan.algorithm, (data, data))
         root = rank_in(self.size, root, "root")
         given = operands_of("broadcast", x, root != self.rank, None, root)
         operation = Operation(
             "broadcast", given.sources if root == self.rank else (), given.targets, None, root
         )
-        return self.plans.keep(root, given.single, self.collective(given.signature, operation, given.result))
+        return self._keep(root, given.single, self.collective(given.signature, operation, given.result))
 
-    def gather(self, x: Any, root: Any, out: Any) -> Request:
+    def gather(self, x: Any, root: Any, out: Any) -> Op:
         """With no `root`, an allgather."""
+        if root is None and (known := self._again_apart("allgather", None, x, out)):
+            return known
         kind: Primitive = "allgather" if root is None else "gather"
         source = view_of(x)
         counts = (source.size, source.size * self.size)
@@ -91,10 +150,10 @@ class Describer:
             return self.collective(signature, operation, None)
         target = target_for(source, (self.size, *source.shape), out, -self.rank * source.nbytes)
         operation.targets = (target,)
-        request = self.collective(signature, operation, partial(finish, target))
-        return self.plans.keep(None, source, request, target.shape) if root is None else request
+        planned = self.collective(signature, operation, partial(finish, target))
+        return self._keep(None, source, planned, target.shape) if root is None else planned
 
-    def scatter(self, out: Any, src: Any, root: Any) -> Request:
+    def scatter(self, out: Any, src: Any, root: Any) -> Op:
         root = rank_in(self.size, root, "root")
         given = view_of(out)
         target = output_for(given)
@@ -117,7 +176,9 @@ class Describer:
             require_apart(source, target, 0 if rank == self.rank else None)
         return sources
 
-    def reduce_scatter(self, x: Any, op: Any, splits: Any, out: Any) -> Request:
+    def reduce_scatter(self, x: Any, op: Any, splits: Any, out: Any) -> Op:
+        if splits is None and (known := self._again_apart("reduce_scatter", op, x, out)):
+            return known
         source, reduction = view_of(x), reduce_op(op)
         check_reduction(source.dtype, reduction)
         rows = self._rows("reduce_scatter", source, splits)
@@ -129,19 +190,21 @@ class Describer:
             "reduce_scatter", source, reduction, None, (source.size, target.size), uneven
         )
         operation = Operation("reduce_scatter", (source,), (target,), reduction, 0, sizes)
-        request = self.collective(signature, operation, partial(finish, target))
-        return self.plans.keep(op, source, request, target.shape) if splits is None else request
+        planned = self.collective(signature, operation, partial(finish, target))
+        return self._keep(op, source, planned, target.shape) if splits is None else planned
 
-    def alltoall(self, x: Any, out: Any) -> Request:
+    def alltoall(self, x: Any, out: Any) -> Op:
+        if known := self._again_apart("alltoall", None, x, out):
+            return known
         source = view_of(x)
         self._rows("alltoall", source, None)
         target = target_for(source, source.shape, out, None)
         sizes = [source.nbytes // self.size] * self.size
         operation = Operation("alltoall", (source,), (target,), None, 0, sizes, sizes)
-        request = self.collective(signature_of("alltoall", source), operation, partial(finish, target))
-        return self.plans.keep(None, source, request, target.shape)
+        planned = self.collective(signature_of("alltoall", source), operation, partial(finish, target))
+        return self._keep(None, source, planned, target.shape)
 
-    def uneven_alltoall(self, x: Any, splits: Any, out_splits: Any, out: Any) -> Request:
+    def uneven_alltoall(self, x: Any, splits: Any, out_splits: Any, out: Any) -> Op:
         source = view_of(x)
         given, row = self._rows("alltoall", source, splits), source.shape[1:]
         if out_splits is None:
@@ -155,47 +218,49 @@ class Describer:
         on_gpu, counts = source.device is not None, (source.size, target.size)
         signature = array_signature("alltoall", source.dtype, (-1, *row), on_gpu, None, None, counts)
         operation = Operation("alltoall", (source,), (target,), None, 0, sent, got)
-        request = self.collective(signature, operation, partial(finish, target))
+        planned = self.collective(signature, operation, partial(finish, target))
         if given[self.rank] != wanted[self.rank]:
             raise ValueError(
                 f"splits gives this rank {given[self.rank]} of its own rows, and out_splits expects "
                 f"{wanted[self.rank]}: make them agree"
             )
-        request.algorithm = movement.after_comparing(given, wanted, request.algorithm)
-        return request
+        planned.algorithm = select.uneven_alltoall(given, wanted, planned.algorithm)
+        return planned
 
-    def barrier(self) -> Request:
-        return Request(bare_signature("barrier"), butterfly.barrier)
+    def barrier(self) -> Op:
+        return CollectiveOp(bare_signature("barrier"), None, butterfly.barrier)
 
-    def send(self, x: Any, dst: Any) -> Request:
+    def send(self, x: Any, dst: Any) -> Op:
+        if known := self._again_with_peer("send", x, dst, False):
+            return SendOp(known[0].signature, None, dst, known[1])
         dst, given = rank_in(self.size, dst, "dst"), operands_of("send", x, False)
-        request = self.message_to(given.signature, dst, *self._divide(given.sources))
-        return self.plans.keep(dst, given.single, request)
+        planned = self.message_to(given.signature, dst, *self._divide(given.sources))
+        return self._keep(dst, given.single, planned)
 
-    def message_to(
-        self, signature: Signature, dst: int, host: Sequence[View], rest: Sequence[View]
-    ) -> Request:
+    def message_to(self, signature: Signature, dst: int, host: Sequence[View], rest: Sequence[View]) -> Op:
         backend_bytes = sum(view.nbytes for view in rest) if rest else -1
-        send = Send(dst, signature.digest, arrays.bytes_of(host), backend_bytes)
         operation = Operation("send", rest, (), None, dst) if rest else None
-        return Request(signature, None, None, None, None, operation, send)
+        return SendOp(signature, None, dst, arrays.bytes_of(host), backend_bytes, operation=operation)
 
-    def recv(self, x: Any, src: Any) -> Request:
+    def recv(self, x: Any, src: Any) -> Op:
+        if known := self._again_with_peer("recv", x, src, True):
+            return RecvOp(known[0].signature, x, src, known[1])
         src = None if src is None else rank_in(self.size, src, "src")
         given = operands_of("recv", x, True)
         host, rest = self._divide(given.targets)
-        receive = Receive(src, given.signature.digest, arrays.bytes_of(host))
         operation = Operation("recv", (), rest) if rest else None
-        request = Request(given.signature, None, None, None, given.result, operation, receive)
-        return self.plans.keep(src, given.single, request)
+        planned = RecvOp(
+            given.signature, None, src, arrays.bytes_of(host), finish=given.result, operation=operation
+        )
+        return self._keep(src, given.single, planned)
 
     def for_backend(self, view: View) -> bool:
         return self.plugin or view.device is not None
 
     def collective(
         self, signature: Signature, operation: Operation, result: Callable[[], Any] | None
-    ) -> Request:
-        """Give the arrays on the host to the CPU engine, and the rest to the backend."""
+    ) -> CollectiveOp:
+        """Give the arrays on the host to the engine, and the rest to the backend."""
         sources, other_sources = self._divide(operation.sources)
         in_place = operation.targets is operation.sources
         targets, other_targets = (sources, other_sources) if in_place else self._divide(operation.targets)
@@ -203,9 +268,15 @@ class Describer:
             return self.on_host(signature, operation, result)
         operation.sources, operation.targets = other_sources, other_targets
         if not (sources or targets):
-            return Request(signature, butterfly.barrier, None, None, result, operation)
+            return self.on_backend(signature, operation, result)
         part = Operation(operation.kind, sources, targets, operation.reduction, operation.peer)
         return self.on_host(signature, part, result, operation)
+
+    def on_backend(
+        self, signature: Signature, operation: Operation, result: Callable[[], Any] | None
+    ) -> CollectiveOp:
+        """The host only compares the signatures."""
+        return CollectiveOp(signature, None, butterfly.barrier, finish=result, operation=operation)
 
     def on_host(
         self,
@@ -213,10 +284,10 @@ class Describer:
         operation: Operation,
         result: Callable[[], Any] | None = None,
         beside: Operation | None = None,
-    ) -> Request:
-        """Give `operation` to the CPU engine, and the one `beside` it to the backend."""
-        algorithm, data = algorithm_for(operation, self.rank, self.size)
-        return Request(signature, algorithm, data, None, result, beside)
+    ) -> CollectiveOp:
+        """Give `operation` to the engine, and the one `beside` it to the backend."""
+        algorithm, data = select.algorithm_for(operation, self.rank, self.size)
+        return CollectiveOp(signature, None, algorithm, data, finish=result, operation=beside)
 
     def one_for_each_rank(self, xs: Any, name: str) -> list[View]:
         if not isinstance(xs, (list, tuple)):
@@ -229,7 +300,7 @@ class Describer:
         """Those for the host, and those for the backend."""
         if self.plugin:
             return (), list(views)
-        for view in () if type(views) is arrays.Table else views:
+        for view in views:
             if view.device is not None:
                 return [v for v in views if v.device is None], [v for v in views if v.device is not None]
         return views, ()
@@ -260,13 +331,3 @@ class Describer:
         if len(rows) != self.size or min(rows) < 0:
             raise ValueError(f"{name} must be {self.size} row counts, one for each rank, not {rows}")
         return rows
-
-
-@lru_cache(maxsize=CAPACITY)
-def _allreduce_of(
-    size: int, reduction: ReduceOp, dtype: DType, shape: tuple[int, ...], on_gpu: bool
-) -> tuple[Signature, Algorithm | None]:
-    """The signature for a plain array, and the algorithm unless its elements must be widened."""
-    kernel = kernel_for(dtype, reduction, size)
-    signature = array_signature("allreduce", dtype, shape, on_gpu, reduction)
-    return signature, None if kernel.widen else reductions.allreduce_of(size, kernel, shape)

@@ -1,0 +1,82 @@
+"""Matches messages to receives, with no I/O.
+
+A message goes to the earliest receive that names its tag, and its sender or anyone. Messages of one
+sender and tag form a line, and only the first is on offer: if its receive is withdrawn, it is still next.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from operator import attrgetter
+
+from aiocomm._engine.op import Message, RecvOp
+
+
+class Matcher:
+    def __init__(self) -> None:
+        #: The lines, by tag and then sender.
+        self.lines: dict[int, dict[int, deque[Message]]] = {}
+        self._posted: dict[tuple[int | None, int], OrderedDict[int, RecvOp]] = {}
+
+    def post(self, receive: RecvOp) -> None:
+        """Receives must come in the order of their `number`."""
+        if (queue := self._posted.get(key := (receive.peer, receive.tag))) is None:
+            queue = self._posted[key] = OrderedDict()
+        queue[receive.number] = receive
+
+    def unpost(self, receive: RecvOp) -> None:
+        del self._posted[key := (receive.peer, receive.tag)][receive.number]
+        if not self._posted[key]:
+            del self._posted[key]
+
+    def take_receive(self, peer: int, tag: int) -> RecvOp | None:
+        """The earliest receive that waits for this peer or for anyone. It waits no longer."""
+        named, anyone = self._posted.get((peer, tag)), self._posted.get((None, tag))
+        queue = anyone if not named or (anyone and next(iter(anyone)) < next(iter(named))) else named
+        if not queue:
+            return None
+        _, receive = queue.popitem(False)
+        if not queue:
+            del self._posted[receive.peer, tag]
+        return receive
+
+    def enqueue(self, message: Message) -> None:
+        """Put a message in its line, or back in its old place there."""
+        line = self.lines.setdefault(message.tag, {}).setdefault(message.peer, deque())
+        if not line or line[-1].arrival < message.arrival:
+            line.append(message)
+        else:
+            bisect.insort(line, message, key=attrgetter("arrival"))
+
+    def dequeue(self, message: Message) -> None:
+        by_peer = self.lines[message.tag]
+        by_peer[message.peer].remove(message)
+        if not by_peer[message.peer]:
+            del by_peer[message.peer]
+            if not by_peer:
+                del self.lines[message.tag]
+
+    def match(self, peer: int, tag: int) -> tuple[Message, RecvOp] | None:
+        """Pair the first of that line with a receive. It is then `taken`, and stays in the line."""
+        line = self.lines[tag].get(peer) if tag in self.lines else None
+        if not line or line[0].taken or (receive := self.take_receive(peer, tag)) is None:
+            return None
+        line[0].taken = True
+        return line[0], receive
+
+    def senders(self, tag: int) -> list[int]:
+        """Those with a message of this tag, in the order that their first ones arrived."""
+        by_peer = self.lines.get(tag, {})
+        return sorted(by_peer, key=lambda peer: by_peer[peer][0].arrival)
+
+    def has_messages_for(self, receive: RecvOp) -> bool:
+        by_peer = self.lines.get(receive.tag, {})
+        return bool(by_peer) if receive.peer is None else receive.peer in by_peer
+
+    def receives(self) -> Iterator[RecvOp]:
+        return (receive for queue in list(self._posted.values()) for receive in list(queue.values()))
+
+    def messages(self) -> Iterator[Message]:
+        return (message for by_peer in self.lines.values() for line in by_peer.values() for message in line)

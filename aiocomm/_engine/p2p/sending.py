@@ -1,0 +1,77 @@
+"""The sender's side of a message. It keeps its data until the receiver says that it has it."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections import defaultdict
+
+from aiocomm._engine.op import EngineListener, SendOp
+from aiocomm._engine.p2p.engine import Frame, P2PEngine
+from aiocomm._engine.transport.link import PIECE, Array, Receiver
+
+#: The header of an RTS: the tag's hash, the signature's digest, the bytes on the host and for a backend.
+RTS_HEADER = struct.Struct("<qqqq")
+#: The header of a CTS: the number that the receiver wants on the data.
+CTS_HEADER = struct.Struct("<q")
+
+#: How much data may travel ahead of the receives, to each peer.
+WINDOW = 1 << 20
+
+
+class Sending:
+    def __init__(self, p2p: P2PEngine, listener: EngineListener) -> None:
+        self._p2p, self._listener = p2p, listener
+        self._numbers = itertools.count()
+        self._sends: dict[int, SendOp] = {}
+        self._eager_bytes: defaultdict[int, int] = defaultdict(int)
+        p2p.add_handler(
+            self, {Frame.CTS: self._on_cts, Frame.CANCEL: self._on_cancel, Frame.ACK: self._on_ack}
+        )
+
+    def start(self, send: SendOp, tag: int) -> None:
+        p2p, peer, nbytes = self._p2p, send.peer, send.data.nbytes
+        if peer in p2p.gone:
+            return self._listener.lost(send, peer)
+        number = next(self._numbers)
+        self._sends[number] = send
+        p2p.pending += 1
+        header = RTS_HEADER.pack(tag, send.signature.digest, nbytes, send.backend_bytes)
+        fits = nbytes <= PIECE and send.backend_bytes < 0 and self._eager_bytes[peer] + nbytes <= WINDOW
+        if fits and len(piece := send.data[0:nbytes]) == nbytes:
+            send.eager_bytes = nbytes
+            self._eager_bytes[peer] += nbytes
+            p2p.post(peer, Frame.EAGER, number, header, piece)
+        else:
+            p2p.post(peer, Frame.RTS, number, header)
+        return p2p.wake_soon()
+
+    def peer_gone(self, peer: int) -> None:
+        for send in self._sends.values():
+            if send.peer == peer:
+                return self._listener.lost(send, peer)
+        return None
+
+    def forget(self) -> None:
+        self._sends.clear()
+
+    def _on_cts(self, peer: int, number: int, link: Receiver, payload: Array) -> None:
+        (fetch,) = CTS_HEADER.unpack_from(link.extra())
+        link.release()
+        send = self._sends[number]
+        if send.data.nbytes:
+            self._p2p.stream(peer, number, fetch, send.data)
+        if send.backend_bytes >= 0:
+            self._listener.start_backend(send, "message")
+
+    def _on_cancel(self, peer: int, number: int, link: Receiver, payload: Array) -> None:
+        link.release()
+        self._p2p.stop_stream(peer, number)
+
+    def _on_ack(self, peer: int, number: int, link: Receiver, payload: Array) -> None:
+        link.release()
+        send = self._sends.pop(number)
+        self._p2p.pending -= 1
+        self._eager_bytes[peer] -= send.eager_bytes
+        self._p2p.give_way()
+        self._listener.finished(send)

@@ -1,0 +1,182 @@
+"""Who drives an engine: its group's event loop, a caller who blocks, or else the progress thread.
+
+The first two are the foreground. While they drive they keep pushing a timer back, so the progress
+thread sleeps. If they leave work alone for a millisecond, the timer fires and it takes over.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import os
+import select
+from collections.abc import Callable
+from threading import RLock, get_ident
+from time import monotonic
+
+from aiocomm._compat import uninterrupted
+from aiocomm._engine.reactor import SLICE, Reactor
+from aiocomm._runtime.daemon import DaemonLoop
+from aiocomm._runtime.wakeups import EventFd, TimerFd
+
+#: The progress thread takes over this long after the foreground last pushed its timer back.
+STANDBY_SECONDS = 0.0011
+_PUSH_EVERY = 0.0003
+#: It holds the GIL for most of a slice, and the caller's compute needs that between its kernels.
+_BACKGROUND_SLICE = 100e-6
+_LONGEST_POLL = 86400.0
+
+_progress_thread = DaemonLoop("aiocomm-progress")
+
+
+class Progress:
+    def __init__(self, reactor: Reactor, loop: asyncio.AbstractEventLoop | None) -> None:
+        """Make it on `loop`'s thread. With no loop, the foreground is whoever calls `wait`."""
+        self._reactor, self._loop, self._loop_thread = reactor, loop, get_ident()
+        self._scheduled = False
+        self._sleepers: set[EventFd] = set()
+        self._driven_at = self._taken_over_at = monotonic()
+        self._pushed_at = 0.0
+        self._standby, self._closing = TimerFd(), RLock()
+        # The progress thread's own copy, which stays valid until that thread has stopped watching it.
+        self._events = select.epoll.fromfd(os.dup(reactor.fileno()))
+        self._background = _progress_thread.loop()
+        self._background.call_soon_threadsafe(self._start_background)
+        reactor.on_demand = self._demand
+        if loop is not None:
+            loop.add_reader(reactor.fileno(), self._turn)
+
+    def close(self) -> None:
+        """On the loop's thread, with the lock, before the reactor closes."""
+        self._reactor.on_demand = lambda: None
+        if self._loop is not None and not self._loop.is_closed():
+            self._loop.remove_reader(self._reactor.fileno())
+        self._background.call_soon_threadsafe(self._stop_background)
+
+    def _demand(self) -> None:
+        if self._loop is not None and not self._scheduled and get_ident() == self._loop_thread:
+            self._scheduled = True
+            self._loop.call_soon(self._turn)
+        if (now := monotonic()) > self._pushed_at + _PUSH_EVERY:
+            self._pushed_at = now
+            self._standby.set(STANDBY_SECONDS)
+
+    def _drive(self) -> None:
+        reactor = self._reactor
+        self._driven_at = now = monotonic()
+        reactor.run(now + SLICE, may_spin=True)
+        if reactor.ready:
+            reactor.on_demand()
+
+    # The loop
+
+    def _turn(self) -> None:
+        with self._reactor.lock:
+            self._scheduled = False
+            self._drive()
+
+    # A caller who blocks
+
+    def wait(self, is_done: Callable[[], bool], timeout: float | None) -> None:
+        """Drive until `is_done()` or the timeout. Whoever makes that true calls `wake_sleepers`."""
+        deadline = math.inf if timeout is None else monotonic() + timeout
+        while not is_done():
+            wakeup = uninterrupted(self._drive_for, is_done)
+            try:
+                if (left := deadline - monotonic()) <= 0:
+                    return
+                if wakeup is not None:
+                    self._sleep(wakeup, min(left, _LONGEST_POLL))
+            finally:
+                if wakeup is not None:
+                    uninterrupted(self._stop_sleeping, wakeup)
+
+    def hand_over(self) -> None:
+        """Nobody is going to drive, so have the progress thread start now. Any thread, with any lock."""
+        with self._closing:
+            if not self._reactor.closed:
+                self._driven_at, self._pushed_at = -1.0, monotonic()
+                self._standby.set(0)
+
+    def wake_sleepers(self) -> None:
+        """With the lock."""
+        for wakeup in self._sleepers:
+            wakeup.set()
+
+    def _drive_for(self, is_done: Callable[[], bool]) -> EventFd | None:
+        with self._reactor.lock:
+            if not is_done():
+                self._drive()
+            if is_done() or self._reactor.ready:
+                return None
+            self._sleepers.add(wakeup := EventFd())
+            return wakeup
+
+    def _sleep(self, wakeup: EventFd, seconds: float) -> None:
+        poll = select.poll()
+        poll.register(wakeup, select.POLLIN)
+        with contextlib.suppress(ValueError):  # it has closed
+            poll.register(self._reactor, select.POLLIN)
+        poll.poll(seconds * 1000)
+
+    def _stop_sleeping(self, wakeup: EventFd) -> None:
+        with self._reactor.lock:
+            self._sleepers.discard(wakeup)
+            wakeup.close()
+            if not self._reactor.closed:
+                self._pushed_at = monotonic()
+                self._standby.set(STANDBY_SECONDS)  # the progress thread may have left the watch to us
+
+    # The progress thread
+
+    def _start_background(self) -> None:
+        self._background.add_reader(self._standby.fileno(), self._on_standby)
+        self._background.add_reader(self._events.fileno(), self._go_on)
+
+    def _stop_background(self) -> None:
+        for descriptor in (self._standby, self._events):
+            self._background.remove_reader(descriptor.fileno())
+        with self._reactor.lock, self._closing:
+            self._standby.close()
+        self._events.close()
+
+    def _on_standby(self) -> None:
+        self._standby.clear()
+        if monotonic() - self._driven_at < STANDBY_SECONDS - _PUSH_EVERY:
+            self._stand_by()
+        elif self._reactor.ready or not self._sleepers:
+            self._work()
+
+    def _go_on(self) -> None:
+        """The foreground gets the first chance at new work, unless it has been absent since our last."""
+        if self._taken_over_at > self._driven_at:
+            self._work()
+        else:
+            self._stand_by()
+
+    def _stand_by(self) -> None:
+        if not self._events.closed:
+            self._background.remove_reader(self._events.fileno())
+            self._standby.set(STANDBY_SECONDS)
+
+    def _work(self) -> None:
+        reactor = self._reactor
+        # Its holder may be in a signal handler that waits for another group, which needs this thread.
+        if not reactor.lock.acquire(timeout=STANDBY_SECONDS):
+            return self._stand_by()
+        try:
+            if reactor.closed:
+                return None
+            self._scheduled = False  # in case a signal's exception ended that callback before it began
+            # Blocking callers with callbacks, such as DDP, leave all their work to this thread.
+            eager = self._driven_at < 0
+            if reactor.run(monotonic() + (SLICE if eager else _BACKGROUND_SLICE), may_spin=eager):
+                self._taken_over_at = monotonic()
+            if reactor.ready:
+                self._background.call_soon(self._go_on)
+            else:
+                self._background.add_reader(self._events.fileno(), self._go_on)
+        finally:
+            reactor.lock.release()
+        return None

@@ -1,0 +1,670 @@
+"""One generation of a group: numbers its operations, gives them to the engine, and completes them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+from asyncio import current_task
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from functools import partial
+from socket import socket
+from sys import _getframe
+from threading import get_ident
+from time import monotonic
+from types import FrameType
+from typing import Any
+
+from aiocomm._compat import Canceller, is_held
+from aiocomm._control import ControlClient
+from aiocomm._diagnostics import INTERRUPT, Cause, Entry, Report, interrupted, quote
+from aiocomm._diagnostics.recorder import State
+from aiocomm._engine.engine import Engine
+from aiocomm._engine.lane import Program
+from aiocomm._engine.network import Placement
+from aiocomm._engine.op import TASK_BITS, CollectiveOp, Op, RecvOp, RecvState, SendOp
+from aiocomm._engine.p2p.receiving import Delivery
+from aiocomm._engine.progress import Progress
+from aiocomm._engine.reactor import SLICE, Reactor
+from aiocomm._errors import AbortedError, CommError
+from aiocomm._group.backend import BackendHost
+from aiocomm._group.callers import Caller, CallSite
+from aiocomm._group.deadlines import Deadlines
+from aiocomm._group.failure import Failure, subject_of
+from aiocomm._group.handlers import Handlers
+from aiocomm._group.order import Call, OrderChecker, run_on_lane
+from aiocomm._group.planner import Planner
+from aiocomm._group.settings import Settings, Timeout, checked_tag, seconds, tag_key
+from aiocomm._group.signatures import MESSAGES
+from aiocomm._group.state import GroupState, LoopAffinity
+from aiocomm._group.variable import VariablePlanner
+from aiocomm._group.work import Work, prompt_work, settle, work_for
+from aiocomm._runtime import forking, monitor
+from aiocomm.backends.protocol import Channel, Operation
+
+CLOSED = "this group is closed: make a new one"
+
+#: Tags that have not been used for this many others start counting from 0 again, in records only.
+_COUNTERS = 16384
+# A loop that polls with a deadline shorter than the transfer would restart it for ever. So a message
+# that has been interrupted this often may finish, unless its data stops coming for `_STALLED` seconds.
+_INTERRUPTIONS = 2
+_STALLED = 0.1
+_REENTERED = (
+    "a signal handler or finalizer has interrupted this group in the middle of a transfer, and cannot use "
+    "it: set the handler with loop.add_signal_handler, or have it only set a flag"
+)
+
+_OPEN, _SUCCEEDED = GroupState.OPEN, State.SUCCEEDED
+
+
+class Communicator:
+    """It listens to its engine and its control client, and owns its works.
+
+    Its state is behind the engine's lock. Whatever needs the loop goes through `on_loop`.
+    """
+
+    def __init__(
+        self,
+        control: ControlClient,
+        settings: Settings,
+        handlers: Handlers,
+        on_failure: Callable[[Communicator, CommError], None],
+    ) -> None:
+        self.control, self.handlers = control, handlers
+        self.rank, self.size = control.view.rank, len(control.view.peers)
+        self.affinity = LoopAffinity()
+        self.loop = self.affinity.loop
+        self.state = _OPEN
+        #: The operations that have outlived their calls, oldest first.
+        self.pending: dict[Op, None] = {}
+        #: Collectives that succeeded.
+        self.succeeded = 0
+        #: When our slice of the loop's current turn runs out, or 0 if it has not begun.
+        self.slice_ends = 0.0
+        self.failure = Failure(control, self, partial(on_failure, self))
+        self._reactor = Reactor(partial(self.crashed, None))
+        self.lock = self._reactor.lock
+        self.progress = Progress(self._reactor, None if settings.blocking else self.loop)
+        placement = Placement(control, settings.arena, self._reactor, share_memory=settings.backend != "tcp")
+        self.engine = Engine(placement, self)
+        self.planner = Planner(self.rank, self.size, plugin=settings.plugin is not None)
+        self.variable = VariablePlanner(self.planner, settings)
+        self.order = OrderChecker(control, settings.joiner)
+        self._recorder, self._settings = control.recorder, settings
+        self._deadlines = Deadlines(self.lock, self.pending, self._poll, self.engine.is_moving, self.expire)
+        self._counters: OrderedDict[object, int] = OrderedDict()
+        self._watched: set[int | None] = {None}
+        #: The peers known to have closed the group, and how many untagged collectives each had done.
+        self._left: dict[int, int] = {}
+        self._drained: asyncio.Event | None = None
+        self._for_loop: deque[Callable[[], object]] = deque()
+        try:
+            self.host = BackendHost(control, settings, self._backend_succeeded, self._backend_failed)
+        except BaseException:
+            self.close_engine()
+            raise
+        control.attach(self)
+
+    def enter(self, state: GroupState) -> None:
+        if self.state not in (state, GroupState.CLOSED):
+            self.state = self.state.to(state)
+
+    # Issuing
+
+    def issue(
+        self, op: Op, timeout: Timeout, tag: Any, group: object, site: FrameType | CallSite | None = None
+    ) -> Work[Any]:
+        """On the loop: start `op`, and finish it here if the peers are ready.
+
+        `site` is by default the frame that called the group's method.
+        """
+        task, affinity = current_task(self.loop), self.affinity
+        if task is None or get_ident() != affinity.thread or forking.pid != affinity.pid:
+            affinity.check()
+        if not self.slice_ends:
+            self.loop.call_soon(setattr, self, "slice_ends", 0.0)
+            self.slice_ends = monotonic() + SLICE
+        if is_held(self.lock):
+            raise RuntimeError(_REENTERED)
+        with self.lock:
+            if task is not self.order.task():
+                self.order.switch_to(task)
+            try:
+                self._start(op, timeout, tag, group, site or _getframe(2), self.slice_ends)
+                entry = op.entry
+                if entry.state is _SUCCEEDED and entry.ended < self.slice_ends and type(op) is not RecvOp:
+                    return prompt_work(op, self)
+                op.future = work = work_for(op, self)
+                if entry.ended:
+                    settle(op, work)
+                else:
+                    op.on_done = self._settle_on_loop
+                    self._track(op, group)
+                    self._hurry_up()
+                return work
+            except BaseException as error:
+                if (
+                    op.entry is not None
+                ):  # a signal's: the caller cannot know whether the peers count this call
+                    self.crashed(None, error)
+                raise
+
+    def issue_for(self, caller: Caller, *call: Any) -> Work[Any]:
+        """`issue`, on behalf of a task or thread that may not be the one running."""
+        with self.lock:
+            self.order.switch_to(current_task(self.loop), caller)
+        try:
+            return self.issue(*call)
+        finally:
+            self.order.switch_to(None)
+
+    def submit(
+        self, op: Op, timeout: Timeout, tag: Any, group: object, site: CallSite, caller: Caller
+    ) -> None:
+        """From any thread: start `op`, which has its `future` and `on_done`."""
+        if is_held(self.lock):
+            raise RuntimeError(_REENTERED)
+        with self.lock:
+            self._recorder.caller = get_ident()
+            self.order.switch_to(None, caller)
+            self._start(op, timeout, tag, group, site, monotonic() + SLICE)
+            if not op.entry.ended:
+                self._track(op, group)
+
+    def mirror(self, op: Op) -> Work[Any]:
+        """On the loop: a `Work` for a submitted operation, beside the future that it has."""
+        with self.lock:
+            work, tell = work_for(op, self), op.on_done
+
+            def tell_both(op: Op) -> None:
+                assert tell is not None
+                tell(op)
+                self.on_loop(partial(settle, op, work))
+
+            if op.entry.ended:
+                settle(op, work)
+            else:
+                op.on_done = tell_both
+                self.progress.hand_over()
+            return work
+
+    def _start(
+        self, op: Op, timeout: Timeout, tag: Any, group: object, site: FrameType | CallSite, until: float
+    ) -> None:
+        recorder, order, operation, cause = self._recorder, self.order, op.operation, self.control.cause
+        timeout = self._settings.timeout if timeout is None else seconds(timeout)
+        if tag is not None:
+            tag = checked_tag(tag)
+        refusal = None if self.state is _OPEN else self._refusal()
+        if operation is not None and cause is None and refusal is None:
+            self.host.prepare(operation)
+        signature, number = op.signature, recorder.issued
+        op.entry = entry = Entry(
+            signature, number, tag, None, timeout, site.f_code, site.f_lasti, order.name, monotonic()
+        )
+        if operation is not None and tag is None and type(op) is CollectiveOp:
+            entry.orders_streams = self._settings.plugin is None and not op.variable_size
+        if refusal is not None:
+            return self.fail(op, AbortedError(refusal), State.ABORTED)
+        # Recording a call made after the failure would make a late rank look punctual. After a
+        # mismatch, though, it shows which side is the minority.
+        if cause is not None and cause.kind != "mismatch":
+            return None
+        if tag is not None or type(op) is not CollectiveOp:
+            self._number(op)
+            recorder.recent.append(entry)
+            return None if cause is not None else self._start_unordered(op, until)
+        recorder.issued = number + 1
+        recorder.recent.append(entry)
+        if cause is not None or self._left:
+            return None if cause is not None else self._blame_leaver(op)
+        if operation is not None and not op.variable_size:
+            if self.size == 1 and op.data is None:
+                op.parts = 0  # the host has no data to move, and nobody to compare signatures with
+                return self.start_backend(op, "ordered")
+            self.start_backend(op, "ordered")
+            until = 0.0  # spinning would not hurry a backend
+        lane = self.engine.ordered
+        op.issuer = issuer = order.steady or order.identify(number, group)
+        op.group = group
+        program = op.algorithm(lane, op.data)  # type: ignore[misc]
+        return lane.start(program, signature.digest << TASK_BITS | issuer.code, op, until)
+
+    def _refusal(self) -> str | None:
+        if self.state is GroupState.CHANGING:
+            changing = "admit() is changing the group's members: issue this after it returns"
+            return None if self.control.cause else changing
+        return None if self.state is GroupState.CLOSING and self.handlers.is_caller() else CLOSED
+
+    def _number(self, op: Op) -> None:
+        entry = op.entry
+        key: object = entry.tag
+        if isinstance(op, (SendOp, RecvOp)):
+            entry.peer = op.peer
+            key = (type(op), op.peer)
+        entry.seq = self._counters.pop(key, 0)
+        self._counters[key] = entry.seq + 1
+        if len(self._counters) > _COUNTERS:
+            self._counters.popitem(last=False)
+
+    def _start_unordered(self, op: Any, until: float) -> None:
+        key = tag_key(op.entry.tag)
+        if type(op) is CollectiveOp:
+            if self._left:
+                return self._blame_leaver(op)
+            self._reactor.until = until
+            return self.engine.sequencer.submit(key, op, partial(self._start_tagged, op, key))
+        if op.peer not in self._watched:
+            self._watched.add(op.peer)
+            self.control.watch(op.peer)
+        return (self.engine.receiving if type(op) is RecvOp else self.engine.sending).start(op, key)
+
+    def _start_tagged(self, op: CollectiveOp, key: int) -> None:
+        lane = self.engine.tagged
+        if op.operation is not None and not op.variable_size:
+            self.start_backend(op, "tagged")
+        stamp = (op.signature.digest ^ key >> TASK_BITS) << TASK_BITS
+        lane.start(op.algorithm(lane, op.data), stamp, op, self._reactor.until)  # type: ignore[misc]
+
+    def _track(self, op: Op, group: object) -> None:
+        entry = op.entry
+        if self.failure.error is not None:
+            return self.failure.fail(op)
+        self.pending[op], op.group = None, group
+        if self._was_started(entry):
+            self._recorder.pending[id(entry)] = entry
+            if entry.started + entry.timeout < self._deadlines.next:
+                self._deadlines.wake_at(entry.started + entry.timeout)
+        return None
+
+    def _was_started(self, entry: Entry) -> bool:
+        """One that came after the failure only waits for the report to name the culprits."""
+        return self.control.cause is None or (
+            bool(self._recorder.recent) and self._recorder.recent[-1] is entry
+        )
+
+    # The backend
+
+    def start_backend(self, op: Op, channel: Channel, *, prepare: bool = False) -> None:
+        operation, entry = op.operation, op.entry
+        assert operation is not None
+        operation.channel, operation.deadline, operation.ticket = channel, entry.started + entry.timeout, op
+        if channel == "message":
+            assert entry.peer is not None
+            operation.peer, prepare = entry.peer, operation.prepared is None
+        op.parts += 1
+        if self._settings.plugin is None:
+            self._start_operation(operation, prepare)
+        else:
+            self.on_loop(partial(self._start_operation, operation, prepare))
+
+    def _start_operation(self, operation: Operation, prepare: bool) -> None:
+        try:
+            if not self.engine.p2p.halted:
+                if prepare:
+                    self.host.prepare(operation)
+                self.host.backend.start(operation)  # type: ignore[union-attr]
+        except Exception as error:
+            self.crashed(operation.ticket, error)
+
+    def _start_second_phase(self, op: CollectiveOp) -> None:
+        op.parts = 0
+        self.start_backend(op, "tagged", prepare=True)
+
+    def _backend_succeeded(self, operation: Operation) -> None:
+        with self.lock:
+            op = operation.ticket
+            if op.entry.ended or self.control.cause is not None:
+                return
+            if type(op) is RecvOp:
+                op.parts -= 1
+                self.engine.receiving.backend_done(op)
+                self._hurry_up()
+            else:
+                self.finished(op)
+
+    def _backend_failed(self, operation: Operation | None, reason: str, timed_out: bool) -> None:
+        """Any thread, without the lock."""
+        op, failure = None if operation is None else operation.ticket, self.failure
+        ranks = () if timed_out else (self.rank,)
+        failure.blame(failure.cause("timeout" if timed_out else "backend", op, ranks, reason), op)
+
+    def _hurry_up(self) -> None:
+        """The loop has given the engine work, and in a blocking group it does not drive."""
+        if self._settings.blocking:
+            self.progress.hand_over()
+
+    def order_current_stream(self, op: Op) -> None:
+        if (operation := op.operation) is not None and operation.ticket is not None:
+            self.host.backend.block_current_stream(operation)  # type: ignore[union-attr]
+
+    # Completing
+
+    def finished(self, op: Op) -> None:
+        if op.parts > 1:
+            op.parts -= 1
+            return None
+        if op.operation is not None:
+            if type(op) is CollectiveOp and op.variable_size and op.operation.ticket is None:
+                # The sizes are known. The backend's part needs a place in an order that all ranks share.
+                key = tag_key(("second phase", None, op.entry.tag))
+                return self.engine.sequencer.submit(key, op, partial(self._start_second_phase, op))
+            op.operation = None  # it refers back
+            if type(op) is RecvOp:  # once the waiting task has woken, and so cannot give the message back
+                self.on_loop(
+                    partial(self.loop.call_soon, self.loop.call_soon, self._acknowledge, op.delivery)
+                )
+        if op.finish is not None or op.steps is not None:
+            return self._make_result(op)
+        entry = op.entry
+        entry.ended, entry.state = monotonic(), entry.state.to(_SUCCEEDED)
+        if type(op) is CollectiveOp:
+            self.succeeded += 1
+        if op.on_done is not None:
+            op.on_done(op)
+            self._drop(op)
+            if self.control.cause is not None:
+                self.on_loop(partial(self.failure.reconsider, self.control.cause))
+        return None
+
+    def _acknowledge(self, delivery: Delivery) -> None:
+        with self.lock:
+            delivery.acknowledge()
+            self._hurry_up()
+
+    def _make_result(self, op: Op, seconds: float = SLICE) -> None:
+        if op.entry.ended:
+            return None
+        until = monotonic() + seconds
+        try:
+            if op.steps is None:
+                op.result = op.finish()  # type: ignore[misc]
+            while op.steps is not None:
+                next(op.steps)
+                if monotonic() > until:
+                    return self._reactor.call_soon(partial(self._make_result, op))
+        except StopIteration as end:
+            op.result = end.value
+        except Exception as error:  # such as a pickle that was not allowed: the group is unharmed
+            op.entry.undecodable = True
+            return self.fail(op, error, State.ABORTED)
+        op.finish = op.steps = None
+        return self.finished(op)
+
+    def fail(self, op: Op, error: BaseException | None, state: State) -> None:
+        """End `op` with `error`, or as cancelled. It can be repeated, and then only tells its future."""
+        with self.lock:
+            if not (entry := op.entry).ended:
+                op.error, entry.ended, entry.state = error, monotonic(), entry.state.to(state)
+                op.forget_arrays()
+            if op.on_done is not None:
+                op.on_done(op)
+            self._drop(op)
+
+    def _drop(self, op: Op) -> None:
+        self.pending.pop(op, None)
+        op.group = None
+        if op.entry.state is _SUCCEEDED or self.control.cause is None:
+            self._recorder.pending.pop(id(op.entry), None)
+        if self._drained is not None and not self.pending:
+            self.on_loop(self._drained.set)
+
+    def on_loop(self, function: Callable[[], object]) -> None:
+        """With the lock: call `function` on the loop, now if this is it. Calls keep their order."""
+        if get_ident() == self.affinity.thread and not self._for_loop:
+            function()
+            return
+        self._for_loop.append(function)
+        if len(self._for_loop) == 1:
+            for _ in range(2):  # a signal's exception can end a callback before it begins
+                monitor.notify(self.loop, self._catch_up)
+
+    def _catch_up(self) -> None:
+        until = monotonic() + SLICE
+        try:
+            with self.lock:
+                while self._for_loop and monotonic() < until:
+                    self._for_loop[0]()
+                    self._for_loop.popleft()
+        except BaseException as error:
+            self.crashed(None, error)
+            raise
+        finally:
+            if self._for_loop:
+                self.loop.call_soon(self._catch_up)
+
+    def _settle_on_loop(self, op: Op) -> None:
+        if get_ident() == self.affinity.thread and not self._for_loop:
+            settle(op, op.future)
+        else:
+            self.on_loop(partial(settle, op, op.future))
+
+    def _poll(self) -> None:
+        with self.lock:
+            self._reactor.until = monotonic() + SLICE
+            self.engine.poll()
+            if self.host.backend is not None:
+                self.host.backend.poll()
+
+    # What the engine finds
+
+    def mismatched(self, op: Op | None, culprits: tuple[int, ...] = (), detail: str = "") -> None:
+        self.failure.raise_(self.failure.cause("mismatch", op, culprits, detail), op)
+
+    def lost(self, op: Op, peer: int) -> None:
+        if peer in self._left:
+            self._blame_leaver(op, peer)
+        else:
+            self.failure.lost(op, peer)
+
+    def crashed(self, op: Op | None, error: BaseException) -> None:
+        kind: Any = "backend" if isinstance(error, Exception) else "exception"
+        self.failure.raise_(self.failure.cause(kind, op, (self.rank,), quote(error)), op)
+
+    def disputed(self, op: CollectiveOp) -> Program:
+        entry, lane = op.entry, self.engine.ordered
+        deadline = entry.started + entry.timeout
+        call = Call(op.issuer, entry.seq, op.group, range(self.size), entry.code, entry.offset, deadline)
+        return run_on_lane(self.order.check(call), lane, self.loop)
+
+    def waiting(self) -> None:
+        self._recorder.waiting_for = self.engine.waiting_for()
+
+    # What the control plane finds, on the monitor thread
+
+    def on_link(self, peer: int, channel: int, sock: socket) -> None:
+        if not self._reactor.post(partial(self.engine.accept, peer, channel, sock)):
+            sock.close()
+
+    def on_cause(self, cause: Cause) -> None:
+        monitor.notify(self.loop, self.failure.on_cause, cause)
+
+    def on_report(self, report: Report) -> None:
+        monitor.notify(self.loop, self.failure.on_report, report)
+
+    def on_left(self, peer: int, collectives_done: int) -> None:
+        self._reactor.post(partial(self._peer_left, peer, collectives_done))
+
+    def _peer_left(self, peer: int, collectives_done: int) -> None:
+        self._left[peer] = collectives_done
+        if self.control.cause is not None or self.engine.p2p.halted:
+            return
+        self.engine.peer_left(peer)
+        for op in self.pending:
+            if type(op) is CollectiveOp and op.entry.tag is None and op.entry.seq >= collectives_done:
+                self._blame_leaver(op, peer)
+                return
+
+    def _blame_leaver(self, op: Op, peer: int | None = None) -> None:
+        """`op` needs `peer`, by default the rank that left earliest."""
+        if peer is None:
+            peer = min(self._left, key=self._left.__getitem__)
+        self._recorder.pending[id(op.entry)] = op.entry  # before the snapshot, which this sets off
+        self.failure.blame(Cause("left", self.rank, (peer,), "", subject_of(op), self._left[peer]), op)
+
+    # What works ask of their owner
+
+    def hurry(self, op: Op) -> None:
+        if type(op) is not CollectiveOp and current_task(self.loop) and get_ident() == self.affinity.thread:
+            with self.lock:
+                self.engine.p2p.run(self.slice_ends)
+
+    def catch_up_with(self, is_done: Callable[[], bool]) -> None:
+        if get_ident() == self.affinity.thread and not is_held(self.lock):
+            with self.lock:
+                while self._for_loop and not is_done():
+                    self._for_loop[0]()
+                    self._for_loop.popleft()
+
+    def saw(self, error: BaseException | None) -> None:
+        if isinstance(error, CommError) and error.report is not None:
+            self.failure.seen = True
+
+    def cancel(self, op: Op, canceller: Canceller) -> bool:
+        """On the loop. A receive is withdrawn, and any other operation breaks the group.
+
+        Gives False if `op` has ended otherwise, or will end in a moment.
+        """
+        if canceller is Canceller.SIGNAL or is_held(self.lock):
+            self.loop.call_soon(op.future.cancel)
+            return False
+        with self.lock:
+            if op.steps is not None and isinstance(op, RecvOp) and op.state is RecvState.OVER:
+                self._make_result(op, float("inf"))  # only a result can be given back
+            if op.entry.ended:
+                return False
+            if not isinstance(op, RecvOp):
+                failure = self.failure
+                if interrupted():
+                    cause = failure.cause("exception", op, (self.rank,), INTERRUPT)
+                else:
+                    cause = failure.cause("cancelled", op)
+                failure.raise_at_once(cause, op)
+            elif (
+                canceller is Canceller.DEADLINE and op.message and op.message.interruptions >= _INTERRUPTIONS
+            ):
+                # A backend's progress cannot be seen, so it gets twice as long each time.
+                doublings = min(op.message.interruptions - _INTERRUPTIONS, 8) if op.awaits_backend else 0
+                self.loop.call_later(_STALLED * 2**doublings, self._cancel_if_stalled, op, op.got)
+                return False
+            else:
+                self._withdraw(op)
+            self.fail(op, None, State.CANCELLED)
+            return True
+
+    def _cancel_if_stalled(self, op: RecvOp, got: int) -> None:
+        with self.lock:
+            if op.entry.ended or op.state is RecvState.OVER:
+                return
+            if op.got > got:
+                self.loop.call_later(_STALLED, self._cancel_if_stalled, op, op.got)
+            else:
+                self._withdraw(op)
+                self.fail(op, None, State.CANCELLED)
+
+    def _withdraw(self, op: RecvOp) -> None:
+        if op.state is not RecvState.PLANNED and not self.engine.p2p.halted:
+            if op.awaits_backend and (backend := self.host.backend) is not None:
+                while self._for_loop:  # its start may be among them
+                    self._for_loop.popleft()()
+                backend.withdraw(op.operation)  # type: ignore[arg-type]
+            self.engine.receiving.withdraw(op)
+            self._hurry_up()
+
+    # Stopping
+
+    def withdraw_receives(self) -> bool:
+        """End the receives that no message has come for, and say whether others may yet have none."""
+        undecided = False
+        with self.lock:
+            self._reactor.run(monotonic() + SLICE, may_spin=False)
+            self.engine.p2p.wake()
+            for op in list(self.pending):
+                if (
+                    not isinstance(op, RecvOp)
+                    or op.message
+                    or op.entry.ended
+                    or self.control.cause is not None
+                ):
+                    continue
+                if self.engine.receiving.matcher.has_messages_for(op):
+                    undecided = True
+                else:
+                    self._withdraw(op)
+                    self.fail(op, AbortedError("the group was closed during this receive"), State.CANCELLED)
+        return undecided
+
+    async def drained(self, timeout: float) -> None:
+        """Return once nothing is pending and every future knows, or after `timeout`."""
+        with self.lock:
+            self._drained = drained = asyncio.Event()
+            if not self.pending:
+                self.on_loop(drained.set)
+            self._hurry_up()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(min(timeout, 86400.0)):
+                await drained.wait()
+
+    def owes_receipts(self) -> bool:
+        """Whether a sender has yet to be told that its message arrived."""
+        with self.lock:
+            return self.engine.p2p.owes_receipts or self.engine.receiving.owes_receipts
+
+    def expire(self, op: Op) -> None:
+        with self.lock:
+            if op.entry.ended or self.control.cause is not None:
+                return
+            if isinstance(op, RecvOp) and (peer := self.engine.receiving.missing_sender(op)) is not None:
+                self.lost(op, peer)
+            else:
+                self.failure.raise_(self.failure.cause("timeout", op), op)
+
+    def under_way(self) -> tuple[Op | None, Op | None]:
+        return self.engine.ordered.current(), self.engine.tagged.current()
+
+    def halt(self) -> None:
+        """Any thread: touch no array on the host from now on."""
+        with self.lock:
+            self.engine.halt()
+
+    def stop(self) -> None:
+        """On the loop: the same for the backend's arrays too."""
+        with self.lock:
+            self._deadlines.stop()
+            self.engine.halt()
+            if self.host.backend is not None:
+                self.host.backend.abort()
+
+    def collectives_done(self) -> int:
+        """How many untagged collectives this rank has done its part in. Any thread."""
+        entries = list(self._recorder.pending.values())
+        unfinished = [
+            entry.seq for entry in entries if entry.tag is None and entry.signature.op not in MESSAGES
+        ]
+        return min(unfinished, default=self._recorder.issued)
+
+    def retire(self, error: CommError) -> None:
+        """Stop a healthy generation. Only messages and tagged collectives can still be waiting."""
+        with self.lock:
+            self.stop()
+            for op in list(self.pending):
+                self.fail(op, copy.copy(error), State.ABORTED)
+
+    def close_engine(self) -> None:
+        with self.lock:
+            if not self._reactor.closed:
+                self.progress.close()
+                self.engine.close()
+
+    def abandon(self) -> None:
+        """Drop everything of a group that was never closed."""
+        self.stop()
+        self.close_engine()
+
+    async def close_backend(self) -> None:
+        self._deadlines.stop()
+        backend, self.host.backend = self.host.backend, None
+        if backend is not None:
+            await backend.close()
