@@ -197,7 +197,15 @@ class GenerationAgent:
                 self._owner.committed(self.config, config)
 
     def link_ended(self, link: ControlLink) -> None:
-        self.liveness.link_ended(link)
+        if link.ending == "corrupt":
+            cause = Cause("corrupt", self.mesh.rank, (link.peer, self.mesh.rank), link.corruption)
+            self.fail(cause)
+            # The other way may be sound, and a close with no goodbye would look like our death.
+            link.send(FailureNotice(self._told or cause))
+            link.send(Goodbye(None))
+            self.mesh.connect(link.peer)  # Both ends are alive, and the report needs their answers.
+        else:
+            self.liveness.link_ended(link)
 
     def dial_failed(self, peer: int, error: Exception) -> None:
         if isinstance(error, RendezvousError):

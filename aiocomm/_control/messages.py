@@ -13,7 +13,7 @@ from aiocomm._diagnostics import Report, Snapshot
 from aiocomm._diagnostics.cause import Cause
 
 #: Ranks that differ in this refuse to form a group.
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):

@@ -15,6 +15,7 @@ CauseKind: TypeAlias = Literal[
     "mismatch",  # MismatchError
     "abort",  # AbortedError
     "exception",  # AbortedError: an exception left `async with`
+    "corrupt",  # CommError: a link did not deliver what was sent; `ranks` is its sender, then its receiver
     "backend",  # CommError: CUDA, NCCL or a plug-in failed
 ]
 

@@ -23,6 +23,7 @@ _ERRORS: dict[CauseKind, type[CommError]] = {
     "mismatch": MismatchError,
     "abort": AbortedError,
     "exception": AbortedError,
+    "corrupt": CommError,
     "backend": CommError,
 }
 
@@ -66,6 +67,7 @@ _FAILURES = {
     "left": "{who} left the group too early",
     "abort": "{who} aborted the group",
     "exception": "{who} raised an exception",
+    "corrupt": "the link from rank {sender} to rank {origin} is corrupt",
     "backend": "the backend failed on rank {origin}",
 }
 
@@ -79,7 +81,7 @@ def summarize(name: str, analysis: FaultAnalysis, diagnosis: Diagnosis) -> str:
         return _mismatch(group, cause, diagnosis)
     if cause.kind in _FAILURES:
         who = name_ranks(diagnosis.culprits)
-        why = _FAILURES[cause.kind].format(who=who, origin=cause.origin)
+        why = _FAILURES[cause.kind].format(who=who, origin=cause.origin, sender=next(iter(cause.ranks), None))
         return _with_detail(f"{what} failed because {why}", _best_detail(analysis, cause, diagnosis))
     return _with_detail(_overdue(what, cause, diagnosis), cause.detail)
 

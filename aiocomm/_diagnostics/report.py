@@ -22,6 +22,7 @@ Finding: TypeAlias = Literal[
     "mismatch",
     "abort",
     "exception",
+    "corrupt",
     "backend",
 ]
 

@@ -11,7 +11,15 @@ from aiocomm._net.addresses import (
     resolve,
     resolves_to_loopback,
 )
-from aiocomm._net.framing import LARGEST_FRAME, FramedConnection, Outbox, ProtocolError, frame, split_frames
+from aiocomm._net.framing import (
+    LARGEST_FRAME,
+    FramedConnection,
+    Inbox,
+    Outbox,
+    frame,
+    outbox_for,
+    split_frames,
+)
 from aiocomm._net.handshake import (
     HEADROOM,
     Acceptor,
@@ -22,6 +30,17 @@ from aiocomm._net.handshake import (
     demand_proof,
     give_proof,
     shake_hands,
+)
+from aiocomm._net.noise import TAG_SIZE
+from aiocomm._net.records import (
+    TRAILER_SECONDS,
+    CorruptionError,
+    ProtocolError,
+    RecordReader,
+    RecordWriter,
+    SealedSocket,
+    Session,
+    peer_name,
 )
 from aiocomm._net.sockets import (
     Address,
@@ -54,19 +73,27 @@ __all__ = [
     "HEADROOM",
     "LARGEST_FRAME",
     "SHARE_A_TOKEN",
+    "TAG_SIZE",
+    "TRAILER_SECONDS",
     "AcceptPolicy",
     "Acceptor",
     "Address",
     "AddressInUseError",
     "AddressNotLocalError",
     "AuthenticationError",
+    "CorruptionError",
     "FramedConnection",
     "Handshake",
+    "Inbox",
     "Markers",
     "OtherUserError",
     "Outbox",
     "ProtocolError",
     "Readers",
+    "RecordReader",
+    "RecordWriter",
+    "SealedSocket",
+    "Session",
     "SocketWatchdog",
     "TokenlessSecret",
     "bare_host",
@@ -87,7 +114,9 @@ __all__ = [
     "listen",
     "make_room",
     "new_socket",
+    "outbox_for",
     "parse_address",
+    "peer_name",
     "raise_descriptor_limit",
     "ready",
     "resolve",

@@ -1,4 +1,4 @@
-"""Frames, each a body behind its length, and the buffers that carry bytes over a non-blocking socket."""
+"""Streams of bytes over a non-blocking socket, sealed if it has a session, and frames within a stream."""
 
 from __future__ import annotations
 
@@ -10,8 +10,19 @@ import logging
 import socket
 import struct
 import termios
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
+
+from aiocomm._net.noise import Buffer
+from aiocomm._net.records import (
+    TRAILER_SECONDS,
+    CorruptionError,
+    ProtocolError,
+    RecordReader,
+    RecordWriter,
+    SealedSocket,
+    Session,
+)
 
 log = logging.getLogger("aiocomm.net")
 
@@ -20,17 +31,15 @@ _LENGTH = struct.Struct("<I")
 _JOIN_BELOW = 32 << 10
 _CHUNKS_IN_A_CALL = 1024  # IOV_MAX
 _NO_SIGPIPE = int(socket.MSG_NOSIGNAL)
-_READ_SIZE = 1 << 16
+_READ_SIZE = 32 << 10
+_LARGEST_RECORD = 64 << 10
+_RECORDS_IN_A_CALL = 4
 _LARGEST_BACKLOG = 4 * LARGEST_FRAME
 _LINGER_SECONDS = 0.25
 # From struct tcp_info: rtt, total_retrans, min_rtt.
 _TCP_INFO = struct.Struct("68xI28xI44xI")
 #: A kernel may hold an acknowledgement back for this many seconds, which counts in the smoothed round trip.
 _DELAYED_ACK = 0.04
-
-
-class ProtocolError(Exception):
-    """The bytes are not the protocol. The connection cannot go on."""
 
 
 def frame(body: bytes) -> bytes:
@@ -57,15 +66,19 @@ class Outbox:
     __slots__ = ("_chunks", "size")
 
     def __init__(self) -> None:
-        self._chunks: list[bytes | memoryview] = []
+        self._chunks: list[Buffer] = []
         self.size = 0
 
-    def add(self, chunks: list[bytes]) -> None:
+    def add(self, chunks: Sequence[Buffer]) -> None:
         self._chunks += chunks
         self.size += sum(map(len, chunks))
 
-    def send(self, sock: socket.socket) -> None:
-        """Send what one system call takes. Raises OSError if the connection has failed."""
+    def clear(self) -> None:
+        self._chunks.clear()
+        self.size = 0
+
+    def send(self, sock: socket.socket) -> int:
+        """Send what one system call takes, and say how much. Raises OSError if the connection has failed."""
         chunks = self._chunks
         try:
             if self.size < _JOIN_BELOW:
@@ -73,16 +86,100 @@ class Outbox:
             else:
                 sent = sock.sendmsg(chunks[:_CHUNKS_IN_A_CALL], (), _NO_SIGPIPE)
         except BlockingIOError:
-            return
-        self.size -= sent
-        if not self.size:
-            chunks.clear()
-            return
+            return 0
+        self.take(sent)
+        return sent
+
+    def take(self, size: int) -> list[Buffer]:
+        """Remove up to `size` bytes from the front."""
+        chunks = self._chunks
+        if size >= self.size:
+            self._chunks, self.size = [], 0
+            return chunks
+        self.size -= size
         done = 0
-        while sent >= len(chunks[done]):
-            sent -= len(chunks[done])
+        while size >= len(chunks[done]):
+            size -= len(chunks[done])
             done += 1
-        chunks[: done + 1] = [memoryview(chunks[done])[sent:]]
+        split = memoryview(chunks[done])
+        taken = [*chunks[:done], split[:size]]
+        chunks[: done + 1] = [split[size:]]
+        return taken
+
+
+class SealedOutbox(Outbox):
+    """Seals chunks only as the socket takes them. It calls `flush` when it has added a trailer."""
+
+    __slots__ = ("_flush", "_loop", "_plain", "_sealed", "_sent_lately", "_timer", "_writer")
+
+    def __init__(self, session: Session, flush: Callable[[], object]) -> None:
+        super().__init__()
+        self._writer, self._flush = RecordWriter(session), flush
+        self._plain, self._sealed = Outbox(), Outbox()
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._sent_lately = False
+
+    def add(self, chunks: Sequence[Buffer]) -> None:
+        self._plain.add(chunks)
+        self.size = self._plain.size + self._sealed.size
+
+    def clear(self) -> None:
+        self._plain.clear()
+        self._sealed.clear()
+        self.size = 0
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def send(self, sock: socket.socket) -> int:
+        plain, sealed = self._plain, self._sealed
+        while plain.size and sealed.size < _RECORDS_IN_A_CALL * _LARGEST_RECORD:
+            sealed.add(self._writer.seal(b"".join(plain.take(_LARGEST_RECORD))))
+            self._sent_lately = True
+            if self._timer is None:
+                self._timer = self._loop.call_later(TRAILER_SECONDS, self._trail_if_idle)
+        sent = sealed.send(sock)
+        self.size = plain.size + sealed.size
+        return sent
+
+    def _trail_if_idle(self) -> None:
+        if self._sent_lately or self.size:
+            self._sent_lately = False
+            self._timer = self._loop.call_later(TRAILER_SECONDS, self._trail_if_idle)
+        else:
+            self._timer = None
+            self._sealed.add([self._writer.trailer()])
+            self.size = self._sealed.size
+            self._flush()
+
+
+def outbox_for(sock: socket.socket, flush: Callable[[], object]) -> Outbox:
+    """Make it on the loop that sends, and `clear` it when the socket closes."""
+    return SealedOutbox(sock.session, flush) if isinstance(sock, SealedSocket) else Outbox()
+
+
+class Inbox:
+    """Reads a socket's stream onto the end of `data`, whose owner takes it off the front."""
+
+    __slots__ = ("_reader", "_sock", "data")
+
+    def __init__(self, sock: socket.socket, data: bytearray) -> None:
+        self.data, self._sock = data, sock
+        self._reader = RecordReader(sock.session, _LARGEST_RECORD) if isinstance(sock, SealedSocket) else None
+
+    @property
+    def cut_short(self) -> bool:
+        return bool(self.data) or (self._reader is not None and self._reader.cut_short)
+
+    def receive(self) -> bool:
+        """Read once. False at the end of the stream. Raises what `recv` does, and CorruptionError."""
+        if self._reader is None:
+            self.data += (more := self._sock.recv(_READ_SIZE))
+            return bool(more)
+        count = self._reader.fill(self._sock)
+        while (body := self._reader.open()) is not None:
+            self.data += body
+        return bool(count)
 
 
 class Health(NamedTuple):
@@ -101,14 +198,15 @@ class FramedConnection(abc.ABC):
 
     def __init__(self, sock: socket.socket) -> None:
         #: How the link ended: closed in good order; reset, by the peer's host or by anything on the way;
-        #: or silent, because that host stopped answering.
-        self.ending: Literal["closed", "reset", "silent"] | None = None
+        #: silent, because that host stopped answering; or corrupt, for the reason in `corruption`.
+        self.ending: Literal["closed", "reset", "silent", "corrupt"] | None = None
+        self.corruption = ""
         self.heard = False
         self.written = 0
         self._loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self._sock = sock
-        self._received, self._unsent = bytearray(), Outbox()
+        self._received, self._unsent = Inbox(sock, bytearray()), outbox_for(sock, self._start_sending)
         self._linger: asyncio.TimerHandle | None = None
         self._closing = False
         self._loop.add_reader(sock.fileno(), self._read)
@@ -118,12 +216,13 @@ class FramedConnection(abc.ABC):
         """Raising ProtocolError ends the connection."""
 
     @abc.abstractmethod
-    def on_end(self) -> None: ...
+    def on_end(self) -> None:
+        """If what arrived was corrupt, this may still write, and the peer gets it."""
 
     @property
     def cut_short(self) -> bool:
         """Whether part of a message has come, and not the rest."""
-        return bool(self._received)
+        return self._received.cut_short
 
     def write(self, data: bytes) -> None:
         """Queue whole frames. A failure shows as the connection's end."""
@@ -131,8 +230,8 @@ class FramedConnection(abc.ABC):
             return
         idle = not self._unsent.size
         self._unsent.add([data])
-        if idle and not self._send():
-            self._loop.add_writer(self._sock.fileno(), self._flush)
+        if idle:
+            self._start_sending()
 
     def stop_reading(self) -> None:
         """Leave what arrives unread, as a stopped process would."""
@@ -162,17 +261,18 @@ class FramedConnection(abc.ABC):
     def _queued(self) -> int:
         return int(struct.unpack("i", fcntl.ioctl(self._sock, termios.TIOCOUTQ, bytes(4)))[0])
 
+    def _start_sending(self) -> None:
+        if not (self._closing or self._send()):
+            self._loop.add_writer(self._sock.fileno(), self._flush)
+
     def _send(self) -> bool:
         """Whether nothing is left to send."""
-        size = self._unsent.size
         try:
-            self._unsent.send(self._sock)
+            self.written += self._unsent.send(self._sock)
         except OSError as error:
             # The kernel reports an error once, so the read that follows may see a plain end.
             self._note(error)
-            self._unsent = Outbox()
-        else:
-            self.written += size - self._unsent.size
+            self._unsent.clear()
         return not self._unsent.size
 
     def _note(self, error: OSError) -> None:
@@ -195,21 +295,24 @@ class FramedConnection(abc.ABC):
 
     def _read(self) -> None:
         try:
-            data = self._sock.recv(_READ_SIZE)
+            more = bool(self._sock.recv(_READ_SIZE)) if self._closing else self._received.receive()
         except BlockingIOError:
             return
         except OSError as error:
             self._note(error)
-            data = b""
-        if not data:
+            more = False
+        except CorruptionError as error:
+            self.ending, self.corruption = "corrupt", str(error)
+            self.on_end()
+            return self.close()
+        if not more:
             self.ending = self.ending or "closed"
             return self._end()
         if self._closing:
             return
         self.heard = True
-        self._received += data
         try:
-            for body in split_frames(self._received):
+            for body in split_frames(self._received.data):
                 self.on_frame(body)
                 if self._closing:
                     return
@@ -229,6 +332,7 @@ class FramedConnection(abc.ABC):
         self._closing = True
         if self._linger:
             self._linger.cancel()
+        self._unsent.clear()
         self._loop.remove_reader(self._sock.fileno())
         self._loop.remove_writer(self._sock.fileno())
         self._sock.close()

@@ -1,21 +1,21 @@
-"""How a connection begins: the accept loop, and mutual proof of a shared secret.
+"""How a connection begins: the accept loop, and a handshake that proves a shared secret and gives keys.
 
 A handshake is a generator with no I/O. It yields what to send and how many bytes to read next, and is
-given those bytes. `Acceptor` runs the listener's side and `shake_hands` the dialler's. The proof is:
+given those bytes. `Acceptor` runs the listener's side and `shake_hands` the dialler's:
 
     listener -> dialler   challenge      a nonce
-    dialler -> listener   answer         a nonce, a proof, and any claim of the dialler's
-    listener -> dialler   confirmation   a proof
+    dialler -> listener   answer         Noise's first message, with a wish and any claim of the dialler's
+    listener -> dialler   confirmation   Noise's second message, with a wish
 
-Each proof covers the role, the purpose, both nonces and the claim, so none can be replayed or
-reflected. The dialler proves first, so connecting gives a stranger nothing to guess the secret from.
+The pre-shared key is derived from the secret and the purpose. The challenge is Noise's prologue, so an
+answer cannot be replayed. The dialler proves first, so connecting gives a stranger nothing to guess the
+secret from. The records that follow are encrypted if either end wishes it.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import hmac
 import logging
 import math
 import os
@@ -27,7 +27,8 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from aiocomm._errors import RendezvousError
-from aiocomm._net.framing import ProtocolError
+from aiocomm._net import noise
+from aiocomm._net.records import ProtocolError, Session
 from aiocomm._net.sockets import descriptor_limit, make_room, raise_descriptor_limit, ready
 from aiocomm._runtime.forking import keep_from_children
 
@@ -40,55 +41,13 @@ _BATCH = 64
 _PAUSE_SECONDS = 0.05
 #: Descriptors that the rest of the process should still find free.
 HEADROOM = 128
-_NONCE_SIZE = 32
-_PROOF_SIZE = 32
-CHALLENGE_SIZE = _NONCE_SIZE
-ANSWER_SIZE = _NONCE_SIZE + _PROOF_SIZE
-CONFIRMATION_SIZE = _PROOF_SIZE
+_OTHER_SECRET = "the other end does not hold the same secret"
+CHALLENGE_SIZE = 32
+ANSWER_SIZE = CONFIRMATION_SIZE = noise.OVERHEAD + 1
 
 
 class AuthenticationError(RendezvousError):
     """The other end does not hold the same secret."""
-
-
-class _Prover:
-    def __init__(self, secret: bytes, purpose: bytes) -> None:
-        self._key = hmac.digest(secret, purpose, "sha256")
-        self._nonce = os.urandom(_NONCE_SIZE)
-
-    def _prove(self, role: bytes, transcript: bytes) -> bytes:
-        return hmac.digest(self._key, role + transcript, "sha256")
-
-    def _check(self, proof: bytes, role: bytes, transcript: bytes) -> None:
-        if not hmac.compare_digest(proof, self._prove(role, transcript)):
-            raise AuthenticationError("the other end does not hold the same secret")
-
-
-class Challenger(_Prover):
-    """The listening end of one connection."""
-
-    @property
-    def challenge(self) -> bytes:
-        return self._nonce
-
-    def verify(self, answer: bytes) -> bytes:
-        """The confirmation to send. Once this returns, the claim in `answer[ANSWER_SIZE:]` is genuine."""
-        transcript = self._nonce + answer[:_NONCE_SIZE] + answer[ANSWER_SIZE:]
-        self._check(answer[_NONCE_SIZE:ANSWER_SIZE], b"D", transcript)
-        return self._prove(b"L", transcript)
-
-
-class Responder(_Prover):
-    """The dialling end of one connection."""
-
-    _transcript: bytes
-
-    def answer(self, challenge: bytes, claim: bytes = b"") -> bytes:
-        self._transcript = b"".join((challenge, self._nonce, claim))
-        return self._nonce + self._prove(b"D", self._transcript) + claim
-
-    def verify(self, confirmation: bytes) -> None:
-        self._check(confirmation, b"L", self._transcript)
 
 
 class Markers(NamedTuple):
@@ -100,31 +59,51 @@ class Markers(NamedTuple):
 
 
 def demand_proof(
-    secret: bytes, purpose: bytes, markers: Markers, claim_size: int = 0, vet: Callable[[], object] = bool
-) -> Handshake[bytes]:
-    """The listener's side, which gives the claim. `vet` may raise to refuse whoever has answered."""
-    challenger = Challenger(secret, purpose)
-    answer = yield markers.challenge + challenger.challenge, ANSWER_SIZE + claim_size
+    secret: bytes,
+    purpose: bytes,
+    markers: Markers,
+    claim_size: int = 0,
+    vet: Callable[[], object] = bool,
+    *,
+    encrypt: bool = True,
+) -> Handshake[tuple[Session, bytes]]:
+    """The listener's side, which gives the claim too. `vet` may raise to refuse whoever has answered."""
+    challenge = os.urandom(CHALLENGE_SIZE)
+    answer = yield markers.challenge + challenge, ANSWER_SIZE + claim_size
     vet()
+    state = noise.HandshakeState(noise.derive_key(secret, purpose), challenge)
     try:
-        confirmation = challenger.verify(answer)
-    except AuthenticationError:
+        payload = state.read(answer)
+        confirmation = state.write(bytes([encrypt]))
+    except noise.TagError:
         yield markers.rejected, 0
-        raise
+        raise AuthenticationError(_OTHER_SECRET) from None
     yield markers.accepted + confirmation, 0
-    return answer[ANSWER_SIZE:]
+    theirs, ours = state.split()
+    return Session.from_keys(ours, theirs, encrypted=encrypt or bool(payload[0])), payload[1:]
 
 
 def give_proof(
-    secret: bytes, purpose: bytes, markers: Markers, claim: bytes = b"", vet: Callable[[], object] = bool
-) -> Handshake[None]:
+    secret: bytes,
+    purpose: bytes,
+    markers: Markers,
+    claim: bytes = b"",
+    vet: Callable[[], object] = bool,
+    *,
+    encrypt: bool = True,
+) -> Handshake[Session]:
     """The dialler's side, once the challenge's marker has been read. `vet` may raise to refuse to answer."""
-    responder = Responder(secret, purpose)
     challenge = yield b"", CHALLENGE_SIZE
     vet()
-    if (yield responder.answer(challenge, claim), len(markers.accepted)) != markers.accepted:
-        raise AuthenticationError("the other end does not hold the same secret")
-    responder.verify((yield b"", CONFIRMATION_SIZE))
+    state = noise.HandshakeState(noise.derive_key(secret, purpose), challenge)
+    if (yield state.write(bytes([encrypt]) + claim), len(markers.accepted)) != markers.accepted:
+        raise AuthenticationError(_OTHER_SECRET)
+    try:
+        payload = state.read((yield b"", CONFIRMATION_SIZE))
+    except noise.TagError:
+        raise AuthenticationError(_OTHER_SECRET) from None
+    ours, theirs = state.split()
+    return Session.from_keys(ours, theirs, encrypted=encrypt or bool(payload[0]))
 
 
 def _say(sock: socket.socket, message: bytes) -> None:

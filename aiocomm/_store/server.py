@@ -11,9 +11,10 @@ import select
 import socket
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from aiocomm import _net as net
-from aiocomm._net.framing import ProtocolError
+from aiocomm._net import ProtocolError
 from aiocomm._net.tasks import detached, within
 from aiocomm._runtime import monitor
 from aiocomm._runtime.forking import keep_from_children
@@ -69,21 +70,34 @@ class Spinner:
         return events
 
 
-def greeting(secret: bytes) -> net.Handshake[bool]:
-    """The server's side. It gives whether replies are numbered from the start."""
+class Greeted(NamedTuple):
+    """With a session, replies are numbered from the start."""
+
+    session: net.Session | None = None
+    #: The start of the first request, if the greeting had to read it.
+    early: bytes = b""
+
+
+def greeting(secret: bytes, *, remote: bool = False, encrypt: bool = True) -> net.Handshake[Greeted]:
+    """The server's side. With no secret, only our own `remote` clients get a session."""
     if (yield b"", len(wire.VALIDATE)) != wire.VALIDATE:
         raise ProtocolError("it is not a store's client")
-    if not secret:
-        return False
+    if not (secret or remote):
+        return Greeted()
     expected = wire.PING + wire.HELLO
-    hello = yield b"", len(expected)
+    hello = yield b"", len(wire.PING)
+    if hello == wire.PING:
+        hello += yield b"", len(wire.HELLO)
     if hello[:-1] != expected[:-1]:
-        raise ProtocolError("it cannot prove the token")
+        if secret:
+            raise ProtocolError("it cannot prove the token")
+        return Greeted(early=hello)
     if hello != expected:
         yield wire.WRONG_VERSION, 0
         raise ProtocolError("it speaks another version of the protocol")
-    yield from net.demand_proof(secret, wire.PURPOSE, wire.MARKERS)
-    return True
+    markers = wire.MARKERS if secret else wire.MARKERS._replace(challenge=wire.OPEN_CHALLENGE)
+    session, _ = yield from net.demand_proof(secret, wire.PURPOSE, markers, encrypt=encrypt)
+    return Greeted(session)
 
 
 class ClientConnection:
@@ -92,9 +106,16 @@ class ClientConnection:
     `woken` is called when another's write has put a reply in the outbox.
     """
 
-    def __init__(self, table: StoreTable, woken: Callable[[], object], *, numbered: bool) -> None:
+    def __init__(
+        self,
+        table: StoreTable,
+        woken: Callable[[], object],
+        *,
+        numbered: bool,
+        outbox: net.Outbox | None = None,
+    ) -> None:
         self.inbox = bytearray()
-        self.outbox = net.Outbox()
+        self.outbox = outbox or net.Outbox()
         #: What the server's epoll set waits for on its socket.
         self.events = select.EPOLLIN
         self._table = table
@@ -137,6 +158,7 @@ class ClientConnection:
 
     def leave(self) -> None:
         self.withdraw_all()
+        self.outbox.clear()
         self._requests = iter(())  # The generator holds a half-read request.
 
     def _control(self, op: int, number: int) -> None:
@@ -201,12 +223,12 @@ class Server:
 
     def __init__(self, listener: socket.socket, token: str) -> None:
         self._secret = os.fsencode(token)
-        self._checks_user = not (token or net.trusted_network())
+        self._trusted = net.trusted_network()
         self._table = StoreTable()
         self._epoll = select.epoll()
         self._spinner = Spinner(functools.partial(self._epoll.poll, 0, _BATCH))
         self._served_at = 0.0
-        self._connections: dict[int, tuple[socket.socket, ClientConnection]] = {}
+        self._connections: dict[int, tuple[socket.socket, net.Inbox, ClientConnection]] = {}
         self._clients: set[int] = set()
         self._woken: set[int] = set()
         self._alone = asyncio.Event()
@@ -255,7 +277,7 @@ class Server:
     async def _finish(self) -> None:
         deadline = time.monotonic() + _LINGER_SECONDS
         while (
-            any(client.outbox.size for _, client in self._connections.values())
+            any(client.outbox.size for *_, client in self._connections.values())
             and time.monotonic() < deadline
         ):
             await asyncio.sleep(0.005)
@@ -269,7 +291,7 @@ class Server:
         began = time.monotonic()
         in_conversation = began - self._served_at < SLICE
         ready = self._epoll.poll(0, _BATCH)
-        while ready:
+        while ready or self._woken:
             for descriptor, events in ready:
                 if descriptor in self._connections:
                     self._serve(descriptor, events)
@@ -281,15 +303,11 @@ class Server:
             ready = self._spinner.spin()
 
     def _serve(self, descriptor: int, events: int) -> None:
-        sock, client = self._connections[descriptor]
+        sock, inbox, client = self._connections[descriptor]
         outbox = client.outbox
         try:
-            if events & ~select.EPOLLOUT:
-                data = sock.recv(wire.READ_SIZE)
-                if not data:
-                    self._drop(descriptor)
-                    return
-                client.inbox += data
+            if events & ~select.EPOLLOUT and not inbox.receive():
+                return self._drop(descriptor)
             held_back = client.serve()
             if outbox.size:
                 outbox.send(sock)
@@ -297,7 +315,8 @@ class Server:
         except BlockingIOError:
             return
         except (OSError, ProtocolError) as error:
-            log.debug("the store dropped a connection: %s", error)
+            level = logging.WARNING if isinstance(error, net.CorruptionError) else logging.DEBUG
+            log.log(level, "the store dropped the connection from %s: %s", net.peer_name(sock), error)
             with contextlib.suppress(OSError):
                 outbox.send(sock)
             self._drop(descriptor)
@@ -310,14 +329,15 @@ class Server:
             client.events = wanted
             self._epoll.modify(descriptor, wanted)
 
-    def _greet(self, sock: socket.socket) -> net.Handshake[bool]:
+    def _greet(self, sock: socket.socket) -> net.Handshake[Greeted]:
         try:
-            if self._checks_user:
+            if not (self._secret or self._trusted):
                 net.check_user(sock)
         except net.OtherUserError:
             yield wire.OTHER_USER, 0
             raise
-        return (yield from greeting(self._secret))
+        remote = not (self._secret or net.is_loopback(sock.getpeername()[0]))
+        return (yield from greeting(self._secret, remote=remote, encrypt=not self._trusted))
 
     def _crowded(self, unproven: int, longest_wait: float) -> bool:
         limit = net.descriptor_limit()
@@ -327,20 +347,33 @@ class Server:
         room = min(limit - max(limit // 8, 2 * net.HEADROOM), len(self._clients) + _MAX_UNPROVEN)
         return len(self._connections) + unproven >= room or longest_wait > _GREETING_SECONDS
 
-    def _admit(self, sock: socket.socket, numbered: bool) -> None:
+    def _admit(self, sock: socket.socket, greeted: Greeted) -> None:
         self._clients.add(sock.fileno())
         self._alone.clear()
-        self._add(sock, numbered)
+        if greeted.session is None:
+            self._add(sock, False, greeted.early)
+        else:
+            self._add(net.SealedSocket(sock, greeted.session), True)
 
-    def _add(self, sock: socket.socket, numbered: bool) -> None:
+    def _add(self, sock: socket.socket, numbered: bool, early: bytes = b"") -> None:
         if self._stopping is not None:
             return sock.close()
-        woken = functools.partial(self._woken.add, sock.fileno())
-        self._connections[sock.fileno()] = sock, ClientConnection(self._table, woken, numbered=numbered)
+        descriptor = sock.fileno()
+        woken = functools.partial(self._woken.add, descriptor)
+        outbox = net.outbox_for(sock, functools.partial(self._serve_alone, descriptor))
+        client = ClientConnection(self._table, woken, numbered=numbered, outbox=outbox)
+        self._connections[descriptor] = sock, net.Inbox(sock, client.inbox), client
         self._epoll.register(sock, select.EPOLLIN)
+        if early:
+            client.inbox += early
+            self._serve_alone(descriptor)
+
+    def _serve_alone(self, descriptor: int) -> None:
+        self._woken.add(descriptor)
+        self._serve_ready()
 
     def _drop(self, descriptor: int) -> None:
-        sock, client = self._connections.pop(descriptor)
+        sock, _, client = self._connections.pop(descriptor)
         client.leave()
         self._woken.discard(descriptor)
         self._clients.discard(descriptor)

@@ -64,7 +64,8 @@ class ServerConnection:
         self._loop = asyncio.get_running_loop()
         self._pid = forking.pid
         self._inbox = bytearray()
-        self._outbox = net.Outbox()
+        self._receive_more = net.Inbox(sock, self._inbox).receive
+        self._outbox = net.outbox_for(sock, self._flush)
         self._sequence = 0
         self._pending: dict[int, asyncio.Future[Any]] = {}
         if numbered:
@@ -187,10 +188,8 @@ class ServerConnection:
 
     def _receive(self) -> None:
         try:
-            data = self._sock.recv(wire.READ_SIZE)
-            if not data:
+            if not self._receive_more():
                 raise ConnectionError("its host closed it, died or went silent")
-            self._inbox += data
             while reply := next(self._replies):
                 sequence, result = reply
                 future = self._pending.pop(sequence, None)
@@ -228,7 +227,7 @@ class ServerConnection:
             for future in pending.values():
                 if not future.done():
                     future.set_exception(StoreConnectionError(self._failure))
-        self._outbox = net.Outbox()
+        self._outbox.clear()
         self._sock.close()
 
 
@@ -298,7 +297,8 @@ class Route:
                     raise
                 continue
             try:
-                numbered = await self._greet(sock, ip, deadline)
+                numbered, session = await self._greet(sock, ip, deadline)
+                sock = sock if session is None else net.SealedSocket(sock, session)
                 self.ip, self.local_ip = ip, sock.getsockname()[0]
                 return ServerConnection(sock, self.address, numbered)
             except BaseException:
@@ -321,12 +321,17 @@ class Route:
                     raise
             await asyncio.sleep(LAST_LOOK)
 
-    async def _greet(self, sock: socket.socket, ip: str, deadline: float) -> bool:
-        """Whether the server numbers its replies."""
-        verdict = await self._shake_hands(sock, _greeting(), deadline)
+    async def _greet(self, sock: socket.socket, ip: str, deadline: float) -> tuple[bool, net.Session | None]:
+        """Whether the server numbers its replies, and the session if they are sealed."""
+        verdict, session = await self._shake_hands(sock, _greeting(), deadline), None
         if verdict == wire.CHALLENGE:
             self.ip = ip
-            await self._prove_token(sock, deadline)
+            if not self.token:
+                raise net.AuthenticationError(
+                    f"the store at {self.address} requires a token: set AIOCOMM_TOKEN, or pass token=, "
+                    "to the one that its host has"
+                )
+            session = await self._prove(self.token, sock, deadline)
         elif verdict == wire.WRONG_VERSION:
             raise RendezvousError(
                 f"the store at {self.address} speaks another protocol version: "
@@ -339,7 +344,7 @@ class Route:
             )
         elif verdict == wire.OTHER_USER:
             raise self._other_users(f"belongs to another user: {net.SHARE_A_TOKEN}")
-        elif verdict not in (wire.NUMBERED, wire.HELLO):
+        elif verdict not in (wire.NUMBERED, wire.OPEN_CHALLENGE, wire.HELLO):
             raise self._not_a_store(f"its answer begins {verdict!r}")
         elif self.token and not self.allow_tokenless:
             raise net.AuthenticationError(
@@ -348,8 +353,10 @@ class Route:
             )
         else:
             self._check_owner(sock)
+            if verdict == wire.OPEN_CHALLENGE:
+                session = await self._prove("", sock, deadline)
         self.authenticated = verdict == wire.CHALLENGE
-        return verdict != wire.HELLO
+        return verdict != wire.HELLO, session
 
     def _check_owner(self, sock: socket.socket) -> None:
         try:
@@ -364,13 +371,9 @@ class Route:
             f"the store at {self.address} {reason}. If it is another job's, choose another port"
         )
 
-    async def _prove_token(self, sock: socket.socket, deadline: float) -> None:
-        if not self.token:
-            raise net.AuthenticationError(
-                f"the store at {self.address} requires a token: set AIOCOMM_TOKEN, or pass token=, "
-                "to the one that its host has"
-            )
-        proof = net.give_proof(os.fsencode(self.token), wire.PURPOSE, wire.MARKERS)
+    async def _prove(self, token: str, sock: socket.socket, deadline: float) -> net.Session:
+        encrypt = not net.trusted_network()
+        proof = net.give_proof(os.fsencode(token), wire.PURPOSE, wire.MARKERS, encrypt=encrypt)
         with contextlib.suppress(net.AuthenticationError):
             return await self._shake_hands(sock, proof, deadline)
         raise net.AuthenticationError(

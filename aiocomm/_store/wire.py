@@ -3,9 +3,10 @@
 A request is an opcode and its fields, little-endian, with each string behind a 64-bit length.
 In torch's protocol a reply is bare fields, so a connection can hold only one wait.
 
-Our client greets with the PING nonce HELLO. torch's server echoes it. Ours answers NUMBERED (after
-a challenge, if it has a token), and from then on requests count up from 0 and replies carry that
-number. So waits can overlap, reads wait for their keys, writes are acknowledged and errors are told.
+Our client greets with the PING nonce HELLO. torch's server echoes it. Ours answers NUMBERED, and from then
+on requests count up from 0 and replies carry that number. So waits can overlap, reads wait for their keys,
+writes are acknowledged and errors are told. With a token, or between hosts, a handshake comes first, and the
+rest travels in sealed records.
 
 The readers are generators over a buffer that the caller fills. They yield None when they need more,
 never parse a byte twice, and refuse a length before its bytes arrive.
@@ -21,7 +22,6 @@ from typing import NamedTuple
 
 from aiocomm._net import Markers, ProtocolError
 
-READ_SIZE = 32 << 10
 MAX_KEY = 8 << 10
 MAX_VALUE = 8 << 20
 MAX_KEYS = 1 << 17
@@ -67,9 +67,10 @@ VALIDATE = b"\x00\xce\xf7\x85\x3c"
 PING = bytes([Op.PING])
 # torch's nonce is a process id, which is never this large. The last byte is the version, and the
 # line ends make a text server, such as HTTP, answer at once instead of waiting for more.
-HELLO = b"\n\r\n\x01"
+HELLO = b"\n\r\n\x02"
 NUMBERED = b"aio+"
 CHALLENGE = b"aio?"
+OPEN_CHALLENGE = b"aio!"  # The same with no token, so that it proves nothing.
 WRONG_TOKEN = b"aio-"
 WRONG_VERSION = b"aiov"
 NO_DESCRIPTORS = b"aiof"

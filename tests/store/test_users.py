@@ -163,9 +163,10 @@ async def test_knowing_a_tokenless_groups_secret_is_not_enough(ours):
         with socket.socket() if ours else nobodys_socket() as sock:
             sock.connect((info.ip, info.port))
             sock.setblocking(False)
-            responder = handshake.Responder(directory.secret_of("", listing.salt), info.id.encode())
             claim = struct.pack("<B8sIii", endpoint.Purpose.VISIT, bytes(8), 0, -1, 0)
-            sock.send(responder.answer(await loop.sock_recv(sock, handshake.CHALLENGE_SIZE), claim))
+            secret = directory.secret_of("", listing.salt)
+            proof = handshake.give_proof(secret, info.id.encode(), handshake.Markers(), claim)
+            sock.send(proof.send(await loop.sock_recv(sock, next(proof)[1]))[0])
             assert (
                 len(await loop.sock_recv(sock, handshake.CONFIRMATION_SIZE))
                 == handshake.CONFIRMATION_SIZE * ours

@@ -77,6 +77,15 @@ def check_user(sock: socket.socket, secret: bytes) -> None:
         net.check_user(sock, secret.user)
 
 
+def _wants_encryption(secret: bytes, ip: str) -> bool:
+    """With no token, a job on loopback has only its kernel between its ranks, and trusts that already."""
+    return not (net.trusted_network() or (isinstance(secret, net.TokenlessSecret) and net.is_loopback(ip)))
+
+
+def _sealed(sock: socket.socket, session: net.Session) -> socket.socket:
+    return sock if sock.family == socket.AF_UNIX else net.SealedSocket(sock, session)
+
+
 class ControlLink(net.FramedConnection):
     """Calls `on_message` for each message, then `on_end` once, unless this end closes first."""
 
@@ -132,7 +141,7 @@ class Endpoint:
         on_connection: Callable[[Hello, socket.socket], None],
         on_starved: Callable[[RendezvousError], None],
     ) -> None:
-        self.secret = secret
+        self.secret, self._encrypt = secret, _wants_encryption(secret, ip)
         self._on_connection = on_connection
         host, resources = this_host(), (cpus.affinity(), cpus.quotas(), memfd.find_obstacles())
         with contextlib.ExitStack() as undo:
@@ -152,34 +161,38 @@ class Endpoint:
         """Connect the quickest way. See `dial`."""
         return await dial(info, self.secret, hello, local=info.host == self.info.host)
 
-    def _greet(self, sock: socket.socket) -> net.Handshake[bytes]:
+    def _greet(self, sock: socket.socket) -> net.Handshake[tuple[net.Session, bytes]]:
         vet = functools.partial(check_user, sock, self.secret)
-        return net.demand_proof(self.secret, self.info.id.encode(), net.Markers(), _CLAIM.size, vet)
+        return net.demand_proof(
+            self.secret, self.info.id.encode(), net.Markers(), _CLAIM.size, vet, encrypt=self._encrypt
+        )
 
-    def _admit(self, sock: socket.socket, claim: bytes) -> None:
+    def _admit(self, sock: socket.socket, proved: tuple[net.Session, bytes]) -> None:
+        session, claim = proved
         purpose, config, *numbers = _CLAIM.unpack(claim)
         if sock.family != socket.AF_UNIX:
             net.expect_bulk(sock, purpose == Purpose.DATA)
-        self._on_connection(Hello(purpose, config.hex(), *numbers), sock)
+        self._on_connection(Hello(purpose, config.hex(), *numbers), _sealed(sock, session))
 
 
 async def dial(info: PeerInfo, secret: bytes, hello: Hello, *, local: bool) -> socket.socket:
     """Connect to a member, waiting for as long as its process is stopped.
 
-    If `local`, GoneError proves that it is gone; nothing else does. Cancelling closes the socket.
+    Over TCP it gives a SealedSocket. If `local`, GoneError proves that it is gone; nothing else does.
+    Cancelling closes the socket.
     """
     claim = _CLAIM.pack(hello.purpose, bytes.fromhex(hello.config), *hello[2:])
-    delay = 0.0
+    delay, encrypt = 0.0, _wants_encryption(secret, info.ip)
     while True:
         try:
             with contextlib.ExitStack() as undo:
                 sock = undo.enter_context(await connect(info, local, bulk=hello.purpose == Purpose.DATA))
                 vet = functools.partial(check_user, sock, secret)
-                await net.shake_hands(
-                    sock, net.give_proof(secret, info.id.encode(), net.Markers(), claim, vet)
+                session = await net.shake_hands(
+                    sock, net.give_proof(secret, info.id.encode(), net.Markers(), claim, vet, encrypt=encrypt)
                 )
                 undo.pop_all()
-                return sock
+                return _sealed(sock, session)
         except (ConnectionRefusedError, net.AuthenticationError) as error:
             # With the secret in hand, a rejection means that somebody else has the port now.
             raise GoneError(f"nobody answers for it at {net.Address(info.ip, info.port)}") from error

@@ -1,4 +1,4 @@
-"""Links between hosts: frames over a non-blocking socket."""
+"""Links between hosts: each frame is a sealed record on a non-blocking socket."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import struct
 
 import numpy as np
 
+from aiocomm import _net as net
 from aiocomm._engine.transport.link import (
     HEADER,
     NOTHING,
@@ -20,48 +21,66 @@ from aiocomm._engine.transport.link import (
     Sender,
 )
 
-_PREFIX = struct.Struct(f"<qQ{HEADER}s")  # match bits, payload size, header
+_META = struct.Struct(f"<q{HEADER}s4x")  # match bits, header
+#: A shorter body may lie anywhere in a reader's buffer, so it is copied to where it is aligned.
+_IN_PLACE = 32 << 10
+
+
+class LinkCorrupt(Exception):
+    """What came from the peer is not what it sent."""
+
+    def __init__(self, peer: int, detail: str) -> None:
+        super().__init__(f"the link from rank {peer} is corrupt: {detail}")
+        self.peer, self.detail = peer, detail
+
+
+def _session(sock: socket.socket) -> net.Session:
+    if isinstance(sock, net.SealedSocket):
+        return sock.session
+    assert sock.family == socket.AF_UNIX, "only a rank's link to itself has no handshake"
+    return net.Session.from_keys(b"", b"", encrypted=False)
 
 
 class TcpSender(Sender):
+    _writer: net.RecordWriter
+
     def __init__(self, peer: int, user: LinkUser) -> None:
         super().__init__(peer, user)
-        self._unsent = memoryview(b"")
+        self._unsent = net.Outbox()
+        self._sealed = np.empty(PIECE + net.TAG_SIZE, np.uint8).data
+
+    def connect(self, sock: socket.socket) -> None:
+        super().connect(sock)
+        self._encrypted = (session := _session(sock)).encrypted
+        self._writer = net.RecordWriter(session, _META.size)
 
     def put(self, data: Array, match_bits: int, header: bytes = b"") -> bool:
-        if self._unsent and not self.flush():
+        if not self.flush() or self.sock is None:
             return False
-        prefix = _PREFIX.pack(match_bits, data.nbytes, header)
-        sent = self._send([prefix, data])
-        if not sent:
-            return False
-        if sent < len(prefix) + data.nbytes:
-            # Keeping a copy of the tail frees the caller to change its array at once.
-            tail = data.reshape(-1).view(np.uint8)[max(0, sent - len(prefix)) :]
-            self._unsent = memoryview(b"".join([prefix[sent:], tail.data]))
+        body = data.reshape(-1).view(np.uint8).data
+        unsent = self._unsent
+        unsent.add(self._writer.seal(body, _META.pack(match_bits, header), self._sealed))
+        if not self.flush():
+            if not self._encrypted:  # a copy frees the caller to change its array at once
+                unsent.add([b"".join(unsent.take(unsent.size))])
             self.user.owing.add(self)
         return True
 
     def flush(self) -> bool:
-        if self._unsent:
-            self._unsent = self._unsent[self._send([self._unsent]) :]
-        return not self._unsent
+        if self.ended:
+            raise LinkEnded(self.peer)
+        if self._unsent.size and self.sock is not None:
+            try:
+                self._unsent.send(self.sock)
+            except OSError:
+                self._unsent.clear()
+                raise LinkEnded(self.peer) from None
+        return not self._unsent.size
 
     def close(self) -> None:
         super().close()
-        self._unsent = memoryview(b"")
-
-    def _send(self, buffers: list[object]) -> int:
-        if self.ended:
-            raise LinkEnded(self.peer)
-        if self.sock is None:
-            return 0
-        try:
-            return self.sock.sendmsg(buffers, (), socket.MSG_NOSIGNAL)  # type: ignore[arg-type]
-        except BlockingIOError:
-            return 0
-        except OSError:
-            raise LinkEnded(self.peer) from None
+        self._unsent.clear()
+        self._sealed = NOTHING.data
 
     def arm(self) -> None:
         if self.sock is not None:
@@ -75,52 +94,54 @@ class TcpSender(Sender):
 class TcpReceiver(Receiver):
     def __init__(self, peer: int, user: LinkUser) -> None:
         super().__init__(peer, user)
-        self._prefix = memoryview(bytearray(_PREFIX.size))
-        self._payload: Array = np.empty(PIECE, np.uint8)
-        self._missing = self._prefix  # the rest of the prefix or payload being read
-        self._match_bits = 0
-        self._size: int | None = None  # known once the prefix is whole
+        self._reader: net.RecordReader | None = None
+        self._buffer: Array = np.empty(PIECE, np.uint8)
+        self._payload: Array | None = None  # of a frame that is whole, and not yet taken
+        self._match_bits, self._header = 0, b""
+
+    def connect(self, sock: socket.socket) -> None:
+        super().connect(sock)
+        self._encrypted = (session := _session(sock)).encrypted
+        self._reader = net.RecordReader(session, PIECE, _META.size)
 
     def take(self, layout: PayloadLayout | None = None) -> Array | None:
-        if self._size is None:
-            if not self._fill():
-                return None
-            self._match_bits, size, _ = _PREFIX.unpack(self._prefix)
-            if size > PIECE:
-                raise ValueError(f"rank {self.peer} sent a frame of {size} bytes; the limit is {PIECE}")
-            self._size = size
-            self._missing = self._payload.data[:size]
-        if self._missing and not self._fill():
+        payload = self._payload = self._read() if self._payload is None else self._payload
+        if payload is None:
             return None
         if self._match_bits != self.user.stamp and not self.user.admits(self.peer, self._match_bits):
             return None
-        payload = self._payload[: self._size]
-        self._size, self._missing = None, self._prefix
+        self._payload = None
         return payload if layout is None else payload.view(layout.dtype).reshape(layout.shape)
 
     def extra(self) -> memoryview:
-        return self._prefix[-HEADER:]
+        return memoryview(self._header)
 
     def close(self) -> None:
         # A closed link is part of a cycle, and the collector does not weigh what a cycle holds.
         super().close()
-        self._payload, self._missing, self._size = NOTHING, self._prefix, None
+        self._buffer, self._payload, self._reader = NOTHING, None, None
 
-    def _fill(self) -> bool:
+    def _read(self) -> Array | None:
         if self.ended:
             raise LinkEnded(self.peer)
-        if self.sock is None:
-            return False
+        if self.sock is None or (reader := self._reader) is None:
+            return None
         try:
-            count = self.sock.recv_into(self._missing)
+            while (body := reader.open(self._buffer.data)) is None:
+                if not reader.fill(self.sock):
+                    raise LinkEnded(self.peer)
         except BlockingIOError:
-            return False
+            return None
         except OSError:
-            count = 0
-        if not count:
-            raise LinkEnded(self.peer)
-        self._missing = self._missing[count:]
-        return not self._missing
+            raise LinkEnded(self.peer) from None
+        except net.CorruptionError as error:
+            raise LinkCorrupt(self.peer, str(error)) from None
+        self._match_bits, self._header = _META.unpack(reader.meta)
+        if not self._encrypted:
+            if len(body) >= _IN_PLACE:
+                return np.frombuffer(body, np.uint8)
+            self._buffer.data[: len(body)] = body
+        return self._buffer[: len(body)]
 
     def arm(self) -> None:
         if self.sock is not None:
