@@ -16,8 +16,8 @@ from pathlib import Path
 import uvloop
 from tabulate import tabulate
 
-from aiocomm._cli.launch.rendezvous import HostGroup
-from aiocomm._store import PrefixStore, TCPStore
+from aiocomm._cli.launch.rendezvous import HostGroup, HostRange
+from aiocomm._store import TCPStore
 from benchmarks import harness
 from tests.offline import offline
 
@@ -76,10 +76,11 @@ def compare_starts(repeats):
 
 async def launcher_life(store, node, count):
     """What a launcher asks of the store from start to end, with no ranks to run in between."""
-    hosts = HostGroup(PrefixStore("aiocomm-run/", store), node, count)
-    share = await hosts.assign_ranks(RANKS_PER_HOST, 120)
+    hosts = HostGroup(store, "", HostRange(count, count))
+    share = await hosts.assign_ranks(node, RANKS_PER_HOST, 120, leads=node == 0)
     dealt = time.perf_counter()
     outcome, _ = await asyncio.gather(hosts.outcome(), hosts.finish())
+    hosts.close()
     if (share.first_rank, share.world_size, outcome) != (node * RANKS_PER_HOST, count * RANKS_PER_HOST, None):
         raise RuntimeError(f"host {node} got {share} and {outcome}")
     return dealt, time.perf_counter()

@@ -12,10 +12,10 @@ import os
 import shutil
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from aiocomm._cli.launch import supervisor
-from aiocomm._cli.launch.rendezvous import LaunchOptions
+from aiocomm._cli.launch.rendezvous import HostRange, LaunchOptions
 from aiocomm._net import Address, bare_host, parse_address
 from aiocomm._runtime import cpus, variables
 
@@ -24,6 +24,7 @@ examples:
   aiocomm run -n 4 train.py --steps 100
   aiocomm run -n 4 --on-failure respawn -m package.module
   AIOCOMM_TOKEN=SECRET aiocomm run -n 8 --nnodes 2 --node-rank 0 --master-addr node0 train.py
+  AIOCOMM_TOKEN=SECRET aiocomm run -n 8 --nnodes 2:16 --master-addr node0 train.py
 
 Options go before the script. As in torchrun, their names may be written with underscores,
 and PET_NNODES and the like give the defaults of those that describe the hosts."""
@@ -77,7 +78,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--on-failure",
         type=_word,
         choices=["stop", "continue", "respawn"],
-        help="end the job (default), let the survivors go on, or also restart the failed rank",
+        help="end the job, let the survivors go on, or also restart the failed rank "
+        "(default: stop, or continue with --nnodes MIN:MAX)",
     )
     option(
         failures,
@@ -104,7 +106,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     hosts = parser.add_argument_group("several hosts")
-    option(hosts, "--nnodes", type=_host_count, metavar="N", help="number of hosts (default: 1)")
+    option(
+        hosts,
+        "--nnodes",
+        type=_host_range,
+        metavar="N|MIN:MAX",
+        help="number of hosts, or how many start the job and how many it may grow to (default: 1)",
+    )
     option(
         hosts,
         "--node-rank",
@@ -158,32 +166,41 @@ def _plan(args: argparse.Namespace) -> LaunchOptions:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:
         raise ValueError("name the script to run, as in: aiocomm run -n 2 train.py")
-    if args.max_restarts and args.on_failure is None:
-        raise ValueError(
-            "--max-restarts needs --on-failure respawn, which restarts only the rank that failed"
-        )
     _read_variables(args)
     if args.nnodes is None and not args.standalone:
         _check_alone()
-    hosts, node_rank = (1, 0) if args.standalone else (args.nnodes or 1, args.node_rank)
-    if node_rank is not None and node_rank >= hosts:
-        raise ValueError(f"--node-rank is {node_rank}, but with --nnodes {hosts} the highest is {hosts - 1}")
-    host, port = _address(args, hosts)
+    hosts = HostRange(1, 1) if args.standalone or args.nnodes is None else args.nnodes
+    node_rank = 0 if args.standalone else args.node_rank
+    if node_rank is not None and node_rank >= hosts.most:
+        raise ValueError(
+            f"--node-rank is {node_rank}, but with --nnodes {hosts} the highest is {hosts.most - 1}"
+        )
+    host, port = _address(args, hosts.most)
     return LaunchOptions(
         command=_command(args, words),
         program=words[0],
         local_size=args.nproc_per_node or 1,
         hosts=hosts,
-        node_rank=0 if hosts == 1 else node_rank,
+        node_rank=0 if hosts.most == 1 else node_rank,
         host=host,
         port=port,
         job=args.rdzv_id or "",
-        on_failure=args.on_failure or "stop",
+        on_failure=args.on_failure or _default_policy(hosts, args.max_restarts),
         max_restarts=3 if args.max_restarts is None else args.max_restarts,
         grace=args.grace,
         shutdown_timeout=args.shutdown_timeout,
         timeout=args.timeout,
     )
+
+
+def _default_policy(hosts: HostRange, max_restarts: int | None) -> Literal["stop", "continue", "respawn"]:
+    if hosts.elastic:
+        return "respawn" if max_restarts else "continue"
+    if max_restarts:
+        raise ValueError(
+            "--max-restarts needs --on-failure respawn, which restarts only the rank that failed"
+        )
+    return "stop"
 
 
 def _read_variables(args: argparse.Namespace) -> None:
@@ -265,13 +282,11 @@ def _local_size(text: str) -> int:
     return cpus.usable_cores() if word in ("cpu", "auto") else _count(text, 1, _MOST_LOCAL_RANKS)
 
 
-def _host_count(text: str) -> int:
-    least, *most = (_count(part, 1) for part in text.split(":", 1))
-    if most not in ([], [least]):
-        raise argparse.ArgumentTypeError(
-            "give one number: a group shrinks and grows by itself, with --on-failure and join=True"
-        )
-    return least
+def _host_range(text: str) -> HostRange:
+    counts = [_count(part, 1) for part in text.split(":", 1)]
+    if counts[0] > counts[-1]:
+        raise argparse.ArgumentTypeError(f"{text!r} is not MIN:MAX: put the smaller number first")
+    return HostRange(counts[0], counts[-1])
 
 
 def _seconds(text: str) -> float:

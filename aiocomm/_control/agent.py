@@ -18,7 +18,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from aiocomm import _diagnostics as diagnostics
-from aiocomm._control import directory, messages, timeouts
+from aiocomm._control import directory, launcher, messages, timeouts
 from aiocomm._control.directory import Listing, News
 from aiocomm._control.failure.collector import FirstCause, SnapshotCollector
 from aiocomm._control.failure.liveness import Liveness
@@ -344,6 +344,7 @@ class Agent:
         #: Why this member is out of the group, if it did not leave by choice.
         self.exclusion: RendezvousError | None = None
         self._top_level = top_level
+        self._updates_launcher = False
         self._previous_config = ""
         self._recovery: Recovery | None = None
         self._early: list[tuple[Hello, socket.socket]] = []
@@ -391,6 +392,15 @@ class Agent:
         barrier.arrive(address)
         barrier.settled.add_done_callback(lambda _: self.stores.follow(barrier.store))
         await finished(barrier.settled, timeouts.LATER_BARRIER)
+        if self._updates_launcher:
+            await self.update_launcher()
+
+    async def update_launcher(self) -> None:
+        """Tell `aiocomm run` this member's rank, now and in each later generation. Cancelling is harmless."""
+        assert self.current is not None
+        self._updates_launcher = True
+        update = launcher.RankUpdate(self.info.worker, self.current.view.rank, self.folder, self._listing())
+        await launcher.send_update(update)
 
     def keep_store(self, living: Sequence[PeerInfo], left_out: Sequence[str]) -> asyncio.Task[None]:
         """List the group in its store, hosting a new one if that has gone, and tell the launcher."""

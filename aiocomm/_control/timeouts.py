@@ -22,6 +22,8 @@ REGISTRATION, LATER_BARRIER = 1.0, 3.0
 CONTACT, LISTING_REFRESH = 0.5, 0.1
 #: How long a listing may name only the dead before the group is taken to have ended.
 GROUP_ENDED = 1.0
+#: For the launcher to take in a rank's new number. It needs longer only if its output is held up.
+RANK_UPDATE = 0.25
 
 # Noticing a failure
 

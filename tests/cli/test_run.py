@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import termios
 import time
@@ -203,6 +204,27 @@ def test_a_signal_reaches_each_rank_once(launch, number):
     assert sorted(job.out.splitlines()) == ["[0] once", "[1] once"]
 
 
+@pytest.mark.parametrize("wrapper", ["", "--no-python"])
+def test_sigterm_leaves_a_rank_its_workers_until_it_has_ended(launch, tmp_path, wrapper):
+    body = """
+        worker = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        ready(worker.pid)
+        signal.sigwait([signal.SIGTERM])
+        time.sleep(float(sys.argv[1]))
+        worker.stdin.write(b"batch")
+        print(worker.stdout.read(5).decode())
+    """
+    # The shell dies at once, and its program takes longer than an orphan is given.
+    shell = tmp_path / "wrapper.sh"
+    shell.write_text(f'{sys.executable} "$@"; echo next command')
+    job = launch(f"{wrapper} sh {shell}" if wrapper else "", body, 1.2 if wrapper else 0.1)
+    job.ranks(1)
+    job.send_signal(signal.SIGTERM)
+    assert (job.finish().returncode, job.out) == (143, "[0] batch\n"), job.err
+    assert not job.survivors()
+
+
 def test_a_terminal_answers_rank_0_and_interrupts_all(launch):
     keyboard, terminal = os.openpty()
     with open(keyboard, "wb", 0) as keys, open(terminal, "rb") as stdin:
@@ -272,7 +294,9 @@ def test_a_port_in_use_is_one_line(launch):
         ("--no-python absent-program", "no program"),
         ("-n 0 -m x", "from 1 to"),
         ("-n two -m x", "'two'"),
-        ("--nnodes 1:4 -m x", "one number"),
+        ("--nnodes 4:1 -m x", "the smaller number first"),
+        ("--nnodes 0:4 -m x", "from 1 to"),
+        ("--nnodes 1:2:3 -m x", "whole number"),
         ("--nnodes 2 --node_rank 2 -m x", "the highest is 1"),
         ("--nnodes 2 --master-port 0 -m x", "need a port"),
         ("--master-port 70000 -m x", "65535"),

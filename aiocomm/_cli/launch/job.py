@@ -6,108 +6,17 @@ import asyncio
 import contextlib
 import os
 import signal
-import subprocess
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Coroutine, Iterable
 from typing import Any
 
+from aiocomm._cli.launch.failover import StoreFailover
 from aiocomm._cli.launch.output import Output
+from aiocomm._cli.launch.process import RankProcess, Shutdown, describe, ended_children, shell_status
 from aiocomm._cli.launch.rendezvous import JobContext, JobFailure
-from aiocomm._control import outside
-from aiocomm._diagnostics import name_ranks
+from aiocomm._control import launcher, outside
 from aiocomm._errors import CommTimeoutError
-from aiocomm._runtime.lifeline import kill_on_hangup
-from aiocomm._store import StoreConnectionError
-
-#: Time for a rank's children to tidy up after it, as multiprocessing's resource tracker does.
-ORPHAN_SECONDS = 1.0
-
-
-class RankProcess:
-    """A running rank. It leads a process group, so signals reach its children too."""
-
-    def __init__(
-        self, rank: int, worker: str, command: Sequence[str], variables: Mapping[str, str], output: Output
-    ) -> None:
-        self.rank = rank
-        #: How the ranks and launchers of the job refer to this process.
-        self.worker = worker
-        with contextlib.ExitStack() as ours:
-            stdout, stderr = (output.pipe_to(target, f"[{rank}] ") for target in (1, 2))
-            lifeline, self._lifeline = os.pipe()
-            for descriptor in (stdout, stderr, lifeline):
-                ours.callback(os.close, descriptor)
-            self._process = subprocess.Popen(
-                command,
-                env=variables,
-                stdin=None if rank == 0 else subprocess.DEVNULL,
-                stdout=stdout,
-                stderr=stderr,
-                pass_fds=[lifeline],
-                process_group=0,
-            )
-            self.pid = self._process.pid
-            kill_on_hangup(lifeline, self.pid)
-
-    def signal_group(self, number: int) -> None:
-        """Signal the rank and its children, as a terminal would."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, number)
-
-    def reaped(self, status: int) -> None:
-        """Note the end of the process. A failed rank's children go now; others, when the job ends."""
-        self._process.returncode = status
-        if status != 0:
-            self.signal_group(signal.SIGTERM)
-            asyncio.get_running_loop().call_later(ORPHAN_SECONDS, os.close, self._lifeline)
-
-
-class Shutdown:
-    """Ends whatever is in `live`, which its owner keeps up to date."""
-
-    def __init__(self, live: Collection[RankProcess], timeout: float, say: Callable[[str], None]) -> None:
-        self._live, self._timeout, self._say = live, timeout, say
-        self._timer: asyncio.TimerHandle | None = None
-        #: The ranks have been told to end, so how they end is no longer their own doing.
-        self.signalled = False
-
-    @property
-    def begun(self) -> bool:
-        return self._timer is not None
-
-    def after(self, grace: float) -> None:
-        """Send SIGTERM to the ranks that have not ended by themselves in `grace` seconds."""
-        if not self.begun:
-            self._schedule(grace, self._terminate)
-
-    def now(self, number: int) -> None:
-        """Send the signal `number`, or SIGKILL if the ranks have had a signal already."""
-        if self.signalled:
-            self._kill()
-            return
-        self.signalled = True
-        for process in self._live:
-            process.signal_group(number)
-            process.signal_group(signal.SIGCONT)  # A stopped process handles nothing.
-        self._schedule(self._timeout, self._kill)
-
-    def _terminate(self) -> None:
-        self._announce("SIGTERM")
-        self.now(signal.SIGTERM)
-
-    def _kill(self) -> None:
-        self._announce("SIGKILL")
-        for process in self._live:
-            process.signal_group(signal.SIGKILL)
-
-    def _announce(self, name: str) -> None:
-        if ranks := sorted(process.rank for process in self._live):
-            self._say(f"sending {name} to {name_ranks(ranks)}")
-
-    def _schedule(self, delay: float, step: Callable[[], None]) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(delay, step)
+from aiocomm._store import Store, StoreConnectionError
 
 
 class FailureLog:
@@ -130,6 +39,9 @@ class FailureLog:
 
     def heard(self, kind: str, workers: Iterable[str]) -> None:
         self._news[kind].update(workers)
+
+    def rejoined(self, worker: str) -> None:
+        self._news["left_out"].discard(worker)
 
     @property
     def restarts(self) -> int:
@@ -180,11 +92,14 @@ class LocalJob:
 
     def __init__(self, context: JobContext, output: Output) -> None:
         self._context, self._plan, self._output = context, context.plan, output
+        self._id = launcher.new_launcher_id()
+        self._failover = StoreFailover(context, self._follow_news)
         self._live: dict[int, RankProcess] = {}
         self._starts: Counter[int] = Counter()
         self._failure_log = FailureLog(forgiving=self._plan.on_failure != "stop")
         self._shutdown = Shutdown(self._live.values(), self._plan.shutdown_timeout, output.say)
         self._all_ended = asyncio.Event()
+        self._all_overcome = asyncio.Event()
         #: Why the job is being ended, if that is not for a failure in the failure log.
         self._stopped: asyncio.Future[JobFailure] = asyncio.Future()
         self._early_exit: asyncio.Task[None] | None = None
@@ -193,22 +108,25 @@ class LocalJob:
     async def run(self) -> int:
         """Run the ranks until the job is over, and give the exit status. Cancelling abandons them."""
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+        updates = await launcher.serve_updates(self._id, self._on_update)
         first = self._context.assignment.first_rank
         for rank in range(first, first + self._plan.local_size):
             if not self._shutdown.signalled:
                 self._start(rank)
         self._reap()
-        following = asyncio.create_task(self._follow_news())
+        following = asyncio.create_task(self._follow_news(self._context.store))
         others = asyncio.create_task(self._follow_other_hosts())
         try:
             await self._all_ended.wait()
-            if self._plan.hosts > 1:
+            if self._plan.several_hosts:
                 await self._pass_exit_barrier(others)
             if self._failure_log.has_failures:
                 self._send(self._catch_up())
             if self._tasks:
                 await asyncio.wait(self._tasks, timeout=_STORE_GRACE_SECONDS)
         finally:
+            updates.close()
+            self._failover.close()
             for task in filter(None, (following, others, self._early_exit, *self._tasks)):
                 task.cancel()
         failure = self._failure_log.first_failure(self._stopped.result() if self._stopped.done() else None)
@@ -220,13 +138,17 @@ class LocalJob:
         """End this host's ranks with the signal `number`."""
         if self._plan.on_failure == "stop" and not self._has_failed:
             self._send(self._tell_other_hosts(failure))
+        self._make_way()
         self._stop(failure)
         self._shutdown.now(number)
 
     def signal(self, number: int, *, children: bool) -> None:
         """Pass on a signal that does not end the job."""
         for process in self._live.values():
-            (os.killpg if children else os.kill)(process.pid, number)
+            if children:
+                process.signal_group(number)
+            else:
+                os.kill(process.pid, number)
 
     @property
     def _has_failed(self) -> bool:
@@ -236,8 +158,8 @@ class LocalJob:
         """Start a process for `rank`, or else end the job, and give the process's name."""
         restarts = self._starts[rank]
         self._starts[rank] += 1
-        worker = f"{self._context.assignment.run_id}-{rank}-{restarts}"
-        variables = self._context.variables(rank, worker, restarts)
+        worker = launcher.worker_name(self._id, rank, restarts)
+        variables = self._context.variables(rank, worker, restarts, self._failover.address)
         try:
             process = RankProcess(rank, worker, self._plan.command, variables, self._output)
             self._live[process.pid] = process
@@ -247,13 +169,14 @@ class LocalJob:
         return worker
 
     def _reap(self) -> None:
-        for pid, status in _ended_children():
+        for pid, status in ended_children():
             if process := self._live.pop(pid, None):  # Any other is an orphan that we adopted.
-                process.reaped(status)
-                if status != 0:
+                if not process.reaped(status):
+                    self._live[process.pid] = process
+                elif status != 0:
                     self._on_failure(process, status)
-                elif self._early_exit is None:
-                    self._early_exit = asyncio.create_task(self._announce_early_exit(process.rank))
+                elif self._early_exit is None and not self._context.assignment.late:
+                    self._early_exit = asyncio.create_task(self._announce_early_exit(process.first_rank))
         if not self._live:
             self._all_ended.set()
         self._end_stragglers()
@@ -262,11 +185,13 @@ class LocalJob:
         plan, rank, worker = self._plan, process.rank, process.worker
         needed = not (self._shutdown.begun or self._failure_log.turned_away(worker))
         replace = needed and plan.on_failure == "respawn" and self._failure_log.restarts < plan.max_restarts
-        store, token = self._context.store, self._context.token
-        self._send(outside.announce_death(store, token, worker, rank, describe(status), replaced=replace))
+        store, token, detail = self._failover.store, self._context.token, describe(status)
+        # A group that is still forming does not wait for a late host's ranks.
+        spared = replace or self._context.assignment.late
+        self._send(outside.announce_death(store, token, worker, process.first_rank, detail, replaced=spared))
         if self._shutdown.signalled:
             return
-        failure = JobFailure(shell_status(status), f"rank {rank} {describe(status)}")
+        failure = JobFailure(shell_status(status), f"rank {rank} {detail}")
         if plan.on_failure == "stop" and not self._has_failed:
             self._send(self._tell_other_hosts(failure, worker))
             self._shutdown.after(plan.grace)
@@ -274,7 +199,7 @@ class LocalJob:
         if replace:
             count = f"{self._failure_log.restarts + 1} of at most {plan.max_restarts}"
             self._output.say(f"{failure.reason}; restarting it ({count})")
-            self._failure_log.replaced(worker, self._start(rank))
+            self._failure_log.replaced(worker, self._start(process.first_rank))
         elif needed and plan.on_failure == "respawn":
             self._output.say(f"{failure.reason}; --max-restarts {plan.max_restarts} allows no restart")
         elif self._live or plan.on_failure != "stop":
@@ -291,29 +216,52 @@ class LocalJob:
         if self._live and all(self._failure_log.left_out(process.worker) for process in self._live.values()):
             self._shutdown.after(self._plan.grace)
 
+    def _make_way(self) -> None:
+        """This host is going, and if the job can go on without it, another may take its place."""
+        if self._plan.several_hosts and self._plan.on_failure != "stop":
+            self._send(self._context.hosts.vacate())
+            self._send(self._failover.vacate())
+
     async def _announce_early_exit(self, rank: int) -> None:
         """Ranks may be waiting for this one to join. A job whose ranks end together never gets to say so."""
         await asyncio.sleep(1.0)
         await outside.announce_exit(self._context.store, rank)
 
-    async def _follow_news(self) -> None:
+    async def _on_update(self, update: launcher.RankUpdate) -> None:
+        self._failover.note(update.folder, update.listing)
+        self._hear("left_out", update.listing.config.left_out)
+        for process in list(self._live.values()):
+            if process.worker == update.worker:
+                if self._plan.on_failure == "continue" and self._failure_log.left_out(process.worker):
+                    self._failure_log.rejoined(process.worker)
+                    if not self._stopped.done():
+                        self._shutdown.call_off()
+                await process.renumber(update.rank)
+
+    async def _follow_news(self, store: Store) -> None:
+        """Until the store is lost."""
         with contextlib.suppress(StoreConnectionError):
-            async for item in outside.news(self._context.store):
-                self._failure_log.heard(item.kind, item.workers)
-                if self._plan.on_failure != "respawn":
-                    self._end_stragglers()
-                    continue
-                for process in self._live.values():
-                    if item.kind == "left_out" and process.worker in item.workers:
-                        self._output.say(f"the group went on without rank {process.rank}; killing it")
-                        process.signal_group(signal.SIGKILL)
+            async for item in outside.news(store):
+                self._hear(item.kind, item.workers)
+
+    def _hear(self, kind: str, workers: tuple[str, ...]) -> None:
+        if kind == "left_out" and self._plan.on_failure == "respawn":
+            for process in self._live.values():
+                if process.worker in workers and not self._failure_log.left_out(process.worker):
+                    self._output.say(f"the group went on without rank {process.rank}; killing it")
+                    process.signal_group(signal.SIGKILL)
+        self._failure_log.heard(kind, workers)
+        if self._plan.on_failure != "respawn":
+            self._end_stragglers()
+        if self._all_ended.is_set() and self._failure_log.first_failure() is None:
+            self._all_overcome.set()
 
     async def _catch_up(self) -> None:
-        for item in await outside.news_so_far(self._context.store):
+        for item in await outside.news_so_far(self._failover.store):
             self._failure_log.heard(item.kind, item.workers)
 
     async def _follow_other_hosts(self) -> None:
-        if self._plan.hosts == 1:
+        if not self._plan.several_hosts:
             return
         try:
             failure = await self._context.hosts.outcome()
@@ -321,6 +269,7 @@ class LocalJob:
             failure = JobFailure(1, f"lost the connection to host 0 at {self._context.address}")
             if self._plan.on_failure != "stop":
                 self._output.say(f"{failure.reason}; the ranks go on")
+                self._failover.start()
                 return
         if failure is not None:
             self._stop(failure)
@@ -329,6 +278,7 @@ class LocalJob:
     async def _pass_exit_barrier(self, others: asyncio.Task[None]) -> None:
         if self._plan.on_failure == "stop" and self._has_failed:
             return
+        self._make_way()
         self._send(self._context.hosts.finish())
         store = self._context.store
         # The other hosts' ranks need the store for as long as they run, so its host sets no limit.
@@ -336,6 +286,11 @@ class LocalJob:
             store.wait_until_alone() if store.hosting else asyncio.sleep(self._plan.timeout)
         )
         events: list[asyncio.Future[Any]] = [others, limit, self._stopped]
+        if self._plan.on_failure != "stop" and not store.hosting:
+            # Each host answers for its own ranks, so it waits only to hear that the group got over them.
+            if self._failure_log.first_failure() is None:
+                self._all_overcome.set()
+            events.append(asyncio.ensure_future(self._all_overcome.wait()))
         await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
         if not limit.cancel() and not (await asyncio.wait([others], timeout=_STORE_GRACE_SECONDS))[0]:
             if store.hosting and self._plan.on_failure == "stop":
@@ -344,7 +299,7 @@ class LocalJob:
                 self._output.say(f"other hosts are still running after {self._plan.timeout:g} s; leaving")
 
     async def _tell_other_hosts(self, failure: JobFailure, worker: str | None = None) -> None:
-        if self._plan.hosts == 1:
+        if not self._plan.several_hosts:
             return
         if worker is not None:
             await self._catch_up()
@@ -362,22 +317,3 @@ class LocalJob:
         task = asyncio.create_task(attempt())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-
-
-def _ended_children() -> Iterator[tuple[int, int]]:
-    with contextlib.suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            yield ended[0], os.waitstatus_to_exitcode(ended[1])
-
-
-def shell_status(status: int) -> int:
-    """A return code as a shell reports it: 128 plus the number of a fatal signal."""
-    return status if status >= 0 else 128 - status
-
-
-def describe(status: int) -> str:
-    """What a return code says of a process, as the end of a sentence."""
-    if status >= 0:
-        return f"exited with status {status}"
-    names = {each.value: each.name for each in signal.Signals}
-    return f"was killed by {names.get(-status, f'signal {-status}')}"

@@ -47,8 +47,8 @@ class Page:
 class _OutputSource:
     """One rank's stdout or stderr."""
 
-    def __init__(self, pipe: int, target: int, prefix: bytes) -> None:
-        self.pipe, self.target, self.prefix = pipe, target, prefix
+    def __init__(self, pipe: int, target: int, worker: str, prefix: bytes) -> None:
+        self.pipe, self.target, self.worker, self.prefix = pipe, target, worker, prefix
         self.held = bytearray()
         self.timer: asyncio.TimerHandle | None = None
 
@@ -65,12 +65,16 @@ class Output:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="aiocomm-output", daemon=True).start()
 
-    def pipe_to(self, target: int, prefix: str) -> int:
+    def pipe_to(self, target: int, worker: str, prefix: str) -> int:
         """A descriptor, the caller's to close, whose data goes to `target` (1 or 2) with `prefix`."""
         reading, writing = os.pipe()
         os.set_blocking(reading, False)
-        self._loop.call_soon_threadsafe(self._open, _OutputSource(reading, target, prefix.encode()))
+        self._loop.call_soon_threadsafe(self._open, _OutputSource(reading, target, worker, prefix.encode()))
         return writing
+
+    def set_prefix(self, worker: str, prefix: str) -> concurrent.futures.Future[None]:
+        """Change the prefix of `worker`'s pipes, after the lines that it has printed so far."""
+        return asyncio.run_coroutine_threadsafe(self._set_prefix(worker, prefix.encode()), self._loop)
 
     def say(self, message: str) -> None:
         """Print a line of the launcher's own, after what the ranks have printed so far."""
@@ -79,6 +83,11 @@ class Output:
     def finish(self) -> concurrent.futures.Future[None]:
         """Copy what is left in the pipes, and close them."""
         return asyncio.run_coroutine_threadsafe(self._finish(), self._loop)
+
+    async def _set_prefix(self, worker: str, prefix: bytes) -> None:
+        for source in [source for source in self._sources if source.worker == worker]:
+            self._read(source)
+            source.prefix = prefix
 
     async def _finish(self) -> None:
         for source in list(self._sources):

@@ -1,7 +1,8 @@
 """How the launchers of a job's hosts meet in its store, assign ranks, and agree that the job is over.
 
-Assigning costs a host one write and one read, and the leader (host 0) one bulk read and one bulk
-write. The exit barrier costs a host one add, one wait, and at most one set.
+A host claims a node rank and queues for the leader (host 0), which starts the job once enough have
+come. One that finds the job started without it is late, and its ranks join the running group.
+Starting and ending cost each host but the leader a few store calls, however many there are.
 """
 
 from __future__ import annotations
@@ -9,20 +10,36 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import math
 import os
 import secrets
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from aiocomm._control.store_manager import listening_host
 from aiocomm._diagnostics import name_ranks
-from aiocomm._errors import CommTimeoutError, RendezvousError
+from aiocomm._errors import CommTimeoutError, Error, RendezvousError
 from aiocomm._net import Address, AddressInUseError, AddressNotLocalError, find_token
+from aiocomm._net.tasks import TaskSet, within
 from aiocomm._runtime import cpus
-from aiocomm._store import PrefixStore, Store, TCPStore
+from aiocomm._store import PrefixStore, Store, StoreConnectionError, TCPStore
+
+
+class HostRange(NamedTuple):
+    """--nnodes: how many hosts start a job, and how many it may have."""
+
+    least: int
+    most: int
+
+    @property
+    def elastic(self) -> bool:
+        return self.least < self.most
+
+    def __str__(self) -> str:
+        return f"{self.least}:{self.most}" if self.elastic else str(self.most)
 
 
 @dataclass(frozen=True)
@@ -32,7 +49,7 @@ class LaunchOptions:
     command: list[str]
     program: str
     local_size: int
-    hosts: int
+    hosts: HostRange
     node_rank: int | None  # None: assigned by arrival
     host: str
     port: int  # 0: any free one
@@ -43,16 +60,26 @@ class LaunchOptions:
     shutdown_timeout: float
     timeout: float
 
+    @property
+    def several_hosts(self) -> bool:
+        return self.hosts.most > 1
 
-_LOOK_SECONDS = 1.0
+
+#: How long a job that could start waits for more hosts, and for word that it is running already.
+_LAST_CALL_SECONDS = 2.0
+#: How long a launcher has to answer before another may take its node rank.
+_PING_SECONDS = 2.0
 
 
-class RankAssignment(msgspec.Struct, tag=True, array_like=True):
+class RankAssignment(msgspec.Struct, frozen=True):
     """One host's part of the job."""
 
     first_rank: int
     world_size: int
+    host_count: int
     run_id: str
+    #: The job had started without this host.
+    late: bool = False
 
 
 class JobFailure(msgspec.Struct):
@@ -62,80 +89,191 @@ class JobFailure(msgspec.Struct):
     reason: str
 
 
-class _HostRejected(msgspec.Struct, tag=True, array_like=True):
+class _HostRequest(msgspec.Struct, array_like=True):
+    node: int
+    nonce: str
+    local_size: int
+    hosts: HostRange
+
+
+class _JobStarted(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    run_id: str
+    hosts: HostRange
+    host_count: int
+    world_size: int
+
+
+class _JobRefused(msgspec.Struct, tag=True, array_like=True):
     reason: str
 
 
-class _HostRequest(msgspec.Struct, array_like=True):
-    local_size: int
-    nonce: str  # Tells two hosts with the same node rank apart.
-
-
-_decode_offer = msgspec.msgpack.Decoder(_HostRequest).decode
-_decode_answer = msgspec.msgpack.Decoder(RankAssignment | _HostRejected).decode
+_decode_request = msgspec.msgpack.Decoder(_HostRequest).decode
+_decode_start = msgspec.msgpack.Decoder(_JobStarted | _JobRefused).decode
 _decode_outcome = msgspec.msgpack.Decoder(JobFailure | None).decode
 _encode = msgspec.msgpack.encode
 
 
 class HostGroup:
-    """This launcher's place, `node`, among the `count` that share `store`."""
+    """This launcher's place, `node`, among those that share the store. Close it afterwards."""
 
-    def __init__(self, store: Store, node: int, count: int) -> None:
-        self._store, self.node, self._count = store, node, count
+    def __init__(self, store: Store, job: str, hosts: HostRange) -> None:
+        self.node = -1
+        self._store, self._job, self._hosts = PrefixStore(f"aiocomm-run/{job}", store), job, hosts
+        self._nonce = secrets.token_hex(8)  # Tells apart the hosts that have had one node rank.
+        self._started: _JobStarted | None = None
+        self._replaces_silent_host = self._vacated = False
+        self._tasks = TaskSet()
 
-    async def assign_ranks(self, local_size: int, timeout: float) -> RankAssignment:
-        """Wait for every host, and learn this one's ranks. After cancelling, the job cannot start."""
-        if self.node == 0:
-            return await self._lead(local_size, timeout)
-        offer = _encode(_HostRequest(local_size, secrets.token_hex(8)))
-        if await self._store.compare_set(f"offer/{self._count}/{self.node}", b"", offer) != offer:
-            raise RendezvousError(f"another host has --node-rank {self.node} already: give each its own")
+    def close(self) -> None:
+        self._tasks.cancel()
+
+    async def assign_ranks(
+        self, node: int | None, local_size: int, timeout: float, *, leads: bool
+    ) -> RankAssignment:
+        """Wait for the job to start, and learn this host's ranks. After cancelling, it may never start."""
+        self._tasks.start(self._answer_pings())
+        await self._claim_node(0 if leads else node)
+        request = _HostRequest(self.node, self._nonce, local_size, self._hosts)
+        if leads:
+            await self._lead(request, timeout)
+        else:
+            await self._store.queue_push("requests", _encode(request))
         # The leader's deadline comes first, as its error can say who is absent.
-        answer: RankAssignment | _HostRejected = _decode_answer(
-            await self._store.get(f"share/{self.node}", 2 * timeout)
-        )
-        if isinstance(answer, _HostRejected):
-            raise RendezvousError(answer.reason)
-        return answer
+        started = _decode_start(await self._store.get("start", 2 * timeout))
+        if isinstance(started, _JobRefused):
+            raise RendezvousError(started.reason)
+        if started.hosts != self._hosts:
+            await self.vacate()
+            raise RendezvousError(_dispute("the running job", started.hosts, "this host", self._hosts))
+        self._started = started
+        if await self._store.check([share := f"share/{started.run_id}/{self._nonce}"]):
+            first = int(await self._store.get(share))
+            return RankAssignment(first, started.world_size, started.host_count, started.run_id)
+        if not self._replaces_silent_host:  # Otherwise it finishes in that host's name.
+            await self._store.add("unfinished", 1)
+        size = started.world_size + await self._store.add("late-ranks", local_size)
+        count = max(started.host_count, self.node + 1)
+        return RankAssignment(size - local_size, size, count, started.run_id, late=True)
 
-    async def _lead(self, local_size: int, timeout: float) -> RankAssignment:
-        nodes = range(1, self._count)
-        reading = asyncio.ensure_future(
-            self._store.multi_get([f"offer/{self._count}/{node}" for node in nodes], timeout)
-        )
+    async def is_started(self, timeout: float) -> bool:
+        """Whether this job is in the store within `timeout`. Cancelling ends only the wait."""
+        with contextlib.suppress(CommTimeoutError):
+            await self._store.wait(["start"], timeout)
+            return True
+        return False
+
+    def in_store(self, store: Store) -> HostGroup:
+        """The same host of the same job, in a store that has replaced the first."""
+        twin = HostGroup(store, self._job, self._hosts)
+        twin.node, twin._nonce, twin._started = self.node, self._nonce, self._started
+        return twin
+
+    async def enrol(self) -> bool:
+        """Show the job as running with this host, unless the store has another. Cancelling is harmless."""
+        if await self._store.compare_set("start", b"", _encode(self._started)) != _encode(self._started):
+            return False
+        self._tasks.start(self._answer_pings())
+        await self._take(self.node)
+        return True
+
+    async def outlast_store(self) -> None:
+        """Wait until the store is lost, and raise StoreConnectionError. Cancelling ends only the wait."""
+        await self._store.wait(["never"], math.inf)
+
+    async def vacate(self) -> None:
+        """Free this host's node rank. If cancelled, the next host to want it waits for a ping to time out."""
+        if not self._vacated:
+            self._vacated = True
+            key = f"node/{self.node}"
+            if await self._store.compare_set(key, self._nonce, self._nonce) == self._nonce.encode():
+                await self._store.delete_key(key)
+
+    async def _claim_node(self, wanted: int | None) -> None:
+        if wanted is not None:
+            if await self._take(wanted) or await self._take_from_silent([wanted]):
+                return
+            # The same command, --node-rank and all, also adds a host to an elastic job.
+            if not self._hosts.elastic:
+                raise RendezvousError(f"another host has --node-rank {wanted} already: give each its own")
+        running = await self._store.check(["start"])
+        if not running:
+            arrival = await self._store.add("arrivals", 1)
+            if arrival < self._hosts.most and await self._take(arrival):
+                return
+        held = {int(key[5:]) for key in await self._store.list_keys() if key.startswith("node/")}
+        for node in range(0 if running else 1, self._hosts.most):
+            if node not in held and await self._take(node):
+                return
+        if not await self._take_from_silent(sorted(held)):
+            raise RendezvousError(f"the job already has its {self._hosts.most} hosts: check --nnodes")
+
+    async def _take(self, node: int, holder: bytes = b"") -> bool:
+        taken = await self._store.compare_set(f"node/{node}", holder, self._nonce) == self._nonce.encode()
+        if taken:
+            self.node = node
+        return taken
+
+    async def _take_from_silent(self, nodes: list[int]) -> bool:
+        """Take the first of `nodes` whose host has vanished."""
+        # Unlike get, this does not wait for a key that has been deleted since.
+        holders = [await self._store.compare_set(f"node/{node}", b"?", b"?") for node in nodes]
+        answers = await asyncio.gather(*map(self._answers, holders))
+        for node, holder, answered in zip(nodes, holders, answers, strict=True):
+            if await self._take(node):
+                return True
+            if not answered and await self._take(node, holder):
+                self._replaces_silent_host = True
+                return True
+        return False
+
+    async def _answers(self, holder: bytes) -> bool:
+        reply = f"pong/{secrets.token_hex(8)}"
+        await self._store.queue_push(b"ping/" + holder, reply)
+        with contextlib.suppress(CommTimeoutError):
+            await self._store.wait([reply], _PING_SECONDS)
+            return True
+        return False
+
+    async def _answer_pings(self) -> None:
+        with contextlib.suppress(StoreConnectionError, CommTimeoutError):
+            while True:
+                await self._store.set(
+                    await self._store.queue_pop(f"ping/{self._nonce}", timeout=math.inf), ""
+                )
+
+    async def _lead(self, own: _HostRequest, timeout: float) -> None:
+        """Start or refuse the job, unless its hosts say first that it has outlived an earlier host 0."""
+        deciding = asyncio.ensure_future(self._decide(own, timeout))
+        running = asyncio.ensure_future(self.is_started(math.inf))
         try:
-            while not (await asyncio.wait([reading], timeout=_LOOK_SECONDS))[0]:
-                await self._refuse_dispute()
-            sizes = [local_size, *(_decode_offer(offer).local_size for offer in reading.result())]
-        except CommTimeoutError:
-            present = await self._present()
-            absent = name_ranks([node for node in nodes if node not in present])
-            reason = f"waited {timeout:g} s for node {absent}: start a launcher on each host"
-            raise await self._refuse(present, reason) from None
+            await asyncio.wait([deciding, running], return_when=asyncio.FIRST_COMPLETED)
+            if deciding.done():
+                await self._store.compare_set("start", b"", _encode(deciding.result()))
         finally:
-            reading.cancel()
-        *firsts, world_size = itertools.accumulate(sizes, initial=0)
-        run_id = secrets.token_hex(8)
-        own, *others = (RankAssignment(first, world_size, run_id) for first in firsts)
-        await self._store.multi_set([f"share/{node}" for node in nodes], list(map(_encode, others)))
-        return own
+            deciding.cancel()
+            running.cancel()
 
-    async def _present(self) -> dict[int, int]:
-        """The number of hosts that each one expects, by node rank."""
-        words = (key.split("/") for key in await self._store.list_keys() if key.startswith("offer/"))
-        return {int(node): int(count) for _, count, node in words}
-
-    async def _refuse_dispute(self) -> None:
-        present = await self._present()
-        for node, count in present.items():
-            if count != self._count:
-                reason = f"host 0 has --nnodes {self._count} but host {node} has {count}: give all the same"
-                raise await self._refuse(present, reason)
-
-    async def _refuse(self, present: dict[int, int], reason: str) -> RendezvousError:
-        refusal = _encode(_HostRejected(reason))
-        await self._store.multi_set([f"share/{node}" for node in present], [refusal] * len(present))
-        return RendezvousError(reason)
+    async def _decide(self, own: _HostRequest, timeout: float) -> _JobStarted | _JobRefused:
+        present, hosts = {own.node: own}, self._hosts
+        for wanted, seconds in (hosts.least, timeout), (hosts.most, _LAST_CALL_SECONDS):
+            with contextlib.suppress(TimeoutError):
+                async with within(seconds):
+                    while len(present) < wanted:
+                        request = _decode_request(await self._store.queue_pop("requests", timeout=math.inf))
+                        if request.hosts != hosts:
+                            return _JobRefused(
+                                _dispute("host 0", hosts, f"host {request.node}", request.hosts)
+                            )
+                        present[request.node] = request
+            if len(present) < hosts.least:
+                absent = f"node {name_ranks([node for node in range(hosts.least) if node not in present])}"
+                whom = f"{hosts.least} hosts, and {len(present)} came" if hosts.elastic else absent
+                return _JobRefused(f"waited {timeout:g} s for {whom}: start a launcher on each host")
+        ordered, run_id = [present[node] for node in sorted(present)], secrets.token_hex(8)
+        *firsts, world_size = itertools.accumulate((each.local_size for each in ordered), initial=0)
+        await self._store.multi_set([f"share/{run_id}/{each.nonce}" for each in ordered], map(str, firsts))
+        await self._store.add("unfinished", len(ordered))
+        return _JobStarted(run_id, hosts, max(present) + 1, world_size)
 
     async def outcome(self) -> JobFailure | None:
         """Wait until a host fails, or all have finished. Cancelling stops only the wait."""
@@ -148,8 +286,12 @@ class HostGroup:
 
     async def finish(self) -> None:
         """Arrive at the exit barrier. After cancelling, this host may or may not have been counted."""
-        if await self._store.add("finished", 1) == self._count:
+        if await self._store.add("unfinished", -1) <= 0:
             await self._store.compare_set("outcome", b"", _encode(None))
+
+
+def _dispute(one: str, its_hosts: HostRange, other: str, other_hosts: HostRange) -> str:
+    return f"{one} has --nnodes {its_hosts} but {other} has {other_hosts}: give all the same"
 
 
 #: How long host 0 serves on, for the other hosts to read how the job ended.
@@ -158,7 +300,7 @@ _LINGER_SECONDS = 3.0
 
 @dataclass(frozen=True)
 class JobContext:
-    """A job whose hosts have all arrived."""
+    """A job that has started, as one of its hosts sees it."""
 
     plan: LaunchOptions
     store: TCPStore
@@ -167,7 +309,7 @@ class JobContext:
     assignment: RankAssignment
     token: str = field(repr=False)
 
-    def variables(self, rank: int, worker: str, restarts: int) -> dict[str, str]:
+    def variables(self, rank: int, worker: str, restarts: int, store: Address) -> dict[str, str]:
         """The environment of the process `worker`, which is a replacement if `restarts` is not 0."""
         local_size = self.plan.local_size
         # Left alone, each rank's BLAS and OpenMP would start a thread for every core.
@@ -185,14 +327,16 @@ class JobContext:
             "LOCAL_RANK": rank - self.assignment.first_rank,
             "LOCAL_WORLD_SIZE": local_size,
             "GROUP_RANK": self.hosts.node,
-            "GROUP_WORLD_SIZE": self.plan.hosts,
-            "MASTER_ADDR": self.address.host,
-            "MASTER_PORT": self.address.port,
-            "AIOCOMM_LAUNCHER": self.address.url,
+            "GROUP_WORLD_SIZE": self.assignment.host_count,
+            "MASTER_ADDR": store.host,
+            "MASTER_PORT": store.port,
+            "AIOCOMM_LAUNCHER": store.url,
             "AIOCOMM_RUN_ID": self.assignment.run_id,
             "AIOCOMM_PROCESS_ID": worker,
             "AIOCOMM_TOKEN": self.token,
         }
+        if self.assignment.late:
+            ours |= {"AIOCOMM_JOIN": 1, "AIOCOMM_LATE_HOST": 1}
         if restarts:
             ours |= {"AIOCOMM_JOIN": 1, "AIOCOMM_RESTART_COUNT": restarts}
         return {name: str(value) for name, value in {**defaults, **inherited, **ours}.items()}
@@ -200,31 +344,51 @@ class JobContext:
 
 @contextlib.asynccontextmanager
 async def meet(plan: LaunchOptions) -> AsyncIterator[JobContext]:
-    """Hold the store open, from when every host has arrived. Cancelling closes it."""
-    token = find_token(None) or (secrets.token_hex(16) if plan.hosts == 1 else "")
-    async with await _open_store(plan, token) as store:
-        try:
-            shared = PrefixStore(f"aiocomm-run/{plan.job}", store)
-            node = plan.node_rank
-            if node is None:
-                node = 0 if store.hosting else await shared.add("arrivals", 1)
-            if node >= plan.hosts:
-                raise RendezvousError(f"the job already has its {plan.hosts} hosts: check --nnodes")
-            hosts = HostGroup(shared, node, plan.hosts)
-            assignment = await hosts.assign_ranks(plan.local_size, plan.timeout)
-            yield JobContext(plan, store, Address(plan.host, store.port), hosts, assignment, token)
-        finally:
-            if store.hosting and plan.hosts > 1:
-                await store.wait_until_alone(_LINGER_SECONDS)
+    """Hold the store open, from when the job has started. Cancelling closes it."""
+    token = find_token(None) or ("" if plan.several_hosts else secrets.token_hex(16))
+    async with await _open_first_store(plan, token) as store:
+        linger = store.hosting and plan.several_hosts
+        with contextlib.closing(HostGroup(store, plan.job, plan.hosts)) as hosts:
+            try:
+                assignment = await hosts.assign_ranks(
+                    plan.node_rank, plan.local_size, plan.timeout, leads=store.hosting
+                )
+                yield JobContext(plan, store, Address(plan.host, store.port), hosts, assignment, token)
+                # Hosts that go on without this one have nothing to read, and a replacement needs the port.
+                linger &= plan.on_failure == "stop"
+            finally:
+                if linger:
+                    await store.wait_until_alone(_LINGER_SECONDS)
 
 
-async def _open_store(plan: LaunchOptions, token: str) -> TCPStore:
-    if not plan.node_rank:
-        try:
-            host = await listening_host(plan.host, token) if plan.hosts > 1 else plan.host
-            return await TCPStore.serve(host, plan.port, token=token, timeout=plan.timeout)
-        except (AddressInUseError, AddressNotLocalError):
-            # With no --node-rank, whoever can bind the address leads.
-            if plan.node_rank == 0:
-                raise
-    return await TCPStore.connect(plan.host, plan.port, token=token, timeout=plan.timeout)
+async def _open_first_store(plan: LaunchOptions, token: str) -> TCPStore:
+    address = Address(plan.host, plan.port)
+    if plan.node_rank != 0 or plan.hosts.elastic:
+        # With no --node-rank, whoever can bind the address leads.
+        return await open_store(plan, address, token, may_serve=not plan.node_rank)
+    try:
+        return await _serve(plan, address, token)
+    except (AddressInUseError, AddressNotLocalError):
+        # This may be the replacement for a host 0 whose job is now served by others.
+        if plan.several_hosts:
+            with contextlib.suppress(Error), contextlib.ExitStack() as undo:
+                store = await TCPStore.connect(*address, token=token, timeout=_PING_SECONDS, retry=False)
+                undo.callback(store.close_now)
+                if await HostGroup(store, plan.job, plan.hosts).is_started(_LAST_CALL_SECONDS):
+                    store.timeout = plan.timeout
+                    undo.pop_all()
+                    return store
+        raise
+
+
+async def open_store(plan: LaunchOptions, address: Address, token: str, *, may_serve: bool) -> TCPStore:
+    """Serve the store if that is allowed and possible, or else connect. Cancelling leaves nothing open."""
+    if may_serve:
+        with contextlib.suppress(AddressInUseError, AddressNotLocalError):
+            return await _serve(plan, address, token)
+    return await TCPStore.connect(*address, token=token, timeout=plan.timeout)
+
+
+async def _serve(plan: LaunchOptions, address: Address, token: str) -> TCPStore:
+    host = await listening_host(address.host, token) if plan.several_hosts else address.host
+    return await TCPStore.serve(host, address.port, token=token, timeout=plan.timeout)

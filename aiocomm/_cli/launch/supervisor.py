@@ -17,12 +17,12 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Set
-from pathlib import Path
 from typing import NoReturn
 
 from aiocomm._cli import jobs
-from aiocomm._cli.launch.job import ORPHAN_SECONDS, LocalJob, describe, shell_status
+from aiocomm._cli.launch.job import LocalJob
 from aiocomm._cli.launch.output import Output
+from aiocomm._cli.launch.process import ORPHAN_SECONDS, describe, process_table, shell_status
 from aiocomm._cli.launch.rendezvous import JobFailure, LaunchOptions, meet
 from aiocomm._errors import Error
 
@@ -113,12 +113,7 @@ def _children() -> Iterator[int]:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return
-    for path in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            # The name comes before the last bracket, and may itself hold spaces and brackets.
-            _state, parent, *_ = (path / "stat").read_bytes().rpartition(b")")[2].split()
-            if int(parent) == os.getpid():
-                yield int(path.name)
+    yield from (entry.pid for entry in process_table() if entry.parent == os.getpid())
 
 
 #: Wrappers such as `timeout` and `uv run` deliver one signal twice, within this time.
@@ -168,12 +163,15 @@ class _Supervisor:
 
     async def _run_job(self) -> int:
         plan = self._plan
-        waiting_for = f"waiting for all {plan.hosts} hosts to meet at {plan.host} port {plan.port}"
+        wanted = f"at least {plan.hosts.least}" if plan.hosts.elastic else f"all {plan.hosts}"
+        waiting_for = f"waiting for {wanted} hosts to meet at {plan.host} port {plan.port}"
         notice = self._loop.call_later(
-            _NOTICE_SECONDS if plan.hosts > 1 else math.inf, self._output.say, waiting_for
+            _NOTICE_SECONDS if plan.several_hosts else math.inf, self._output.say, waiting_for
         )
         async with meet(plan) as context:
             notice.cancel()
+            if context.assignment.late:
+                self._output.say(f"joining the running job as host {context.hosts.node}")
             address, size = context.address.url, context.assignment.world_size
             record = jobs.JobRecord(
                 os.getppid(), address, context.token or None, size, plan.program, time.time()

@@ -69,6 +69,8 @@ async def join(
     # The variable stays set, but it speaks only of the group that was running when this process began.
     told = join is None and variables.flag("AIOCOMM_JOIN") and findable and (url, folder) not in _entered
     replacement, join = told and variables.text("AIOCOMM_RUN_ID") is not None, told or bool(join)
+    # Only the group that is the launcher's whole job numbers the launcher's output.
+    whole_job = rank is None and world_size is None and (supervised or told or not join)
     if rank is None or world_size is None:
         place: environment.Position | None = found
         if place is None and world_size != 1:
@@ -104,6 +106,8 @@ async def join(
             else:
                 agent = await Rendezvous(options, stores).run()
             stores.remember(directory.salt_key(folder), agent.salt, found_here=not join)
+            if whole_job and agent.info.worker:
+                await _update_launcher(agent)
             return agent
         except BaseException:
             stores.close()
@@ -114,6 +118,14 @@ async def join(
     if told:
         _entered.add((url, folder))
     return member
+
+
+async def _update_launcher(agent: Agent) -> None:
+    try:
+        await agent.update_launcher()
+    except asyncio.CancelledError:
+        await asyncio.shield(agent.close(0))
+        raise
 
 
 def _find_token(token: str | None, store: Store | None, found: environment.Environment | None) -> str:
@@ -207,7 +219,8 @@ async def _open(stores: StoreManager, options: JoinOptions) -> None:
 
 async def _replace(options: JoinOptions, stores: StoreManager) -> Agent:
     """The rank that this process replaces may have died before the group was formed."""
-    if options.world_size is not None and not await directory.is_listed(stores.store, options.folder):
+    founder = options.world_size is not None and not variables.flag("AIOCOMM_LATE_HOST")
+    if founder and not await directory.is_listed(stores.store, options.folder):
         rendezvous = Rendezvous(dataclasses.replace(options, supervised=False), stores)
         meeting = asyncio.ensure_future(rendezvous.run())
         listed = asyncio.ensure_future(directory.read_listing(stores.store, options.folder, math.inf))
