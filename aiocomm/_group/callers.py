@@ -13,7 +13,9 @@ import contextlib
 import functools
 import gc
 import itertools
+import os
 import sys
+import sysconfig
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -42,8 +44,9 @@ _Runner: TypeAlias = "asyncio.Task[Any] | threading.Thread | concurrent.futures.
 _POOL_JOB = concurrent.futures.thread._WorkItem.run.__code__
 _CALLBACK_RUNNERS = {"_invoke_callbacks", "set_result"}  # of concurrent.futures and of torch.futures
 _MOST_LABELS = 8
-#: Reports name the line that called into these packages, and not a line inside them.
-_GO_BETWEENS = ("aiocomm.", "torch.")
+#: Reports name the line that called into these modules, and not a line inside them.
+_GO_BETWEENS = ("aiocomm.", "torch.distributed.distributed_c10d", "torch.distributed.c10d_logger")
+_users_files: dict[str, bool] = {}
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -115,9 +118,26 @@ class CallSite(msgspec.Struct, gc=False):
 
     @classmethod
     def of(cls, frame: FrameType) -> CallSite:
-        while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(_GO_BETWEENS):
-            frame = frame.f_back
+        """The user's innermost line or, on a stack with none, that of the hook or library that called."""
+        each: FrameType | None = frame
+        while each is not None:
+            code = each.f_code
+            if (own := _users_files.get(code.co_filename)) is None:
+                own = _users_files[code.co_filename] = _is_users_call(each)
+            if own:
+                return cls(code, each.f_lasti)
+            each = each.f_back
+        frame = next(itertools.filterfalse(_is_go_between, stack_from(frame)), frame)
         return cls(frame.f_code, frame.f_lasti)
+
+
+def _is_users_call(frame: FrameType) -> bool:
+    installed_command = os.path.dirname(frame.f_code.co_filename) == sysconfig.get_path("scripts")
+    return is_users(frame) and package_of(frame) != "torch" and not installed_command
+
+
+def _is_go_between(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(_GO_BETWEENS) or is_standard(frame)
 
 
 #: A future's callback. Timing alone decides where one runs.

@@ -19,7 +19,7 @@ from aiocomm._group.communicator import CLOSED, Communicator
 from aiocomm._group.handlers import Handlers
 from aiocomm._group.settings import Settings
 from aiocomm._group.state import GroupState, LoopAffinity
-from aiocomm._runtime import monitor
+from aiocomm._runtime import monitor, shutdown
 
 _log = logging.getLogger("aiocomm")
 
@@ -52,7 +52,8 @@ class Lifecycle:
         self._closing: asyncio.Task[None] | None = None
         self._exiting: asyncio.Task[None] | None = None
         self._begin_generation()
-        atexit.register(self._at_exit)
+        atexit.register(self._report_crash)
+        shutdown.register(self.leave_now)
 
     @property
     def close_called(self) -> bool:
@@ -289,7 +290,8 @@ class Lifecycle:
 
     def _mark_left(self) -> None:
         self.left = True
-        atexit.unregister(self._at_exit)
+        atexit.unregister(self._report_crash)
+        shutdown.unregister(self.leave_now)
 
     def leave_now(self) -> None:
         """Leave without the loop's help. Any thread."""
@@ -305,9 +307,9 @@ class Lifecycle:
         else:
             monitor.notify(self.affinity.loop, communicator.abandon)
 
-    def _at_exit(self) -> None:
+    def _report_crash(self) -> None:
+        """At exit, and before the hooks that might otherwise meet the peers' next calls."""
         error, communicator = getattr(sys, "last_value", None), self.communicator
         if error is not None and self.affinity.in_this_process and not hasattr(sys, "ps1"):
             cause = communicator.failure.cause("exception", None, (communicator.rank,), quote(error))
             communicator.failure.blame(cause, None)
-        self.leave_now()

@@ -7,30 +7,24 @@ thread is put to sleep for good just before that.
 from __future__ import annotations
 
 import asyncio
-import atexit
+import functools
 import os
 import threading
+
+from aiocomm._runtime import shutdown
 
 _PARKING_SECONDS = 1.0
 
 
-class _Parker:
-    """Acts when it is dropped."""
+def _park(loop: asyncio.AbstractEventLoop, pid: int) -> None:
+    def sleep() -> None:
+        parked.set()
+        threading.Event().wait()
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
-        self._pid = os.getpid()
-
-    def __del__(self) -> None:
-        if self._pid == os.getpid():
-            parked = threading.Event()
-            self._loop.call_soon_threadsafe(_park, parked)
-            parked.wait(_PARKING_SECONDS)
-
-
-def _park(parked: threading.Event) -> None:
-    parked.set()
-    threading.Event().wait()
+    if pid == os.getpid():
+        parked = threading.Event()
+        loop.call_soon_threadsafe(sleep)
+        parked.wait(_PARKING_SECONDS)
 
 
 def start_loop(thread_name: str) -> asyncio.AbstractEventLoop:
@@ -39,8 +33,7 @@ def start_loop(thread_name: str) -> asyncio.AbstractEventLoop:
 
     loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
     threading.Thread(target=loop.run_forever, name=thread_name, daemon=True).start()
-    # Functions registered earlier run later, and may need the loop. Arguments are dropped after them all.
-    atexit.register(id, _Parker(loop))
+    shutdown.register(functools.partial(_park, loop, os.getpid()), last=True)
     return loop
 
 

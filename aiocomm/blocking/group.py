@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -26,6 +25,7 @@ from aiocomm._group.communicator import Communicator
 from aiocomm._group.operations import Operations
 from aiocomm._group.process_group import Handler, lifecycle_of, subgroups_of
 from aiocomm._group.settings import Accumulate, ErrorMode, Timeout, seconds
+from aiocomm._runtime import shutdown
 from aiocomm._store import Store as AsyncStore
 from aiocomm.blocking.future import Future, Task, Work, wait_for_all
 from aiocomm.blocking.loop import LoopThread, loop_thread, off_loop
@@ -187,9 +187,9 @@ class ProcessGroup(_Operations):
         )
         # A program that ends without waiting would otherwise cut its last operations short.
         wait = partial(_wait_at_exit, self._thread, closing)
-        atexit.register(wait)
-        if not closing.when_done(lambda _: atexit.unregister(wait)):
-            atexit.unregister(wait)
+        shutdown.register(wait)
+        if not closing.when_done(lambda _: shutdown.unregister(wait)):
+            shutdown.unregister(wait)
         return closing
 
     def __enter__(self) -> Self:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import atexit
 import concurrent.futures
 import contextvars
 import inspect
@@ -16,7 +15,7 @@ from typing import Any, TypeVar, TypeVarTuple
 from aiocomm._group.callers import as_handler
 from aiocomm._group.handlers import name_of
 from aiocomm._group.joining import BLOCKING_LOOPS
-from aiocomm._runtime import forking
+from aiocomm._runtime import forking, shutdown
 from aiocomm._runtime.daemon import start_loop
 from aiocomm.blocking import threads
 
@@ -40,7 +39,7 @@ class LoopThread:
         self.loop = start_loop("aiocomm-blocking")
         BLOCKING_LOOPS.add(self.loop)
         self._pid = forking.pid
-        atexit.register(self._let_groups_leave)
+        shutdown.register(self._let_groups_leave)
 
     @property
     def inherited(self) -> bool:

@@ -5,7 +5,6 @@ They are daemons, unlike a `ThreadPoolExecutor`'s, so one that is stuck cannot k
 
 from __future__ import annotations
 
-import atexit
 import concurrent.futures
 import logging
 import os
@@ -14,6 +13,8 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
+
+from aiocomm._runtime import shutdown
 
 T = TypeVar("T")
 
@@ -127,4 +128,4 @@ def _forget_parents_threads() -> None:
 
 os.register_at_fork(after_in_child=_forget_parents_threads)
 # A daemon thread that returns into C++ while the interpreter shuts down aborts the process.
-atexit.register(lambda: _pool.wait(_EXIT_SECONDS))
+shutdown.register(lambda: _pool.wait(_EXIT_SECONDS))

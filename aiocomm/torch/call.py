@@ -34,6 +34,9 @@ class Call:
     reduction = "sum"
     #: PREMUL_SUM's.
     factor: Any = None
+    #: What to divide sums by, for AVG on integers.
+    divisor = 0
+    _shape: Any = -1
 
     def __init__(self, options: Iterable[Any], timeout: float) -> None:
         """`options` are torch's options objects, or the root, reduction and timeout of its short forms."""
@@ -65,17 +68,28 @@ class Call:
         if kind == _Kind.PREMUL_SUM:
             self.factor = op.__getstate__()[1]
 
+    def average(self, tensors: Sequence[Tensor], size: int) -> None:
+        """Before a reduction: have AVG on integers divide their sum and round toward zero, as NCCL does."""
+        if self.reduction == "avg" and not all(map(_is_inexact, tensors)):
+            if any(tensor.dtype == torch.bool for tensor in tensors):
+                raise TypeError("booleans have no average: use ReduceOp.MAX or MIN, or pass x.float()")
+            # As a column it does not match a peer's SUM, which would leave the ranks with different values.
+            self.reduction, self.divisor, self._shape = "sum", size, (-1, 1)
+
     def source(self, tensor: Tensor) -> Tensor:
-        flat = plain(tensor).contiguous().view(-1)
+        flat = plain(tensor).contiguous().view(self._shape)
         return flat if self.factor is None else flat * self.factor
 
     def target(self, tensor: Tensor, *, read: bool = False) -> Tensor:
         """Where to put what `tensor` should hold. With `read`, it is a source too."""
         tensor = plain(tensor)
         if tensor.is_contiguous() and not (read and self.factor is not None):
-            return tensor.view(-1)
-        flat = self.source(tensor) if read else tensor.new_empty(tensor.numel())
-        self.steps.append(partial(_fill, [tensor], lambda: [flat]))
+            flat = tensor.view(self._shape)
+        else:
+            flat = self.source(tensor) if read else tensor.new_empty(tensor.numel()).view(self._shape)
+            self.steps.append(partial(_fill, [tensor], lambda: [flat]))
+        if self.divisor:
+            self.steps.append(partial(_divide, [tensor], self.divisor))
         return flat
 
     def fill_later(self, tensors: Sequence[Tensor], parts: Callable[[], Sequence[Tensor]]) -> None:
@@ -101,6 +115,18 @@ def only(tensors: Any, depth: int = 1) -> Any:
     if len(tensors) != 1:
         raise ValueError(f"expected one tensor for this rank, not {len(tensors)}: make one call for each")
     return tensors[0]
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return bool(tensor.is_floating_point() or tensor.is_complex())
+
+
+def _divide(pending: list[Tensor], divisor: int) -> None:
+    """Steps run again after a signal's exception, and this one must not divide twice."""
+    if len(pending) == 1:
+        total = pending[0]
+        pending.append(total.div(divisor, rounding_mode=None if _is_inexact(total) else "trunc"))
+    pending[0].copy_(pending[1])
 
 
 def _fill(tensors: Sequence[Tensor], parts: Callable[[], Sequence[Tensor]]) -> None:

@@ -81,7 +81,7 @@ def _join(request: Any, timeout: Any, options: Options) -> blocking.ProcessGroup
         store = blocking.Store.connect(root.host, root.port, timeout=timeout, allow_tokenless=True).wrapped
         undo.callback(store.close_now)
         group = join(store=store, name=name, **place)
-        weakref.finalize(group, undo.pop_all().close)
+        weakref.finalize(group, undo.pop_all().close).atexit = False  # hooks may yet use it
         return group
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 import importlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from aiocomm import blocking
 from aiocomm._control import environment
 from aiocomm._errors import Error
 from aiocomm._net import Address
+from aiocomm._runtime import shutdown
 from aiocomm._store import PrefixStore
 
 Meeting = Iterator[tuple[dist.Store, int, int]]
@@ -29,7 +29,7 @@ class LauncherStore(dist.Store):  # type: ignore[misc]
         self.host, self.port = address
         client = blocking.Store.connect(*address, retry=False).wrapped
         self._store = blocking.Store(PrefixStore("torch", client))
-        atexit.register(client.close_now)
+        shutdown.register(client.close_now)
 
     def _call(self, method: str, *args: object) -> Any:
         try:

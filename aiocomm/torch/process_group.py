@@ -15,6 +15,7 @@ from torch import Tensor
 from aiocomm import blocking
 from aiocomm._group.settings import seconds
 from aiocomm.torch.call import Call, only, plain
+from aiocomm.torch.dispatch import dispatched, is_ordinary, never_compiled
 from aiocomm.torch.members import FixedMembers
 from aiocomm.torch.work import Work
 
@@ -25,6 +26,7 @@ _log = logging.getLogger("aiocomm")
 Part = blocking.Work[Any]
 
 
+@never_compiled
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     """What `torch.distributed` holds. `group` is the `aiocomm.blocking` group beneath it."""
 
@@ -43,13 +45,25 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._name = self._description = ""
         self._unfinished: weakref.WeakSet[Work] = weakref.WeakSet()
         self._coalesced: list[Work] | None = None
+        self._sequence_number = 0
 
     # Collectives
 
     def allreduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
-        call, tensor = self._call(options, named), only(tensors)
+        tensor = only(tensors)
+        if is_ordinary(tensor):  # the commonest call goes round the decorator
+            return self._allreduce_one(self._call(options, named), tensor)
+        return self._allreduce([tensor], *options, **named)
+
+    @dispatched("all_reduce")
+    def _allreduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
+        return self._allreduce_one(self._call(options, named), only(tensors))
+
+    def _allreduce_one(self, call: Call, tensor: Tensor) -> Work:
         if tensor.is_sparse:
             return self._allreduce_sparse(call, tensor)
+        if call.reduction == "avg":
+            call.average([tensor], self._size)
         part = self._members.allreduce(call.target(tensor, read=True), call.reduction, timeout=call.timeout)
         return self._work(call, [part], [tensor])
 
@@ -74,28 +88,35 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         call.steps.append(add_up)
         return self._work(call, [part], [tensor])
 
+    @dispatched("all_reduce")
     def allreduce_coalesced(self, tensors: Sequence[Tensor], *options: Any, **named: Any) -> Work:
         call = self._call(options, named)
+        call.average(tensors, self._size)
         flat = [call.target(tensor, read=True) for tensor in tensors]
         return self._work(
             call, [self._members.allreduce(flat, call.reduction, timeout=call.timeout)], tensors
         )
 
+    @dispatched("reduce")
     def reduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
         call, tensor = self._call(options, named), only(tensors)
+        call.average([tensor], self._size)
         flat = call.target(tensor, read=True) if call.root == self.rank() else call.source(tensor)
         part = self._members.reduce(flat, call.root, call.reduction, timeout=call.timeout)
         return self._work(call, [part], [tensor])
 
+    @dispatched("broadcast")
     def broadcast(self, tensors: Any, *options: Any, **named: Any) -> Work:
         call, tensor = self._call(options, named), only(tensors)
         flat = call.source(tensor) if call.root == self.rank() else call.target(tensor)
         return self._work(call, [self._members.broadcast(flat, call.root, timeout=call.timeout)], [tensor])
 
+    @dispatched("all_gather", inputs=1)
     def allgather(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         call, outputs = self._call(options, named), only(outputs, 2)
         return self._work(call, [self._allgather(call, outputs, only(inputs))], outputs)
 
+    @dispatched("all_gather", inputs=1)
     def allgather_coalesced(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         """`outputs[rank][i]` gets that rank's `inputs[i]`."""
         call = self._call(options, named)
@@ -111,11 +132,16 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         call.fill_later(outputs, part.result)
         return part
 
+    @dispatched("all_gather", inputs=1, in_graph=True)
     def all_gather_single(self, output: Tensor, tensor: Tensor, *options: Any, **named: Any) -> Work:
-        return self.all_gather_single_coalesced([output], [tensor], *options, **named)
+        return self._all_gather_single(self._call(options, named), [output], [tensor])
 
+    @dispatched("all_gather", inputs=1)
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
-        call, pairs = self._call(options, named), list(zip(outputs, inputs, strict=True))
+        return self._all_gather_single(self._call(options, named), outputs, inputs)
+
+    def _all_gather_single(self, call: Call, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Work:
+        pairs = list(zip(outputs, inputs, strict=True))
         for output, tensor in pairs:
             _require_size("the output", output.numel(), self._size * tensor.numel())
         parts = [
@@ -128,6 +154,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         ]
         return self._work(call, parts, outputs)
 
+    @dispatched("gather", inputs=1)
     def gather(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         call, tensor = self._call(options, named), only(inputs)
         outputs = self._for_each_rank(only(outputs, 2)) if call.root == self.rank() else []
@@ -138,14 +165,26 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             call.fill_later(outputs, part.result)
         return self._work(call, [part], outputs, tensor)
 
+    @dispatched("gather", inputs=1)
+    def gather_single(self, output: Tensor, tensor: Tensor, *options: Any, **named: Any) -> Work:
+        call, out = self._call(options, named), None
+        if call.root == self.rank():
+            _require_size("the output", output.numel(), self._size * tensor.numel())
+            out = call.target(output).view(self._size, tensor.numel())
+        part = self._members.gather(call.source(tensor), call.root, out=out, timeout=call.timeout)
+        return self._work(call, [part], [] if out is None else [output], tensor)
+
+    @dispatched("scatter", inputs=1)
     def scatter(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         call, output = self._call(options, named), only(outputs)
         sources = list(map(call.source, only(inputs, 2))) if call.root == self.rank() else None
         part = self._members.scatter(call.target(output), sources, call.root, timeout=call.timeout)
         return self._work(call, [part], [output])
 
+    @dispatched("reduce_scatter", inputs=1)
     def reduce_scatter(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         call, output = self._call(options, named), only(outputs)
+        call.average([output], self._size)
         blocks = list(map(call.source, self._for_each_rank(only(inputs, 2))))
         splits = list(map(len, blocks))
         part = self._members.reduce_scatter(
@@ -153,11 +192,17 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         )
         return self._work(call, [part], [output])
 
+    @dispatched("reduce_scatter", inputs=1, in_graph=True)
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, *options: Any, **named: Any) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [tensor], *options, **named)
+        return self._reduce_scatter_single(self._call(options, named), [output], [tensor])
 
+    @dispatched("reduce_scatter", inputs=1)
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
-        call, pairs = self._call(options, named), list(zip(outputs, inputs, strict=True))
+        return self._reduce_scatter_single(self._call(options, named), outputs, inputs)
+
+    def _reduce_scatter_single(self, call: Call, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Work:
+        pairs = list(zip(outputs, inputs, strict=True))
+        call.average(outputs, self._size)
         for output, tensor in pairs:
             _require_size("the input", tensor.numel(), self._size * output.numel())
         parts = [
@@ -168,6 +213,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         ]
         return self._work(call, parts, outputs)
 
+    @dispatched("all_to_all", inputs=1)
     def all_to_all_single(
         self,
         output: Tensor,
@@ -199,6 +245,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             part = self._members.alltoall(call.source(tensor), out=call.target(output), timeout=call.timeout)
         return self._work(call, [part], [output])
 
+    @dispatched("all_to_all", inputs=1)
     def alltoall(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         call = self._call(options, named)
         return self._work(call, [self._alltoall(call, self._for_each_rank(outputs), inputs)], outputs)
@@ -209,6 +256,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         call.fill_later(outputs, part.result)
         return part
 
+    @dispatched("barrier")
     def barrier(self, *options: Any, **named: Any) -> Work:
         call = self._call(options, named)
         # Callers read the outputs of earlier collectives after a barrier, without waiting for each.
@@ -224,18 +272,24 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     # Messages
 
+    @dispatched("send")
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Work:
         call, tensor = self._call((), {}), only(tensors)
         part = self._members.send(call.source(tensor), dstRank, tag=tag, timeout=call.timeout)
         return self._work(call, [part], [tensor])
 
-    def recv(self, tensors: Any, srcRank: int | None, tag: int = 0) -> Work:
-        call, tensor = self._call((), {}), only(tensors)
-        part = self._members.recv(call.target(tensor), srcRank, tag=tag, timeout=call.timeout)
-        return self._work(call, [part], [tensor])
+    @dispatched("recv")
+    def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Work:
+        return self._recv(tensors, srcRank, tag)
 
+    @dispatched("recv")
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
-        return self.recv(tensors, None, tag)
+        return self._recv(tensors, None, tag)
+
+    def _recv(self, tensors: Any, source: int | None, tag: int) -> Work:
+        call, tensor = self._call((), {}), only(tensors)
+        part = self._members.recv(call.target(tensor), source, tag=tag, timeout=call.timeout)
+        return self._work(call, [part], [tensor])
 
     # What the calls share
 
@@ -248,6 +302,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         tensor = outputs[0] if outputs else tensor
         device = tensor.device if tensor is not None and tensor.is_cuda else None
         work = Work(parts, call.steps, list(outputs), device, self.options.wait_on_stream)
+        self._sequence_number += 1
         if call.steps and outputs:
             self._unfinished.add(work)
         if self._coalesced is not None:
@@ -298,8 +353,21 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def get_group_store(self) -> dist.Store:
         return self._store
 
-    def _get_backend(self, device: torch.device) -> ProcessGroup:
+    def _get_backend(self, device: torch.device) -> Any:
+        return self if device.type != "cpu" or hasattr(dist, "set_timeout") else _AsGloo(self)
+
+    def get_backend(self, device: torch.device) -> ProcessGroup:
         return self
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
+    def _get_sequence_number_for_group(self) -> int:
+        """How many operations this rank has issued. Messages count too, as on Gloo."""
+        return self._sequence_number
+
+    def _set_sequence_number_for_group(self) -> None:
+        """All ranks start from 0, so there is nothing to agree on."""
 
     def getBackendName(self) -> str:
         return NAME
@@ -315,6 +383,19 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+
+class _AsGloo:
+    """Before torch 2.14, `_set_pg_timeout` skips a backend unless it passes for Gloo's or NCCL's."""
+
+    __class__ = getattr(dist, "ProcessGroupGloo", ProcessGroup)
+
+    def __init__(self, group: ProcessGroup) -> None:
+        self._group = group
+        self._set_default_timeout = group.set_timeout
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._group, name)
 
 
 def _require_size(what: str, actual: int, expected: int) -> None:

@@ -44,7 +44,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self._stepping = threading.Lock()
         self._step_error: Exception | None = None
         if steps:
-            self._when_done(self._take_steps)
+            self.when_done(self._take_steps)
 
     @classmethod
     def of_all(cls, works: Sequence[Work]) -> Work:
@@ -137,10 +137,10 @@ class Work(dist.Work):  # type: ignore[misc]
     def _then(self, value: Callable[[], Any], devices: list[torch.device]) -> Any:
         ended = torch.futures.Future(devices=devices)
         future = ended.then(lambda _: value())
-        self._when_done(lambda: ended.set_result(None))
+        self.when_done(lambda: ended.set_result(None))
         return future
 
-    def _when_done(self, function: Callable[[], object]) -> None:
+    def when_done(self, function: Callable[[], object]) -> None:
         """`function` must wait for any other parts, though they nearly always end before the last."""
         if self._parts:
             self._parts[-1].add_done_callback(lambda _: function())

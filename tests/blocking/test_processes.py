@@ -194,11 +194,12 @@ def test_ranks_may_issue_from_different_threads(store, start):
     assert peer.stdout.readline() == "[3.]\n"
 
 
-def test_a_call_after_exit_has_left_the_group_fails_at_once(store, start):
+def test_an_exit_hook_from_before_joining_can_use_the_group(store, start):
     peer = start("""
         import atexit
-        atexit.register(lambda: print(type(pg.barrier().exception(10)).__name__))
+        atexit.register(lambda: print(pg.allgather_object(pg.rank).result()))
         pg = join()
     """)
-    with join(store):
-        assert peer.stdout.read() == "AbortedError\n"
+    with join(store) as pg:
+        assert pg.allgather_object(pg.rank).result() == [0, 1]
+        assert peer.stdout.read() == "[0, 1]\n"

@@ -3,6 +3,7 @@
 The arguments name the scenarios to run.
 """
 
+import concurrent.futures
 import contextlib
 import datetime
 import io
@@ -23,7 +24,9 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed._shard import sharded_tensor
 from torch.distributed._shard.sharding_spec import ChunkShardingSpec
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -314,13 +317,28 @@ def late_rank():
         dist.group.WORLD.set_timeout(soon)
         add_up()
 
+    def by_torchs_setter():
+        _set_pg_timeout(soon)
+        add_up()
+
     def by_the_wait():
         dist.all_reduce(torch.ones(3), async_op=True).wait(soon)
 
     soon = datetime.timedelta(seconds=0.3)
-    for wait in (by_the_group, by_the_wait):  # noqa: B007
+    for wait in (by_the_group, by_torchs_setter, by_the_wait):  # noqa: B007
         over = forking.Event()
         run(main, 0, 0)
+
+
+def mismatch_in_a_library_on_its_own_thread():
+    def main(rank, folder):
+        join(rank, folder)
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            hook = pool.submit(default_hooks._allreduce_fut, dist.group.WORLD, torch.ones(rank + 1))
+        with pytest.raises(RuntimeError, match=r"sum\) at default_hooks\.py:\d+"):
+            hook.result().wait()
+
+    run(main, 0, 0)
 
 
 def mismatch():
@@ -331,6 +349,41 @@ def mismatch():
         assert caught.value.ranks == (2,)
 
     run(main, 0, 0, 0)
+
+
+def average_meets_sum():
+    def main(rank, folder):
+        join(rank, folder)
+        with pytest.raises(aiocomm.MismatchError):
+            dist.all_reduce(torch.arange(4), dist.ReduceOp.AVG if rank else dist.ReduceOp.SUM)
+
+    run(main, 0, 0)
+
+
+def compiled():
+    def main(rank, folder):
+        join(rank, folder)
+        for wrap in (
+            lambda layer: torch.compile(DistributedDataParallel(layer), backend="eager"),
+            lambda layer: DistributedDataParallel(torch.compile(layer, backend="eager")),
+        ):
+            model = wrap(layer := torch.nn.Linear(1, 1, bias=False))
+            for step in range(3):
+                model.zero_grad()
+                model(torch.tensor([step + 2.0 * rank])).sum().backward()
+                assert layer.weight.grad.item() == step + 1
+
+        @torch.compile(backend="eager")
+        def with_collectives(x):
+            dist.all_reduce(y := x * 2)
+            dist.all_reduce(z := y + 1, async_op=True).wait()
+            dist.barrier()
+            return z + 1
+
+        assert [with_collectives(torch.tensor(step + rank)).item() for step in range(2)] == [7, 15]
+        dist.destroy_process_group()
+
+    run(main, 0, 0)
 
 
 def failure_that_nobody_waited_for():

@@ -11,8 +11,12 @@ import os
 import subprocess
 import sys
 import unittest
+from unittest import mock
 
 from tests.offline import offline
+
+#: torch refuses `monitored_barrier` for any other backend, and the second expects Gloo's own words.
+ONLY_GLOO = ("test_monitored_barrier", "test_barrier_timeout")
 
 
 def build_suite(ranks, selected_as):
@@ -32,6 +36,13 @@ def build_suite(ranks, selected_as):
             super().setUp()
             self._start_processes(multiprocessing.get_context("fork").Process)
 
+        def _test_accumulate_gradients_no_sync(self, *arguments, **options):
+            with mock.patch.object(distributed_test, "BACKEND", "gloo"):  # it has no model for other names
+                super()._test_accumulate_gradients_no_sync(*arguments, **options)
+
+    for name in dir(Suite):
+        if name.startswith(ONLY_GLOO):
+            setattr(Suite, name, unittest.skip("needs Gloo itself")(getattr(Suite, name)))
     return Suite
 
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,9 @@ SCENARIOS = [
     "signal_in_a_wait",
     "late_rank",
     "mismatch",
+    "average_meets_sum",
+    "mismatch_in_a_library_on_its_own_thread",
+    "compiled",
     "failure_that_nobody_waited_for",
     "abort",
     "exit_mode",
@@ -50,14 +54,14 @@ SAMPLE_OF_TORCHS_SUITE = [
 ]
 
 
-def python(*arguments, confine=offline, check=True):
+def python(*arguments, confine=offline, check=True, **variables):
     done = subprocess.run(
         confine([sys.executable, *map(str, arguments)]),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         cwd=HERE.parent.parent,
-        env={**os.environ, "OMP_NUM_THREADS": "1"},
+        env={**os.environ, "OMP_NUM_THREADS": "1", **variables},
     )
     assert not (check and done.returncode), done.stdout
     return done.stdout
@@ -77,6 +81,22 @@ def test_fsdp2_runs_ahead_but_no_pass_ends_unchecked():
 
 def test_starting_and_failing():
     assert python("-m", "tests.torch_backend.scenarios", *SCENARIOS).count("passed ") == len(SCENARIOS)
+
+
+def test_lightning_accelerate_and_the_trainer_give_one_processs_weights():
+    assert python("-m", "tests.torch_backend.libraries").count("passed ") == 3
+
+
+def test_no_import_ports_that_libraries_pick_and_an_early_exit_hook(tmp_path):
+    # As installing would record them, which a checkout may not have been since they changed.
+    groups = tomllib.loads((HERE.parent.parent / "pyproject.toml").read_text())["project"]["entry-points"]
+    (metadata := tmp_path / "aiocomm-0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: aiocomm\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text(
+        "".join(f"[{group}]\naiocomm = {entries['aiocomm']}\n" for group, entries in groups.items())
+    )
+    path = f"{tmp_path}:{HERE.parent.parent}"
+    assert python(*AIOCOMM_RUN, 2, HERE / "ports.py", tmp_path, PYTHONPATH=path).count("all met") == 2
 
 
 def test_a_sample_of_torchs_suite():

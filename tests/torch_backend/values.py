@@ -4,19 +4,27 @@ Run on three ranks. Values are small whole numbers, so the order of a sum cannot
 """
 
 import datetime
+import functools
 import itertools
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+import torch.distributed._tools.fake_collectives
+from torch._subclasses import FakeTensorMode
 from torch.distributed import ReduceOp
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import aiocomm.torch  # noqa: F401
 
 dist.init_process_group("aiocomm", timeout=datetime.timedelta(seconds=60))
 RANK, SIZE, WORLD = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
 GLOO = dist.new_group(backend="gloo")
+if not hasattr(dist, "all_gather_single"):  # before torch 2.13
+    dist.all_gather_single = dist.all_gather_into_tensor
+    dist.reduce_scatter_single = dist.reduce_scatter_tensor
 NEXT, PREVIOUS = (RANK + 1) % SIZE, (RANK - 1) % SIZE
 
 
@@ -77,6 +85,21 @@ def check_average_and_premultiplied_sum():
         same(given, sample(2 * SIZE))
 
 
+def check_average_of_integers_rounds_toward_zero():
+    for dtype in (torch.int8, torch.int32, torch.int64):
+        given = [sample(2 * SIZE, 4, dtype=dtype, rank=rank) - 3 for rank in range(SIZE)]
+        own, expected = given[RANK], (sum(given) / SIZE).to(dtype)
+        same(after(dist.all_reduce, own, ReduceOp.AVG)(WORLD), expected)
+        same(after(dist.all_reduce, own.t(), ReduceOp.AVG)(WORLD), expected.t())
+        same(after(dist.all_reduce, own[0, 0], ReduceOp.AVG)(WORLD), expected[0, 0])
+        same(after(dist.all_reduce_coalesced, [own, own[:0]], ReduceOp.AVG)(WORLD), [expected, own[:0]])
+        same(after(dist.reduce, own, 1, ReduceOp.AVG)(WORLD), expected if RANK == 1 else own)
+        share = expected.chunk(SIZE)[RANK]
+        same(after(dist.reduce_scatter_single, share * 0, own, ReduceOp.AVG)(WORLD), share)
+        same(after(dist.reduce_scatter, share * 0, list(own.chunk(SIZE)), ReduceOp.AVG)(WORLD), share)
+    same(after(dist.all_reduce, torch.tensor(2**60 + RANK), ReduceOp.AVG)(WORLD), torch.tensor(2**60 + 1))
+
+
 def check_sparse_sum():
     def total(group):
         tensor = (sample(8, 3) * (sample(8, 1, salt=1) > 2)).to_sparse(1)
@@ -97,6 +120,10 @@ def check_movement():
         gathered = [torch.zeros_like(own) for _ in range(SIZE)]
         dist.gather(own, gathered if root == RANK else None, root)
         same(gathered, [sample(4, 3, dtype=dtype, rank=rank) * (root == RANK) for rank in range(SIZE)])
+        options, stacked = dist.GatherOptions(), torch.zeros(SIZE, 4, 3, dtype=dtype)
+        options.rootRank = root
+        WORLD.gather_single(stacked if root == RANK else own.new_empty(0), own, options).wait()
+        same(list(stacked), gathered)
     rows = [[torch.zeros(2), torch.zeros(3, 2)] for _ in range(SIZE)]
     like_gloo(after(dist.all_gather_coalesced, rows, [sample(2), sample(3, 2, salt=1)]))
     like_gloo(after(dist.reduce_scatter_single, torch.zeros(2, 3), sample(2 * SIZE, 3)))
@@ -135,17 +162,96 @@ def check_layouts_and_shapes_may_differ_among_ranks():
 
 
 def check_autograd_and_inference_mode():
-    def gradient(group):
-        leaf = sample(5).requires_grad_()
-        saved = leaf.exp2()
-        dist.all_reduce(saved, group=group)
-        saved.sum().backward()
-        return leaf.grad
+    def gradient_and_warning(call, group):
+        leaf = sample(SIZE).requires_grad_()
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            call(saved := leaf.exp2(), group=group)
+            saved.sum().backward()
+        return leaf.grad, any("autograd kernel was not registered" in str(each.message) for each in seen)
 
-    like_gloo(gradient)
+    for call in (
+        dist.all_reduce,
+        torch.no_grad()(dist.all_reduce),
+        lambda x, group: dist.broadcast(x, 1, group),
+        lambda x, group: dist.all_gather([torch.zeros(SIZE) for _ in range(SIZE)], x, group),
+    ):
+        like_gloo(functools.partial(gradient_and_warning, call))
+    for call, size in [(dist.reduce_scatter_single, 1), (dist.all_gather_single, SIZE * SIZE)]:
+        call(output := torch.zeros(size), sample(SIZE).requires_grad_())
+        same(output, after(call, torch.zeros(size), sample(SIZE))(GLOO))
+        with pytest.warns(UserWarning, match="get no gradient"):
+            output.sum().backward()
     with torch.inference_mode():
         like_gloo(after(dist.all_gather, [torch.zeros(3) for _ in range(SIZE)], sample(3)))
         like_gloo(after(dist.all_reduce, sample(3)))
+
+
+def check_dry_runs_reach_dispatch_modes_and_no_peer():
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), named=None):
+            if function.namespace == "c10d":
+                seen.append(function.name())
+            return function(*arguments, **named or {})
+
+    def estimate(group, device):
+        seen.clear()
+        one, many = torch.ones(2, device=device), torch.ones(2 * SIZE, device=device)
+        with Watcher():
+            dist.all_reduce(one, group=group, async_op=True).wait()
+            dist.broadcast(one, 0, group)
+            dist.all_gather(list(many.chunk(SIZE)), one, group)
+            dist.all_gather_single(many, one, group)
+            dist.reduce_scatter_single(one, many, group=group)
+            dist.all_to_all_single(many, many.clone(), group=group)
+            dist.send(one, 1, group)
+        return list(seen)
+
+    seen = []
+    if RANK == 0:
+        assert estimate(WORLD, "meta") == estimate(GLOO, "meta") and len(seen) == 7
+        with FakeTensorMode():
+            assert estimate(WORLD, "cpu") == estimate(GLOO, "cpu") and len(seen) == 7
+            dist.barrier()
+    like_gloo(after(dist.all_reduce, sample(3)))
+
+
+def check_profiler():
+    with torch.profiler.profile(record_shapes=True) as profile:
+        dist.all_reduce(sample(3, 4))
+        dist.all_gather_single(torch.zeros(2 * SIZE), sample(2))
+        receiving = dist.irecv(first := torch.zeros(1), PREVIOUS)
+        torch.relu(torch.zeros(1))
+        dist.barrier()
+        dist.send(sample(1), NEXT)
+        receiving.wait()
+        outlasting = dist.irecv(second := torch.zeros(5), PREVIOUS)
+    dist.barrier()
+    dist.send(sample(5), NEXT)
+    outlasting.wait()
+    same([first, second], [sample(1, rank=PREVIOUS), sample(5, rank=PREVIOUS)])
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    ours = [event for event in events if event.name.startswith("aiocomm:")]
+    assert [(event.name.removeprefix("aiocomm:"), event.input_shapes) for event in ours] == [
+        ("all_reduce", [[3, 4]]),
+        ("all_gather", [[2]]),
+        ("recv", [[1]]),
+        ("barrier", []),
+        ("send", [[1]]),
+        ("recv", [[5]]),
+    ]
+    compute = next(event for event in events if event.name == "aten::relu").time_range
+    assert ours[1].time_range.end < ours[2].time_range.start < compute.start < ours[2].time_range.end
+
+
+def check_sequence_numbers():
+    def steps(group):
+        first = group._get_sequence_number_for_group()
+        dist.all_reduce(sample(2), group=group)
+        dist.barrier(group)
+        return group._get_sequence_number_for_group() - first
+
+    like_gloo(steps)
 
 
 def check_messages():
@@ -190,6 +296,20 @@ def check_functional_collectives():
     like_gloo(
         lambda group: [x + 0 for x in functional.all_reduce_coalesced([tensor, tensor[0]], "sum", group)]
     )
+    gathered = torch.zeros(2 * SIZE * SIZE, 3)
+    operators = torch.ops._c10d_functional
+
+    def gather_into(group):
+        out = operators.all_gather_into_tensor_out(tensor, SIZE, group.group_name, out=gathered.clone())
+        return operators.wait_tensor(out)
+
+    def pass_on(group):
+        batch = ["irecv", "isend"], [PREVIOUS, NEXT], [3, 3], [torch.zeros_like(tensor), tensor]
+        return [each + 0 for each in functional.batch_p2p_ops_inplace(*batch, group)]
+
+    like_gloo(gather_into)
+    if hasattr(operators, "batch_p2p_ops"):
+        like_gloo(pass_on)
     dist.all_reduce(unwaited := functional.all_reduce(tensor, "sum", WORLD))
     same(unwaited + 0, SIZE * after(dist.all_reduce, tensor)(GLOO))
 
@@ -230,8 +350,8 @@ def check_subgroups():
 
 
 def check_bad_arguments_leave_the_group_healthy():
-    with pytest.raises((TypeError, ValueError), match="avg"):
-        dist.all_reduce(sample(3, dtype=torch.int64), ReduceOp.AVG)
+    with pytest.raises(TypeError, match="no average"):
+        dist.all_reduce(sample(3, dtype=torch.bool), ReduceOp.AVG)
     with pytest.raises(ValueError, match=f"must have {3 * SIZE}"):
         dist.all_gather_single(torch.zeros(4), sample(3))
     with pytest.raises(ValueError, match="one for each"):

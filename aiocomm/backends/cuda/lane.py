@@ -6,7 +6,6 @@ waits for another's peers.
 
 from __future__ import annotations
 
-import atexit
 import concurrent.futures
 import contextlib
 import logging
@@ -18,6 +17,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 
 import _cuda
+from aiocomm._runtime import shutdown
 from aiocomm.backends.cuda.job import Job
 from aiocomm.backends.cuda.link import Link, Party, Shortcut
 from aiocomm.backends.cuda.mover import Mover, StoppedError, weight_of
@@ -213,7 +213,7 @@ def _plain_call(operation: Operation) -> tuple[Hashable, int, int, int] | None:
     return key, source.pointer, target.pointer, nbytes
 
 
-@atexit.register
+@shutdown.register
 def _let_aborts_finish() -> None:
     # NCCL's threads can crash if CUDA is unloaded beneath them.
     deadline = time.monotonic() + PATIENCE_SECONDS
