@@ -103,9 +103,14 @@ class Ranks(list[Rank]):
         return outcomes
 
 
-def _place_of(function: Callable[..., Any]) -> tuple[str, str | None, str, str]:
-    """The module's name, package and file, and the function's name in it."""
+def _place_of(function: Callable[..., Any]) -> tuple[str, str | None, str, str] | None:
+    """The module's name, package and file, and the function's name in it. None if it has no file."""
     names = getattr(inspect.unwrap(function), "__globals__", {})
+    # A notebook's cells and the prompt share one `__main__`, and IPython's `%run` leaves a `__file__` there.
+    if inspect.isfunction(function) and names.get("__name__") == "__main__":
+        source = getattr(inspect.unwrap(function), "__code__", function.__code__).co_filename
+        if source != names.get("__file__") or not os.path.isfile(source):
+            return None
     if (
         not inspect.isfunction(function)
         or "<" in function.__qualname__
@@ -113,11 +118,25 @@ def _place_of(function: Callable[..., Any]) -> tuple[str, str | None, str, str]:
     ):
         raise ValueError(
             f"the ranks cannot import {function!r}: define it with `async def` at the top of a module's "
-            "file, and pass what it needs as arguments"
+            "file, or in a notebook's cell, and pass what it needs as arguments"
         )
     if names["__name__"] == "__main__":
         sys.modules[MAIN] = sys.modules["__main__"]  # results name its classes that way
     return names["__name__"], names.get("__package__"), names["__file__"], function.__qualname__
+
+
+def _by_value(job: object) -> bytes:
+    """What was defined in a notebook goes whole, with the globals that it uses."""
+    import cloudpickle
+
+    try:
+        pickled: bytes = cloudpickle.dumps(job)
+    except Exception as error:
+        raise TypeError(
+            f"cannot send the function to the ranks ({error}): its arguments, and the global variables that "
+            "it uses, must be picklable. Open groups, stores and files inside it"
+        ) from error
+    return pickled
 
 
 @contextlib.asynccontextmanager
@@ -133,8 +152,16 @@ async def start_ranks(
     """Run `await function(pg, *args)` in `n` new processes.
 
     Leaving the block kills those still running and their children, and so does this process's death.
-    `function` must be defined at the top of a module, which each process imports. Arguments and
-    results are pickled. `options` go to `init_process_group`.
+
+    Args:
+        function: An `async def` at the top of a module, which each process imports, or in a notebook's
+            cell, from which each gets a copy of it and of the global variables that it uses.
+        n: The number of ranks.
+        *args: Its further arguments. They and its results are pickled.
+        env: More environment variables for the ranks.
+        wrap: Given a rank and its command line, gives the command line to run.
+        use_uvloop: Whether the ranks run uvloop, or else asyncio's own loop.
+        **options: Arguments of `init_process_group`.
     """
     if importing:
         raise RuntimeError(
@@ -143,7 +170,8 @@ async def start_ranks(
         )
     if n < 1:
         raise ValueError(f"a group needs at least one rank, not {n}")
-    place = (sys.path, *_place_of(function))
+    place = _place_of(function)
+    in_notebook = place is None or not os.path.isfile(getattr(sys.modules["__main__"], "__file__", ""))
     token = options.pop("token", None) or secrets.token_hex(16)
     async with contextlib.AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="aiocomm-test-"))
@@ -153,8 +181,9 @@ async def start_ranks(
 
         async def start(rank: int, own: dict[str, Any]) -> Rank:
             files = Path(tempfile.mkdtemp(dir=folder))
-            job = pickle.dumps((args, {**shared, "rank": rank, **own}, use_uvloop))
-            (files / "job").write_bytes(pickle.dumps((place, job)))
+            job = (None if place else function, args, {**shared, "rank": rank, **own}, use_uvloop)
+            pickled = _by_value(job) if in_notebook else pickle.dumps(job)
+            (files / "job").write_bytes(pickle.dumps((sys.path, place, pickled)))
             lifeline, held = os.pipe()
             stack.callback(os.close, lifeline)  # open here too, so that it works once the rank has exited
             stack.callback(os.close, held)

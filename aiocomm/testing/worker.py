@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import functools
 import importlib.util
+import inspect
+import io
 import os
 import pickle
+import pkgutil
 import select
 import sys
 from pathlib import Path
@@ -42,27 +46,46 @@ def _load(module_name: str, package: str | None, file: str, qualified_name: str)
     return functools.reduce(getattr, qualified_name.split("."), module)
 
 
+class _OutcomePickler(pickle.Pickler):
+    """Names a notebook's classes instead of sending their copies back, which would overwrite them."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if (inspect.isclass(obj) or inspect.isfunction(obj)) and obj.__module__ == "__main__":
+            if "<" in obj.__qualname__:
+                raise pickle.PicklingError(f"cannot pickle the local {obj!r}")
+            return pkgutil.resolve_name, (f"__main__:{obj.__qualname__}",)
+        return NotImplemented
+
+
+def _pickled(result: Any, error: Exception | None) -> bytes:
+    buffer = io.BytesIO()
+    _OutcomePickler(buffer).dump((result, error))
+    return buffer.getvalue()
+
+
 def _portable(error: Exception) -> Exception:
     try:
-        pickle.loads(pickle.dumps(error))
+        _pickled(None, error)
+        copy.deepcopy(error)  # It is rebuilt as unpickling would, which fails for some constructors.
     except Exception:
         return RuntimeError(f"{type(error).__qualname__}: {error}")
     return error
 
 
 def main(files: Path) -> None:
-    (sys.path[:], *place), job = pickle.loads((files / "job").read_bytes())
+    sys.path[:], place, job = pickle.loads((files / "job").read_bytes())
 
     async def run() -> Any:
         async with init_process_group(**options) as group:
             return await function(group, *args)
 
     try:
-        function = _load(*place)
-        args, options, use_uvloop = pickle.loads(job)
-        outcome = pickle.dumps((uvloop.run(run()) if use_uvloop else asyncio.run(run()), None))
+        imported = place and _load(*place)
+        function, args, options, use_uvloop = pickle.loads(job)
+        function = function or imported
+        outcome = _pickled(uvloop.run(run()) if use_uvloop else asyncio.run(run()), None)
     except Exception as error:
-        (files / "outcome").write_bytes(pickle.dumps((None, _portable(error))))
+        (files / "outcome").write_bytes(_pickled(None, _portable(error)))
         raise
     (files / "outcome").write_bytes(outcome)
 

@@ -6,14 +6,13 @@ the innermost, which is torchrun or `aiocomm run`, then an MPI launcher, then th
 
 from __future__ import annotations
 
-import os
 import re
 import socket
 import zlib
 from dataclasses import dataclass, field
 from typing import Literal
 
-from aiocomm._control.bootstrap import pmi
+from aiocomm._control.bootstrap import pmi, slurm
 from aiocomm._errors import RendezvousError
 from aiocomm._net import Address, bare_host, parse_address
 from aiocomm._runtime.variables import flag, integer, text
@@ -38,7 +37,6 @@ _OTHER_LAUNCHERS = {
 _RANKS_WITHOUT_A_SIZE = ("PALS_RANKID", "ALPS_APP_PE", "PMI_ID")
 _OTHER_JOB_IDS = ("PALS_APID", "ALPS_APP_ID", "PMI_JOBID", "FLUX_JOB_ID", "PMIX_NAMESPACE")
 _TORCHRUN_PORT = 29500
-_SLURM_HOST = r"(?:[\w.-]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+"
 
 
 @dataclass(frozen=True)
@@ -64,6 +62,8 @@ class Environment(Position):
     job: str = ""
     #: A secret that the ranks shared through the launcher. `AIOCOMM_TOKEN` is not repeated here.
     token: str | None = None
+    #: Whether this process hosts the store, where that is not up to rank 0.
+    hosts: bool | None = None
 
     def __repr__(self) -> str:
         return f"<{self.launcher} rank {self.rank} of {self.world_size} at {self.host} port {self.port}>"
@@ -87,7 +87,7 @@ def position() -> Position | None:
     # srun speaks PMIx too. Under prterun, any Slurm variables are those of its daemons.
     if text("PMIX_RANK") and not (in_slurm_step and (text("PMIX_NAMESPACE") or "slurm").startswith("slurm")):
         return _without_size("pmix", "PMIX_RANK")
-    if in_slurm_step or integer("SLURM_PROCID", 0):
+    if (in_slurm_step or integer("SLURM_PROCID", 0)) and not slurm.typed_at_a_prompt():
         size = "SLURM_STEP_NUM_TASKS" if text("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
         return _read_position("slurm", "SLURM_PROCID", size)
     for rank_name in filter(text, _RANKS_WITHOUT_A_SIZE):
@@ -152,8 +152,10 @@ async def detect(world_size: int | None = None) -> Environment | None:
             host = host or _LOOPBACK
         host, port, token = await pmi.meeting_place(leads=rank == 0, host=host, port=port)
         return Environment(launcher, rank, size, host, port, token=None if text("AIOCOMM_TOKEN") else token)
-    if launcher == "slurm" and text("SLURM_STEP_NODELIST"):
-        host = host or _first_slurm_host()
+    hosts = None
+    if launcher == "slurm" and text("SLURM_STEP_NODELIST") and not host:
+        node, alone = slurm.first_node()
+        host, hosts = (_LOOPBACK, None) if alone else (node, slurm.hosts_store(node))
     elif launcher == "openmpi" and integer("OMPI_COMM_WORLD_LOCAL_SIZE", 1) == size:
         host = host or _LOOPBACK
     if launcher in _JOB_VARIABLES:
@@ -165,7 +167,7 @@ async def detect(world_size: int | None = None) -> Environment | None:
             f"this process is one of {size} ranks, but nothing says where they meet: "
             f"set {missing} for rank 0's host{how}, or pass init_method"
         )
-    return Environment(launcher, rank, size, host, port, job=job)
+    return Environment(launcher, rank, size, host, port, job=job, hosts=hosts)
 
 
 async def job_id(launcher: Launcher) -> str:
@@ -245,17 +247,3 @@ def _read_position(launcher: Launcher, rank_name: str, size_name: str) -> Positi
             f"{rank_name} is {rank} but {size_name} is {size}; ranks run from 0 to {size - 1}"
         )
     return Position(launcher, rank, size)
-
-
-def _first_slurm_host() -> str:
-    """The first host of a list such as `node[001,007-015],other`, or loopback if it is the only one."""
-    hosts = re.sub(r"\s", "", os.environ["SLURM_STEP_NODELIST"])
-    match = re.fullmatch(f"({_SLURM_HOST})(,{_SLURM_HOST})*", hosts)
-    if match is None:
-        raise RendezvousError(
-            f"SLURM_STEP_NODELIST is {hosts!r}, not a host list such as node[01-04]; "
-            "set MASTER_ADDR to rank 0's host"
-        )
-    if not re.search(r",|\[\d+-", hosts):
-        return _LOOPBACK
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", match[1])
