@@ -8,9 +8,6 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-#: The loop holds tasks weakly.
-_abandoned: set[asyncio.Future[Any]] = set()
-
 
 async def shielded(awaitable: Awaitable[T]) -> T:
     """`asyncio.shield`, except that a failure which comes after the cancellation is not logged.
@@ -22,14 +19,12 @@ async def shielded(awaitable: Awaitable[T]) -> T:
         try:
             await asyncio.wait([inner])
         except BaseException:
-            if inner not in _abandoned:
-                _abandoned.add(inner)
-                inner.add_done_callback(_forget)
+            inner.remove_done_callback(_retrieve)
+            inner.add_done_callback(_retrieve)
             raise
     return inner.result()
 
 
-def _forget(future: asyncio.Future[Any]) -> None:
-    _abandoned.discard(future)
+def _retrieve(future: asyncio.Future[Any]) -> None:
     if not future.cancelled():
         future.exception()

@@ -17,7 +17,9 @@ class Compressor:
 
     def __init__(self, level: int, **parameters: int) -> None:
         named = {"compression_level": level, **parameters}
-        self._context = zstd.ZstdCompressor(options={zstd.CompressionParameter[k]: v for k, v in named.items()})
+        self._context = zstd.ZstdCompressor(
+            options={zstd.CompressionParameter[k]: v for k, v in named.items()}
+        )
 
     def compress(self, data: Bytes) -> bytes:
         """One frame, which states its size."""

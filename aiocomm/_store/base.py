@@ -20,6 +20,7 @@ from aiocomm import _net as net
 from aiocomm._errors import CommTimeoutError, Error, RendezvousError
 from aiocomm._net.tasks import pauses as pauses
 from aiocomm._net.tasks import within as within
+from aiocomm._runtime.shielding import shielded
 from aiocomm._store.wire import MAX_KEY, MAX_KEYS, MAX_REQUEST, MAX_VALUE, Op, name_of
 
 Key = str | bytes
@@ -300,7 +301,7 @@ class Store(abc.ABC):
             self._execute(Op.QUEUE_POP, [queue], 0, math.inf)
         )
         try:
-            return await asyncio.shield(popping)
+            return await shielded(popping)
         except asyncio.CancelledError:
             task = asyncio.create_task(self._put_back(queue, popping))
             _putting_back[task] = self

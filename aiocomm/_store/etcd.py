@@ -18,6 +18,7 @@ from aiocomm import _net as net
 from aiocomm._errors import CommTimeoutError
 from aiocomm._net.tasks import within
 from aiocomm._runtime import forking, monitor
+from aiocomm._runtime.shielding import shielded
 from aiocomm._store.base import DEFAULT_TIMEOUT, LAST_LOOK, MonitoredStore, Timeout, checked_address, seconds
 from aiocomm._store.wire import Op
 
@@ -238,7 +239,7 @@ class EtcdStore(MonitoredStore):
         """Fail the calls under way and disconnect. Repeatable. Cancelling still closes."""
         await super().close()
         if self._pid == forking.pid:
-            await asyncio.shield(monitor.run(self._disconnect()))
+            await shielded(monitor.run(self._disconnect()))
 
     def close_now(self) -> None:
         super().close_now()

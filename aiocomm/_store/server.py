@@ -18,6 +18,7 @@ from aiocomm._net import ProtocolError
 from aiocomm._net.tasks import detached, within
 from aiocomm._runtime import monitor
 from aiocomm._runtime.forking import keep_from_children
+from aiocomm._runtime.shielding import shielded
 from aiocomm._store import wire
 from aiocomm._store.memory import StoreTable, Waiter
 from aiocomm._store.wire import Op, Request, Result
@@ -261,7 +262,7 @@ class Server:
         self._loop.call_soon_threadsafe(self._begin_stopping)
 
     async def stopped(self) -> None:
-        await asyncio.shield(self._begin_stopping())
+        await shielded(self._begin_stopping())
 
     def _start(self, listener: socket.socket) -> None:
         self._loop.add_reader(self._epoll.fileno(), self._serve_ready)

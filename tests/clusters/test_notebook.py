@@ -69,7 +69,7 @@ def test_run_ranks_takes_a_function_from_a_cell(cell):
 
 
 def test_a_cells_own_exception_comes_back(cell):
-    assert cell("""
+    said = cell("""
         class Spoilt(Exception):
             pass
 
@@ -77,13 +77,12 @@ def test_a_cells_own_exception_comes_back(cell):
             raise Spoilt(f"on {pg.rank}")
 
         await aiocomm.testing.run_ranks(fail, 1)
-    """) == "Spoilt: on 0"
+    """)
+    assert said == "Spoilt: on 0"
 
 
 def test_a_global_that_cannot_be_sent_is_explained(cell):
-    assert re.match(
-        "TypeError: cannot send the function.*global variables",
-        cell("""
+    said = cell("""
         import threading
         lock = threading.Lock()
 
@@ -91,5 +90,5 @@ def test_a_global_that_cannot_be_sent_is_explained(cell):
             return lock.locked()
 
         await aiocomm.testing.run_ranks(uses_it, 1)
-    """),
-    )
+    """)
+    assert re.match("TypeError: cannot send the function.*global variables", said)

@@ -25,6 +25,7 @@ from aiocomm._control.mesh.links import LagMeter, Mesh, neighbours
 from aiocomm._control.messages import Delay, PeerStatus, ReportNotice, SnapshotReply, SnapshotRequest
 from aiocomm._diagnostics import Absence, Cause, Place, Report, Snapshot
 from aiocomm._net.tasks import TaskSet, finished
+from aiocomm._runtime.shielding import shielded
 
 _MOST_ROUTES = 256
 #: A delay is worth passing on if it is longer than this many seconds, and than the last by this factor.
@@ -173,7 +174,7 @@ class SnapshotCollector:
     async def _reply(self, request: SnapshotRequest) -> None:
         first = self._first_snapshot
         if first and request.attempt is not None and request.serial < 0:
-            snapshot = await asyncio.shield(first)
+            snapshot = await shielded(first)
         else:
             snapshot = await self._snapshot(request.history)
         if request.attempt is None or request is self._leading:
