@@ -13,10 +13,12 @@ from aiocomm._engine.topology import Topology
 from aiocomm._engine.transport import shm
 from aiocomm._engine.transport.arena import Arena
 from aiocomm._engine.transport.link import Link, LinkUser, Receiver, Sender
-from aiocomm._engine.transport.tcp import TcpReceiver, TcpSender
+from aiocomm._engine.transport.tcp import TcpReceiver, TcpSender, TcpTransport
 from aiocomm._runtime import forking
 
 _SPINS = 150  # about 3 µs
+#: A connection says what it is for as `flow * CHANNELS + channel`, where only TCP has flows beyond 0.
+CHANNELS = 256
 
 
 class Placement:
@@ -27,6 +29,7 @@ class Placement:
         self.control = control
         self.arena = arena
         self.reactor = reactor
+        self.tcp = TcpTransport(reactor.call_later)
         self.rank = view.rank
         self.topology = Topology([peer.host for peer in view.peers])
         neighbours = self.topology.neighbours(self.rank)
@@ -58,11 +61,10 @@ class Channel:
         if (link := self.senders.get(peer)) is not None:
             return link
         place = self._placement
-        local = peer in place.sharing
-        if local:
+        if peer in place.sharing:
             link = shm.ShmSender(peer, self._user, self._spares[peer], self._spins, place.arena)
         else:
-            link = TcpSender(peer, self._user)
+            link = TcpSender(peer, self._user, place.tcp, partial(self._dial, peer))
         self.senders[peer] = link
         if peer == place.rank:
             near, far = map(forking.keep_from_children, socket.socketpair())
@@ -71,8 +73,7 @@ class Channel:
             link.connect(near)
             self.receiver(peer).connect(far)
         else:
-            dialling = place.control.dial(peer, self._number, local)
-            dialling.add_done_callback(partial(self._hand_over, link))
+            self._dial(peer, 0)
         return link
 
     def receiver(self, peer: int) -> Receiver:
@@ -80,16 +81,20 @@ class Channel:
             if peer in self._placement.sharing:
                 link = shm.ShmReceiver(peer, self._user, self._spares[peer], self._spins)
             else:
-                link = TcpReceiver(peer, self._user)
+                link = TcpReceiver(peer, self._user, self._placement.tcp)
             self.receivers[peer] = link
         return link
 
-    def accept(self, peer: int, sock: socket.socket) -> bool:
+    def accept(self, peer: int, sock: socket.socket, flow: int = 0) -> bool:
         """Take a connection from `peer`, unless it is of the wrong kind."""
         if (sock.family == socket.AF_UNIX) != (peer in self._placement.sharing):
             return False
-        self.receiver(peer).connect(sock)
-        self.receiver(peer).ended = False
+        link = self.receiver(peer)
+        if flow and isinstance(link, TcpReceiver):
+            link.add_flow(flow, sock)
+        else:
+            link.connect(sock)
+            link.ended = False
         self._user.wake()
         return True
 
@@ -109,19 +114,27 @@ class Channel:
             link.close()
         self._spares.clear()
 
-    def _hand_over(self, link: Link, dialling: concurrent.futures.Future[socket.socket]) -> None:
-        dialled = partial(self._dialled, link, dialling)
+    def _dial(self, peer: int, flow: int) -> None:
+        place = self._placement
+        dialling = place.control.dial(peer, flow * CHANNELS + self._number, peer in place.sharing)
+        dialling.add_done_callback(partial(self._hand_over, self.senders[peer], flow))
+
+    def _hand_over(self, link: Link, flow: int, dialling: concurrent.futures.Future[socket.socket]) -> None:
+        dialled = partial(self._dialled, link, flow, dialling)
         if not self._placement.reactor.post(dialled):
             dialled()  # which closes the socket
 
-    def _dialled(self, link: Link, dialling: concurrent.futures.Future[socket.socket]) -> None:
+    def _dialled(self, link: Link, flow: int, dialling: concurrent.futures.Future[socket.socket]) -> None:
         try:
             sock = dialling.result()
             if link.ended:
                 return sock.close()
+            if flow and isinstance(link, TcpSender):
+                return link.add_flow(flow, sock)
             link.connect(sock)
         except (ConnectionError, concurrent.futures.CancelledError):
-            link.ended = True
+            if not flow:  # or the link goes on with the flows that it has
+                link.ended = True
         except Exception as error:
             self.trouble, link.ended = error, True
         return None if self._closed else self._user.wake()

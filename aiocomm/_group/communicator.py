@@ -27,6 +27,7 @@ from aiocomm._engine.op import TASK_BITS, CollectiveOp, Op, RecvOp, RecvState, S
 from aiocomm._engine.p2p.receiving import Delivery
 from aiocomm._engine.progress import Progress
 from aiocomm._engine.reactor import SLICE, Reactor
+from aiocomm._engine.transport.tcp import LinkCorrupt
 from aiocomm._errors import AbortedError, CommError
 from aiocomm._group.backend import BackendHost
 from aiocomm._group.callers import Caller, CallSite
@@ -460,6 +461,9 @@ class Communicator:
             self.failure.lost(op, peer)
 
     def crashed(self, op: Op | None, error: BaseException) -> None:
+        if isinstance(error, LinkCorrupt):
+            link = error.peer, self.rank
+            return self.failure.raise_(self.failure.cause("corrupt", op, link, error.detail), op)
         kind: Any = "backend" if isinstance(error, Exception) else "exception"
         self.failure.raise_(self.failure.cause(kind, op, (self.rank,), quote(error)), op)
 

@@ -176,6 +176,8 @@ class RecordReader:
                     return None
                 self._start, self._size = end, None
                 if size != _TRAILER:
+                    if scratch is not None and size > len(scratch):
+                        self._fail(f"a record of {size} bytes is over the limit of {len(scratch)}")
                     return self._open(self._buffer[start:end], scratch)
                 if self._buffer[start:end] != self._marker:
                     raise TagError

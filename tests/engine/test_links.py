@@ -9,7 +9,7 @@ import pytest
 from aiocomm._engine.transport.arena import Arena
 from aiocomm._engine.transport.link import PIECE, LinkEnded
 from aiocomm._engine.transport.shm import ShmReceiver, ShmSender, Spares
-from aiocomm._engine.transport.tcp import TcpReceiver, TcpSender
+from aiocomm._engine.transport.tcp import TcpReceiver, TcpSender, TcpTransport
 
 
 class User:
@@ -40,7 +40,8 @@ async def ends(request):
     if request.param == "shm":
         sender, receiver = ShmSender(1, User(), Spares(), 0, Arena()), ShmReceiver(0, User(), Spares(), 0)
     else:
-        sender, receiver = TcpSender(1, User()), TcpReceiver(0, User())
+        transport = TcpTransport(asyncio.get_running_loop().call_later)
+        sender, receiver = TcpSender(1, User(), transport, print), TcpReceiver(0, User(), transport)
     receiver.connect(far)
     yield sender, receiver, near
     for link in (sender, receiver):

@@ -1,14 +1,24 @@
-"""Links between hosts: each frame is a sealed record on a non-blocking socket."""
+"""Links between hosts: frames in sealed records, over one connection or several.
+
+On one connection a frame is one record. On several *flows* it is cut into stripes, and each record says on
+which flow the next one comes. So the receiver reads them in order, and waits on one socket at a time.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import select
 import socket
 import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import monotonic, thread_time
 
 import numpy as np
 
 from aiocomm import _net as net
+from aiocomm._engine.reactor import Callback, Timer
+from aiocomm._engine.transport import compression
 from aiocomm._engine.transport.link import (
     HEADER,
     NOTHING,
@@ -20,18 +30,43 @@ from aiocomm._engine.transport.link import (
     Receiver,
     Sender,
 )
+from aiocomm._engine.transport.tuning import LinkTuner, TcpSample, Uplink
 
-_META = struct.Struct(f"<q{HEADER}s4x")  # match bits, header
+# Match bits, header, whether the frame is compressed, whether it goes on, and the next record's flow.
+_META = struct.Struct(f"<q{HEADER}s??Bx")
+_STRIPE = 64 << 10
 #: A shorter body may lie anywhere in a reader's buffer, so it is copied to where it is aligned.
 _IN_PLACE = 32 << 10
+_LEAST_SAVING = 0.04
 
 
 class LinkCorrupt(Exception):
     """What came from the peer is not what it sent."""
 
     def __init__(self, peer: int, detail: str) -> None:
-        super().__init__(f"the link from rank {peer} is corrupt: {detail}")
         self.peer, self.detail = peer, detail
+
+
+@dataclass(slots=True)
+class Traffic:
+    """Bytes of data links: on the wire, with their seals, and as payload, before compression."""
+
+    sent: int = 0
+    received: int = 0
+    payload_sent: int = 0
+    payload_received: int = 0
+
+
+class TcpTransport:
+    """What one rank's TCP links share. It is used under the reactor's lock."""
+
+    def __init__(self, call_later: Callable[[float, Callback], Timer]) -> None:
+        self.call_later = call_later
+        self.traffic = Traffic()
+        self.codec = compression.Codec()
+        self.uplink = Uplink()
+        #: How many more flows its links may open, beyond the first of each.
+        self.spare_flows = 0
 
 
 def _session(sock: socket.socket) -> net.Session:
@@ -41,112 +76,265 @@ def _session(sock: socket.socket) -> net.Session:
     return net.Session.from_keys(b"", b"", encrypted=False)
 
 
-class TcpSender(Sender):
-    _writer: net.RecordWriter
+class _OutgoingFlow:
+    __slots__ = ("number", "sock", "unsent", "used", "writer")
 
-    def __init__(self, peer: int, user: LinkUser) -> None:
+    def __init__(self, number: int, sock: socket.socket) -> None:
+        self.number, self.sock = number, sock
+        self.writer = net.RecordWriter(_session(sock), _META.size)
+        self.unsent = net.Outbox()
+        #: Whether it has carried a record since its last trailer.
+        self.used = False
+
+
+class TcpSender(Sender):
+    def __init__(
+        self, peer: int, user: LinkUser, transport: TcpTransport, dial: Callable[[int], None]
+    ) -> None:
+        """`dial` asks for the flow of that number, which may then come through `add_flow`."""
         super().__init__(peer, user)
-        self._unsent = net.Outbox()
-        self._sealed = np.empty(PIECE + net.TAG_SIZE, np.uint8).data
+        self._transport, self._traffic, self._dial = transport, transport.traffic, dial
+        self._tuner = LinkTuner(transport.uplink)
+        self._flows: list[_OutgoingFlow] = []
+        self._dialled = self._width = 1
+        # Which of the flows has the next record, and how many bytes it has had in this turn.
+        self._turn = self._turn_bytes = 0
+        self._backlogged: list[_OutgoingFlow] = []
+        self._watched: list[_OutgoingFlow] | None = None
+        self._sealed = np.empty(PIECE + (PIECE // _STRIPE + 1) * net.TAG_SIZE, np.uint8).data
+        self._encrypted = self._sent_lately = False
+        self._trailer_timer: Timer | None = None
+        self._tuning_timer: Timer | None = None
 
     def connect(self, sock: socket.socket) -> None:
         super().connect(sock)
-        self._encrypted = (session := _session(sock)).encrypted
-        self._writer = net.RecordWriter(session, _META.size)
+        self._encrypted = _session(sock).encrypted
+        self.add_flow(0, sock)
+
+    def add_flow(self, number: int, sock: socket.socket) -> None:
+        self._flows.append(_OutgoingFlow(number, sock))
+        if len(self._flows) == self._dialled:
+            self._width = min(self._tuner.flows, len(self._flows))
 
     def put(self, data: Array, match_bits: int, header: bytes = b"") -> bool:
-        if not self.flush() or self.sock is None:
+        if (self._backlogged or self.ended) and not self.flush():
             return False
-        body = data.reshape(-1).view(np.uint8).data
-        unsent = self._unsent
-        unsent.add(self._writer.seal(body, _META.pack(match_bits, header), self._sealed))
+        if self.sock is None:
+            return False
+        payload = data.reshape(-1).view(np.uint8)
+        large = len(payload) >= compression.SMALLEST
+        packed = self._compress(payload) if large and self._tuner.slow else None
+        body = payload.data if packed is None else memoryview(packed)
+        self._traffic.payload_sent += len(payload)
+        self._queue(body, match_bits, header, packed is not None)
         if not self.flush():
-            if not self._encrypted:  # a copy frees the caller to change its array at once
-                unsent.add([b"".join(unsent.take(unsent.size))])
             self.user.owing.add(self)
+            if packed is None and not self._encrypted:  # a copy frees the caller to change its array
+                for flow in self._backlogged:
+                    flow.unsent.add([b"".join(flow.unsent.take(flow.unsent.size))])
+            if self._watched is not None:
+                self.arm()
+        self._sent_lately = True
+        if self._trailer_timer is None:
+            self._trailer_timer = self._transport.call_later(net.TRAILER_SECONDS, self._trail_if_idle)
+        if large and self._tuning_timer is None and monotonic() > self._tuner.resting_until:
+            self._tune()
         return True
 
     def flush(self) -> bool:
         if self.ended:
             raise LinkEnded(self.peer)
-        if self._unsent.size and self.sock is not None:
+        backlogged = []
+        for flow in self._backlogged:
             try:
-                self._unsent.send(self.sock)
+                self._traffic.sent += flow.unsent.send(flow.sock)
             except OSError:
-                self._unsent.clear()
+                self.ended = True
                 raise LinkEnded(self.peer) from None
-        return not self._unsent.size
-
-    def close(self) -> None:
-        super().close()
-        self._unsent.clear()
-        self._sealed = NOTHING.data
+            if flow.unsent.size:
+                backlogged.append(flow)
+        self._backlogged = backlogged
+        return not backlogged
 
     def arm(self) -> None:
-        if self.sock is not None:
-            self.user.watch(self.sock, select.EPOLLOUT, self.user.wake)
+        self.disarm()
+        self._watched = self._backlogged or self._flows[:1]
+        for flow in self._watched:
+            self.user.watch(flow.sock, select.EPOLLOUT, self.user.wake)
 
     def disarm(self) -> None:
-        if self.sock is not None:
-            self.user.unwatch(self.sock)
+        watched, self._watched = self._watched, None
+        for flow in watched or ():
+            self.user.unwatch(flow.sock)
+
+    def close(self) -> None:
+        self.disarm()
+        for timer in (self._trailer_timer, self._tuning_timer):
+            if timer is not None:
+                timer.cancel()
+        if not self._backlogged:
+            self._trail()
+        for flow in self._flows:
+            flow.sock.close()
+        super().close()
+        self._flows, self._backlogged, self._sealed = [], [], NOTHING.data
+
+    def _compress(self, payload: Array) -> bytes | None:
+        uplink = self._transport.uplink
+        if uplink.codec_seconds <= 0:
+            return None
+        began = thread_time()
+        mask, saving = compression.survey(payload)
+        if saving < _LEAST_SAVING:
+            return None
+        packed = self._transport.codec.pack(payload, mask)
+        uplink.coded(len(payload), thread_time() - began)
+        return packed if len(packed) < len(payload) else None
+
+    def _queue(self, body: memoryview, match_bits: int, header: bytes, compressed: bool) -> None:
+        flows, sealed, backlogged = self._flows, self._sealed, []
+        stripe = PIECE if self._width == 1 else _STRIPE
+        while True:
+            flow, part, body = flows[self._turn], body[:stripe], body[stripe:]
+            self._turn_bytes += len(part)
+            if self._turn_bytes >= _STRIPE:
+                self._turn, self._turn_bytes = (self._turn + 1) % self._width, 0
+            meta = _META.pack(match_bits, header, compressed, bool(body), flows[self._turn].number)
+            if not flow.unsent.size:
+                backlogged.append(flow)
+            flow.unsent.add(flow.writer.seal(part, meta, sealed))
+            flow.used = True
+            if not body:
+                break
+            sealed = sealed[stripe + net.TAG_SIZE :]
+        self._backlogged = backlogged
+
+    def _tune(self) -> None:
+        tuner, transport = self._tuner, self._transport
+        sample = TcpSample.of(flow.sock for flow in self._flows[: self._width])
+        delay = None if self.ended else tuner.look(monotonic(), sample, self._width)
+        self._tuning_timer = None if delay is None else transport.call_later(delay, self._tune)
+        while self._dialled < tuner.flows and transport.spare_flows:
+            transport.spare_flows -= 1
+            self._dialled += 1
+            self._dial(self._dialled - 1)
+        if len(self._flows) == self._dialled:
+            self._width = min(tuner.flows, len(self._flows))
+
+    def _trail_if_idle(self) -> None:
+        idle, self._sent_lately, self._trailer_timer = not self._sent_lately, False, None
+        if idle and self not in self.user.owing:
+            self._trail()
+        if not self.ended and (self._backlogged or any(flow.used for flow in self._flows)):
+            self._trailer_timer = self._transport.call_later(net.TRAILER_SECONDS, self._trail_if_idle)
+
+    def _trail(self) -> None:
+        for flow in self._flows:
+            if flow.used:
+                flow.used = False
+                flow.unsent.add([flow.writer.trailer()])
+        self._backlogged = [flow for flow in self._flows if flow.unsent.size]
+        with contextlib.suppress(LinkEnded):  # the next frame, if there is one, will find that out
+            self.flush()
 
 
 class TcpReceiver(Receiver):
-    def __init__(self, peer: int, user: LinkUser) -> None:
+    def __init__(self, peer: int, user: LinkUser, transport: TcpTransport) -> None:
         super().__init__(peer, user)
-        self._reader: net.RecordReader | None = None
+        self._codec, self._traffic = transport.codec, transport.traffic
+        self._flows: dict[int, tuple[socket.socket, net.RecordReader]] = {}
+        self._turn = 0  # the flow of the next record
+        self._armed = self._encrypted = False
+        self._watched: socket.socket | None = None
+        # Pages that are never written take no memory.
         self._buffer: Array = np.empty(PIECE, np.uint8)
+        self._unpacked: Array = np.empty(PIECE, np.uint8)
+        self._room = self._buffer.data  # what the frame's stripes so far have left of the buffer
         self._payload: Array | None = None  # of a frame that is whole, and not yet taken
         self._match_bits, self._header = 0, b""
 
     def connect(self, sock: socket.socket) -> None:
         super().connect(sock)
-        self._encrypted = (session := _session(sock)).encrypted
-        self._reader = net.RecordReader(session, PIECE, _META.size)
+        self._encrypted = _session(sock).encrypted
+        self.add_flow(0, sock)
+
+    def add_flow(self, number: int, sock: socket.socket) -> None:
+        if number in self._flows:  # the dialler missed our confirmation, and tried again
+            self.disarm()
+            self._flows[number][0].close()
+        self._flows[number] = sock, net.RecordReader(_session(sock), PIECE, _META.size)
 
     def take(self, layout: PayloadLayout | None = None) -> Array | None:
-        payload = self._payload = self._read() if self._payload is None else self._payload
-        if payload is None:
-            return None
+        if self._payload is None:
+            if self.ended:
+                raise LinkEnded(self.peer)
+            try:
+                self._payload = self._read()
+            except OSError:
+                raise LinkEnded(self.peer) from None
+            except net.ProtocolError as error:
+                raise LinkCorrupt(self.peer, str(error)) from None
+            if self._payload is None:
+                if self._armed:
+                    self.arm()
+                return None
         if self._match_bits != self.user.stamp and not self.user.admits(self.peer, self._match_bits):
             return None
-        self._payload = None
+        payload, self._payload = self._payload, None
         return payload if layout is None else payload.view(layout.dtype).reshape(layout.shape)
 
     def extra(self) -> memoryview:
         return memoryview(self._header)
 
-    def close(self) -> None:
-        # A closed link is part of a cycle, and the collector does not weigh what a cycle holds.
-        super().close()
-        self._buffer, self._payload, self._reader = NOTHING, None, None
-
-    def _read(self) -> Array | None:
-        if self.ended:
-            raise LinkEnded(self.peer)
-        if self.sock is None or (reader := self._reader) is None:
-            return None
-        try:
-            while (body := reader.open(self._buffer.data)) is None:
-                if not reader.fill(self.sock):
-                    raise LinkEnded(self.peer)
-        except BlockingIOError:
-            return None
-        except OSError:
-            raise LinkEnded(self.peer) from None
-        except net.CorruptionError as error:
-            raise LinkCorrupt(self.peer, str(error)) from None
-        self._match_bits, self._header = _META.unpack(reader.meta)
-        if not self._encrypted:
-            if len(body) >= _IN_PLACE:
-                return np.frombuffer(body, np.uint8)
-            self._buffer.data[: len(body)] = body
-        return self._buffer[: len(body)]
-
     def arm(self) -> None:
-        if self.sock is not None:
-            self.user.watch(self.sock, select.EPOLLIN, self.user.wake)
+        sock = self._flows[self._turn][0] if self._turn in self._flows else None
+        if sock is not self._watched:
+            self.disarm()
+            self._watched = sock
+            if sock is not None:
+                self.user.watch(sock, select.EPOLLIN, self.user.wake)
+        self._armed = True
 
     def disarm(self) -> None:
-        if self.sock is not None:
-            self.user.unwatch(self.sock)
+        watched, self._watched, self._armed = self._watched, None, False
+        if watched is not None:
+            self.user.unwatch(watched)
+
+    def close(self) -> None:
+        self.disarm()
+        for sock, _ in self._flows.values():
+            sock.close()
+        super().close()
+        # A closed link is part of a cycle, and the collector does not weigh what a cycle holds.
+        self._flows.clear()
+        self._buffer, self._unpacked, self._room, self._payload = NOTHING, NOTHING, NOTHING.data, None
+
+    def _read(self) -> Array | None:
+        while (flow := self._flows.get(self._turn)) is not None:
+            (sock, reader), room = flow, self._room
+            while (body := reader.open(room)) is None:
+                try:
+                    count = reader.fill(sock)
+                except BlockingIOError:
+                    return None
+                if not count:
+                    raise LinkEnded(self.peer)
+                self._traffic.received += count
+            match_bits, header, compressed, goes_on, self._turn = _META.unpack(reader.meta)
+            size = PIECE - len(room) + len(body)
+            if self._encrypted:
+                payload = self._buffer[:size]
+            elif size == len(body) >= _IN_PLACE and not goes_on:
+                payload = np.frombuffer(body, np.uint8)
+            else:
+                room[: len(body)] = body
+                payload = self._buffer[:size]
+            if goes_on:
+                self._room = room[len(body) :]
+                continue
+            if compressed:
+                payload = self._codec.unpack(payload.data, self._unpacked)
+            self._match_bits, self._header, self._room = match_bits, header, self._buffer.data
+            self._traffic.payload_received += len(payload)
+            return payload
+        return None
