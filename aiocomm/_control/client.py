@@ -146,7 +146,7 @@ class Member:
 
         monitor.submit(amend())
 
-    async def admit(self, progress: int) -> None:
+    async def admit(self, progress: int, leaving: Sequence[int] = ()) -> None:
         """The same, for a group that works. Every rank must call it."""
         await self.recover(progress)
 

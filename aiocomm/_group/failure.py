@@ -58,6 +58,8 @@ class Failure:
         self.error: CommError | None = None
         self.settled = asyncio.Event()
         self.seen = False
+        #: Whether any operation of this rank has failed with it.
+        self.failed_work = False
         self._health = Health.RUNNING
         self._control = control
         self._operations = operations
@@ -138,7 +140,7 @@ class Failure:
     def fail(self, op: Op) -> None:
         """Fail `op` with this generation's error, or with one that fell with it. Any thread."""
         assert self.error is not None
-        first = self._first
+        first, self.failed_work = self._first, True
         if op is first:
             self.error.work = op.future
             timed_out = (cause := self._control.cause) is not None and cause.kind == "timeout"

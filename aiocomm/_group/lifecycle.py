@@ -7,7 +7,7 @@ import atexit
 import logging
 import numbers
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from time import monotonic
 from typing import Any
 
@@ -162,21 +162,21 @@ class Lifecycle:
         await communicator.failure.settled.wait()
         return await self._replace(communicator, self.member.recover(progress, min_size, grace))
 
-    async def admit(self, progress: int) -> Membership:
+    async def admit(self, progress: int, leaving: Sequence[int]) -> Membership:
         try:
-            return await self._change(lambda: self._admit(progress))
+            return await self._change(lambda: self._admit(progress, leaving))
         except asyncio.CancelledError:
             # The members may still change, and the caller must not go on as if they had not.
             if not self._awaiting_change and self._abort_next is None:
                 self.abort(*_ADMIT_CANCELLED)
             raise
 
-    async def _admit(self, progress: int) -> Membership:
+    async def _admit(self, progress: int, leaving: Sequence[int]) -> Membership:
         communicator = self.communicator
         communicator.enter(GroupState.CHANGING)
         communicator.retire(AbortedError("admit() changed the group's members during this operation"))
         try:
-            return await self._replace(communicator, self.member.admit(progress))
+            return await self._replace(communicator, self.member.admit(progress, leaving))
         except Error as error:
             self.abort("timeout" if isinstance(error, CommTimeoutError) else "abort", str(error))
             raise
@@ -222,21 +222,24 @@ class Lifecycle:
 
     # Leaving
 
-    async def close(self, timeout: float) -> None:
+    async def close(self, timeout: float, *, others_stay: bool = False) -> None:
+        """With `others_stay`, a store that is hosted here is not kept up: one of them takes it over."""
         deadline = monotonic() + timeout
         self.handlers.note_closing()
         if self._closing is None:
             self.communicator.enter(GroupState.CLOSING)
-            self._closing = self.affinity.loop.create_task(self._close(deadline))
+            self._closing = self.affinity.loop.create_task(self._close(deadline, others_stay))
         await asyncio.shield(self._closing)
         if not self.handlers.is_caller():
             await self.handlers.wait(_left_of(deadline), closing_too=True)
             if self._exiting is not None:
                 await asyncio.shield(self._exiting)
-        failure = self.communicator.failure
+        failure, cause = self.communicator.failure, self.communicator.control.cause
         if failure.error is not None and not failure.seen:
             failure.seen = True
-            raise failure.error
+            # Of ranks that leave after the same work, the slower are no more at fault than the first.
+            if failure.failed_work or cause is None or cause.kind != "left":
+                raise failure.error
 
     async def _wind_down(self, deadline: float) -> None:
         await self._finish_work(deadline)
@@ -248,7 +251,7 @@ class Lifecycle:
         self.communicator.enter(GroupState.CLOSED)
         await self._finish_work(deadline)  # what the handlers left behind
 
-    async def _close(self, deadline: float) -> None:
+    async def _close(self, deadline: float, others_stay: bool) -> None:
         try:
             if not self.left:
                 await self._wind_down(deadline)
@@ -258,7 +261,7 @@ class Lifecycle:
         self._mark_left()
         communicator = self.communicator
         try:
-            await self.member.leave(communicator.collectives_done(), _left_of(deadline))
+            await self.member.leave(communicator.collectives_done(), 0 if others_stay else _left_of(deadline))
         finally:
             communicator.close_engine()
             await communicator.close_backend()

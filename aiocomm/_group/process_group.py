@@ -12,11 +12,12 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 import numpy as np
+import numpy.typing as npt
 
 from aiocomm._control import Member, Membership
 from aiocomm._diagnostics import Report, quote
 from aiocomm._diagnostics.recorder import Tag
-from aiocomm._errors import CommError
+from aiocomm._errors import CommError, PeerLostError
 from aiocomm._group import callers
 from aiocomm._group.callers import CallSite
 from aiocomm._group.communicator import Communicator
@@ -86,6 +87,11 @@ class ProcessGroup(Operations):
         """This generation's first failure, or None while the group is healthy."""
         return self._communicator.failure.error
 
+    @property
+    def newcomers_waiting(self) -> bool:
+        """True on at least one rank while somebody waits to be let in by `admit` or `recover`."""
+        return self._life.member.newcomers_waiting
+
     def on_error(self, handler: Handler) -> Handler:
         """Run `await handler(error)` for each generation's first failure. Also a decorator."""
         self._life.affinity.check()
@@ -118,17 +124,38 @@ class ProcessGroup(Operations):
         return await self._life.recover(self._life.progress(progress), operator.index(min_size), patience)
 
     async def admit(self, progress: int | None = None) -> Membership:
-        """Let in whoever waits to join. All members call it, between steps.
+        """Let in whoever waits to join, and let out whoever calls `leave`. All call it, between steps.
 
-        Cancelling breaks the group, as for any collective.
+        `progress` decides who is `most_advanced`, as in `recover`. Cancelling breaks the group, as for any
+        collective.
         """
-        member, progress = self._life.member, self._life.progress(progress)
-        gather = self._communicator.planner.gather(np.array([member.newcomers_waiting, progress]), None, None)
+        progress = self._life.progress(progress)
+        waiting, leaving, progresses = await self._compare_plans(False, progress)
+        if waiting.any() or leaving.any():
+            return await self._life.admit(progress, leaving.nonzero()[0].tolist())
+        return self._life.member.unchanged(int(progresses.argmax()))
+
+    async def leave(self) -> None:
+        """Leave a group that goes on, and close it. Call it between steps, where the others call `admit`.
+
+        Any number of ranks may leave at once, and no operation fails. The group is closed even if this
+        raises or is cancelled, and a peer's death meanwhile is no error.
+        """
+        self._life.require_open()
+        try:
+            with contextlib.suppress(PeerLostError):
+                await self._compare_plans(True, 0)
+        finally:
+            with contextlib.suppress(PeerLostError):
+                await self._life.close(self.timeout, others_stay=True)
+
+    async def _compare_plans(self, leaving: bool, progress: int) -> npt.NDArray[np.int64]:
+        """Three rows, with an entry for each rank: newcomers wait there, it is leaving, and its progress."""
+        own = np.array([self.newcomers_waiting, leaving, progress])
+        gather = self._communicator.planner.gather(own, None, None)
         gather.signature = bare_signature("admit")
-        waiting, progresses = (await self._communicator.issue(gather, None, None, self)).T
-        if waiting.any():
-            return await self._life.admit(progress)
-        return member.unchanged(int(progresses.argmax()))
+        plans: npt.NDArray[np.int64] = await self._communicator.issue(gather, None, None, self)
+        return plans.T
 
     def split(
         self, color: object, key: int = 0, *, tag: Tag | None = None

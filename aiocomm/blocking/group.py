@@ -139,6 +139,10 @@ class ProcessGroup(_Operations):
     def error(self) -> CommError | None:
         return self._group.error
 
+    @property
+    def newcomers_waiting(self) -> bool:
+        return self._group.newcomers_waiting
+
     def empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike = np.float64) -> npt.NDArray[Any]:
         """An uninitialised NumPy array that peers on this host reach in place, saving copies."""
         self._thread.check_process()
@@ -168,6 +172,10 @@ class ProcessGroup(_Operations):
         """Let in whoever waits to join. All members call it, between steps."""
         return Task(self._thread, _for, callers.current(), partial(self._group.admit, progress))
 
+    def leave(self) -> Future[None]:
+        """Leave a group that goes on, and close it. Call it between steps, where the others call `admit`."""
+        return self._awaited_at_exit(Task(self._thread, _for, callers.current(), self._group.leave))
+
     def split(self, color: object, key: int = 0, *, tag: Tag | None = None) -> Future[ProcessGroup | None]:
         """A new group of the ranks that gave this `color`, or None for None. All ranks call it."""
         call = self._group, callers.current(), CallSite.of(_getframe(1)), color, key, tag
@@ -185,7 +193,10 @@ class ProcessGroup(_Operations):
         closing = Task(
             self._thread, self._group.close, None if timeout is None else seconds(timeout, zero=True)
         )
-        # A program that ends without waiting would otherwise cut its last operations short.
+        return self._awaited_at_exit(closing)
+
+    def _awaited_at_exit(self, closing: Future[None]) -> Future[None]:
+        """A program that ends without waiting would otherwise cut its last operations short."""
         wait = partial(_wait_at_exit, self._thread, closing)
         shutdown.register(wait)
         if not closing.when_done(lambda _: shutdown.unregister(wait)):
