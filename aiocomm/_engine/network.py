@@ -17,8 +17,6 @@ from aiocomm._engine.transport.tcp import TcpReceiver, TcpSender, TcpTransport
 from aiocomm._runtime import forking
 
 _SPINS = 150  # about 3 µs
-#: A connection says what it is for as `flow * CHANNELS + channel`, where only TCP has flows beyond 0.
-CHANNELS = 256
 
 
 class Placement:
@@ -73,7 +71,7 @@ class Channel:
             link.connect(near)
             self.receiver(peer).connect(far)
         else:
-            self._dial(peer, 0)
+            self._dial(peer)
         return link
 
     def receiver(self, peer: int) -> Receiver:
@@ -85,16 +83,12 @@ class Channel:
             self.receivers[peer] = link
         return link
 
-    def accept(self, peer: int, sock: socket.socket, flow: int = 0) -> bool:
+    def accept(self, peer: int, sock: socket.socket) -> bool:
         """Take a connection from `peer`, unless it is of the wrong kind."""
         if (sock.family == socket.AF_UNIX) != (peer in self._placement.sharing):
             return False
-        link = self.receiver(peer)
-        if flow and isinstance(link, TcpReceiver):
-            link.add_flow(flow, sock)
-        else:
-            link.connect(sock)
-            link.ended = False
+        self.receiver(peer).connect(sock)
+        self.receiver(peer).ended = False
         self._user.wake()
         return True
 
@@ -114,26 +108,24 @@ class Channel:
             link.close()
         self._spares.clear()
 
-    def _dial(self, peer: int, flow: int) -> None:
+    def _dial(self, peer: int) -> None:
         place = self._placement
-        dialling = place.control.dial(peer, flow * CHANNELS + self._number, peer in place.sharing)
-        dialling.add_done_callback(partial(self._hand_over, self.senders[peer], flow))
+        dialling = place.control.dial(peer, self._number, peer in place.sharing)
+        dialling.add_done_callback(partial(self._hand_over, self.senders[peer]))
 
-    def _hand_over(self, link: Link, flow: int, dialling: concurrent.futures.Future[socket.socket]) -> None:
-        dialled = partial(self._dialled, link, flow, dialling)
+    def _hand_over(self, link: Link, dialling: concurrent.futures.Future[socket.socket]) -> None:
+        dialled = partial(self._dialled, link, dialling)
         if not self._placement.reactor.post(dialled):
             dialled()  # which closes the socket
 
-    def _dialled(self, link: Link, flow: int, dialling: concurrent.futures.Future[socket.socket]) -> None:
+    def _dialled(self, link: Link, dialling: concurrent.futures.Future[socket.socket]) -> None:
         try:
             sock = dialling.result()
             if link.ended:
                 return sock.close()
-            if flow and isinstance(link, TcpSender):
-                return link.add_flow(flow, sock)
             link.connect(sock)
         except (ConnectionError, concurrent.futures.CancelledError):
-            if not flow:  # or the link goes on with the flows that it has
+            if link.sock is None:  # or else it goes on with the flows that it has
                 link.ended = True
         except Exception as error:
             self.trouble, link.ended = error, True

@@ -15,13 +15,13 @@ from typing import Literal, NamedTuple
 
 from aiocomm._net.noise import Buffer
 from aiocomm._net.records import (
-    TRAILER_SECONDS,
     CorruptionError,
     ProtocolError,
     RecordReader,
     RecordWriter,
     SealedSocket,
     Session,
+    TrailerClock,
 )
 
 log = logging.getLogger("aiocomm.net")
@@ -110,15 +110,13 @@ class Outbox:
 class SealedOutbox(Outbox):
     """Seals chunks only as the socket takes them. It calls `flush` when it has added a trailer."""
 
-    __slots__ = ("_flush", "_loop", "_plain", "_sealed", "_sent_lately", "_timer", "_writer")
+    __slots__ = ("_clock", "_flush", "_plain", "_sealed", "_writer")
 
     def __init__(self, session: Session, flush: Callable[[], object]) -> None:
         super().__init__()
         self._writer, self._flush = RecordWriter(session), flush
         self._plain, self._sealed = Outbox(), Outbox()
-        self._loop = asyncio.get_running_loop()
-        self._timer: asyncio.TimerHandle | None = None
-        self._sent_lately = False
+        self._clock = TrailerClock(asyncio.get_running_loop().call_later, self._trail)
 
     def add(self, chunks: Sequence[Buffer]) -> None:
         self._plain.add(chunks)
@@ -128,29 +126,24 @@ class SealedOutbox(Outbox):
         self._plain.clear()
         self._sealed.clear()
         self.size = 0
-        if self._timer is not None:
-            self._timer.cancel()
+        self._clock.stop()
 
     def send(self, sock: socket.socket) -> int:
         plain, sealed = self._plain, self._sealed
         while plain.size and sealed.size < _RECORDS_IN_A_CALL * _LARGEST_RECORD:
             sealed.add(self._writer.seal(b"".join(plain.take(_LARGEST_RECORD))))
-            self._sent_lately = True
-            if self._timer is None:
-                self._timer = self._loop.call_later(TRAILER_SECONDS, self._trail_if_idle)
+            self._clock.sent()
         sent = sealed.send(sock)
         self.size = plain.size + sealed.size
         return sent
 
-    def _trail_if_idle(self) -> None:
-        if self._sent_lately or self.size:
-            self._sent_lately = False
-            self._timer = self._loop.call_later(TRAILER_SECONDS, self._trail_if_idle)
-        else:
-            self._timer = None
-            self._sealed.add([self._writer.trailer()])
-            self.size = self._sealed.size
-            self._flush()
+    def _trail(self) -> bool:
+        if self.size:
+            return False
+        self._sealed.add([self._writer.trailer()])
+        self.size = self._sealed.size
+        self._flush()
+        return True
 
 
 def outbox_for(sock: socket.socket, flush: Callable[[], object]) -> Outbox:

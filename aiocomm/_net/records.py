@@ -14,7 +14,8 @@ from __future__ import annotations
 
 import socket
 import struct
-from typing import NamedTuple, NoReturn, Self
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn, Protocol, Self
 
 import xxhash
 
@@ -23,6 +24,8 @@ from aiocomm._net.sockets import Address
 
 #: A sender looks this often whether it has fallen idle.
 TRAILER_SECONDS = 0.25
+#: It then sends a trailer, and again after each of these multiples of that, in case that was lost too.
+_REPEATS = (4, 16)
 _TRAILER = 0xFFFFFFFF
 _MARKER_SIZE = 16
 _READ_AHEAD = 16 << 10
@@ -113,12 +116,51 @@ class RecordWriter:
         return b"".join([*self._seal(self._pack(_TRAILER, b"")), self._marker])
 
 
+class _Cancellable(Protocol):
+    def cancel(self) -> object: ...
+
+
+class TrailerClock:
+    """Calls `trail` when trailers are due. That gives False if it cannot send one yet."""
+
+    def __init__(
+        self, call_later: Callable[[float, Callable[[], None]], _Cancellable], trail: Callable[[], bool]
+    ) -> None:
+        self._call_later, self._trail = call_later, trail
+        self._timer: _Cancellable | None = None
+        self._active, self._trailers = False, 0
+
+    def sent(self) -> None:
+        """A record has been sealed."""
+        self._active = True
+        if self._trailers or self._timer is None:
+            self.stop()
+            self._timer, self._trailers = self._call_later(TRAILER_SECONDS, self._look), 0
+
+    def stop(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _look(self) -> None:
+        active, self._active, periods = self._active, False, 1
+        if not active and self._trail():
+            self._trailers += 1
+            if self._trailers > len(_REPEATS):
+                return
+            periods = _REPEATS[self._trailers - 1]
+        if self._timer is not None:  # or `trail` has found the connection dead, and stopped us
+            self._timer = self._call_later(periods * TRAILER_SECONDS, self._look)
+
+
 class RecordReader:
     """Call `open` until it gives None, and then `fill`. Bodies may have up to `limit` bytes."""
 
     def __init__(self, session: Session, limit: int, meta_size: int = 0) -> None:
         #: The metadata of the record last opened.
         self.meta = b""
+        #: If not, a body stays in this reader's buffer.
+        self.encrypted = session.encrypted
         cipher, self._marker = session.receiving
         self._open, self._head, self._limit = cipher.open, _head(meta_size), limit
         self._head_size = self._head.size + TAG_SIZE

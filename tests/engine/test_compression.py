@@ -4,10 +4,10 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import pytest
-import zstandard
 
 from aiocomm._engine.transport.compression import SMALLEST, Codec, survey
 from aiocomm._net import ProtocolError
+from aiocomm._runtime import zstd
 
 NORMAL = np.random.default_rng(0).standard_normal(50_000)
 
@@ -56,9 +56,8 @@ def test_damaged_frames_give_bytes_that_fit_or_a_protocol_error():
     assert 5000 < refused < 20_000
 
 
-@pytest.mark.parametrize("says_size", [True, False])
-def test_a_frame_cannot_expand_beyond_its_room(says_size):
-    bomb = zstandard.ZstdCompressor(write_content_size=says_size).compress(bytes(64 << 20))
+def test_a_frame_cannot_expand_beyond_its_room():
+    bomb = zstd.Compressor(1).compress(bytes(64 << 20))
     tracemalloc.start()
     try:
         for size in (1000, 64 << 20):

@@ -1,6 +1,7 @@
 """The programs that the fault tests run, one process for each rank. They use the public interface only."""
 
 import asyncio
+import itertools
 import json
 import os
 import signal
@@ -78,6 +79,18 @@ async def one_fails(pg, operation, culprit, conduct, timeout):
         work = pg.recv(values(pg), first, timeout=timeout)
     say("issued")
     await work
+
+
+async def streams(pg, timeout):
+    """Large sums without end, each checked."""
+    base = np.arange(1_000_003, dtype=np.float32)
+    total = base * pg.world_size + sum(range(pg.world_size))
+    for step in itertools.count():
+        assert np.array_equal(
+            await pg.allreduce(base + pg.rank, timeout=timeout if step > 3 else None), total
+        )
+        if step == 4:
+            say("streaming")
 
 
 async def everyone_arrives(pg, timeout):

@@ -12,10 +12,10 @@ import struct
 from collections.abc import Iterator
 
 import numpy as np
-import zstandard
 
 from aiocomm._engine.transport.link import Array
 from aiocomm._net import ProtocolError
+from aiocomm._runtime import zstd
 
 _PREFIX, _LENGTH = struct.Struct("<IBB"), struct.Struct("<I")
 _WIDTHS = (1, 2, 4, 8)
@@ -26,8 +26,6 @@ _FIRST_BINS = np.arange(8, dtype=np.uint16) << 8
 _BITS = np.array([0, *(n / _SAMPLES * np.log2(_SAMPLES / n) for n in range(1, _SAMPLES + 1))])
 #: A random plane seems to have 7.8 bits in so small a sample.
 _MOST_BITS = 7.0
-# Numbers seldom repeat, so the search for matches is cut to the least.
-_PARAMETERS = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6, chain_log=6)
 #: Less than this is not worth sampling.
 SMALLEST = 16 << 10
 
@@ -52,8 +50,8 @@ class Codec:
     """For one thread at a time."""
 
     def __init__(self) -> None:
-        self._compressor = zstandard.ZstdCompressor(compression_params=_PARAMETERS)
-        self._decompressor = zstandard.ZstdDecompressor()
+        # Numbers seldom repeat, so the search for matches is cut to the least.
+        self._compressor = zstd.Compressor(level=1, min_match=7, hash_log=6, chain_log=6)
 
     def pack(self, data: Array, mask: int) -> bytes:
         """The bytes `data`, with the planes in `mask` coded. Rarely, that is longer."""
@@ -75,7 +73,7 @@ class Codec:
             if width == 1 or not mask:
                 room[:whole] = values.view(np.uint8)
             room.data[whole:size] = rest
-        except (ValueError, struct.error, zstandard.ZstdError) as error:
+        except (ValueError, struct.error) as error:
             raise ProtocolError(f"a compressed frame is malformed ({error})") from None
         return room[:size]
 
@@ -101,10 +99,8 @@ class Codec:
             return np.frombuffer(packed, _UNSIGNED[width], count), packed[count * width :]
         if width == 1:
             end = _LENGTH.size + _LENGTH.unpack_from(packed)[0]
-            coded = packed[_LENGTH.size : end]
-            if end > len(packed) or zstandard.frame_content_size(coded) != count:
-                raise ValueError("a plane is of another size")
-            return np.frombuffer(self._decompressor.decompress(coded), np.uint8, count), packed[end:]
+            plane = zstd.decompress(packed[_LENGTH.size : end], count)
+            return np.frombuffer(plane, np.uint8, count), packed[end:]
         half, low_mask, high_mask = _halves(width, mask)
         low, packed = self._merge(packed, count, half, low_mask)
         high, packed = self._merge(packed, count, half, high_mask)

@@ -31,9 +31,11 @@ from aiocomm._engine.transport.link import (
     Sender,
 )
 from aiocomm._engine.transport.tuning import LinkTuner, TcpSample, Uplink
+from aiocomm._net.records import TrailerClock
 
 # Match bits, header, whether the frame is compressed, whether it goes on, and the next record's flow.
-_META = struct.Struct(f"<q{HEADER}s??Bx")
+# The padding keeps a body aligned.
+_META = struct.Struct(f"<q{HEADER}s??8s10x")
 _STRIPE = 64 << 10
 #: A shorter body may lie anywhere in a reader's buffer, so it is copied to where it is aligned.
 _IN_PLACE = 32 << 10
@@ -66,7 +68,7 @@ class TcpTransport:
         self.codec = compression.Codec()
         self.uplink = Uplink()
         #: How many more flows its links may open, beyond the first of each.
-        self.spare_flows = 0
+        self.spare_flows = min(net.descriptor_limit() // 8, 512)
 
 
 def _session(sock: socket.socket) -> net.Session:
@@ -76,22 +78,23 @@ def _session(sock: socket.socket) -> net.Session:
     return net.Session.from_keys(b"", b"", encrypted=False)
 
 
-class _OutgoingFlow:
-    __slots__ = ("number", "sock", "unsent", "used", "writer")
+def _flow_name(marker: bytes) -> bytes:
+    """Both ends know a connection's marker, and no other has the same."""
+    return marker[:8]
 
-    def __init__(self, number: int, sock: socket.socket) -> None:
-        self.number, self.sock = number, sock
-        self.writer = net.RecordWriter(_session(sock), _META.size)
+
+class _OutgoingFlow:
+    __slots__ = ("name", "sock", "unsent", "writer")
+
+    def __init__(self, sock: socket.socket, session: net.Session) -> None:
+        self.name, self.sock = _flow_name(session.sending.marker), sock
+        self.writer = net.RecordWriter(session, _META.size)
         self.unsent = net.Outbox()
-        #: Whether it has carried a record since its last trailer.
-        self.used = False
 
 
 class TcpSender(Sender):
-    def __init__(
-        self, peer: int, user: LinkUser, transport: TcpTransport, dial: Callable[[int], None]
-    ) -> None:
-        """`dial` asks for the flow of that number, which may then come through `add_flow`."""
+    def __init__(self, peer: int, user: LinkUser, transport: TcpTransport, dial: Callback) -> None:
+        """`dial` asks for one more flow, which may then come through `connect`."""
         super().__init__(peer, user)
         self._transport, self._traffic, self._dial = transport, transport.traffic, dial
         self._tuner = LinkTuner(transport.uplink)
@@ -102,17 +105,15 @@ class TcpSender(Sender):
         self._backlogged: list[_OutgoingFlow] = []
         self._watched: list[_OutgoingFlow] | None = None
         self._sealed = np.empty(PIECE + (PIECE // _STRIPE + 1) * net.TAG_SIZE, np.uint8).data
-        self._encrypted = self._sent_lately = False
-        self._trailer_timer: Timer | None = None
+        self._by_reference = False
+        self._trailers = TrailerClock(transport.call_later, self._trail)
         self._tuning_timer: Timer | None = None
 
     def connect(self, sock: socket.socket) -> None:
-        super().connect(sock)
-        self._encrypted = _session(sock).encrypted
-        self.add_flow(0, sock)
-
-    def add_flow(self, number: int, sock: socket.socket) -> None:
-        self._flows.append(_OutgoingFlow(number, sock))
+        session = _session(sock)
+        self.sock = self.sock or sock
+        self._by_reference |= not session.encrypted
+        self._flows.append(_OutgoingFlow(sock, session))
         if len(self._flows) == self._dialled:
             self._width = min(self._tuner.flows, len(self._flows))
 
@@ -129,14 +130,12 @@ class TcpSender(Sender):
         self._queue(body, match_bits, header, packed is not None)
         if not self.flush():
             self.user.owing.add(self)
-            if packed is None and not self._encrypted:  # a copy frees the caller to change its array
+            if packed is None and self._by_reference:  # a copy frees the caller to change its array
                 for flow in self._backlogged:
                     flow.unsent.add([b"".join(flow.unsent.take(flow.unsent.size))])
             if self._watched is not None:
                 self.arm()
-        self._sent_lately = True
-        if self._trailer_timer is None:
-            self._trailer_timer = self._transport.call_later(net.TRAILER_SECONDS, self._trail_if_idle)
+        self._trailers.sent()
         if large and self._tuning_timer is None and monotonic() > self._tuner.resting_until:
             self._tune()
         return True
@@ -169,10 +168,10 @@ class TcpSender(Sender):
 
     def close(self) -> None:
         self.disarm()
-        for timer in (self._trailer_timer, self._tuning_timer):
-            if timer is not None:
-                timer.cancel()
-        if not self._backlogged:
+        self._trailers.stop()
+        if self._tuning_timer is not None:
+            self._tuning_timer.cancel()
+        if not self._backlogged:  # or a lost last frame would pass for our leaving too early
             self._trail()
         for flow in self._flows:
             flow.sock.close()
@@ -199,11 +198,10 @@ class TcpSender(Sender):
             self._turn_bytes += len(part)
             if self._turn_bytes >= _STRIPE:
                 self._turn, self._turn_bytes = (self._turn + 1) % self._width, 0
-            meta = _META.pack(match_bits, header, compressed, bool(body), flows[self._turn].number)
+            meta = _META.pack(match_bits, header, compressed, bool(body), flows[self._turn].name)
             if not flow.unsent.size:
                 backlogged.append(flow)
             flow.unsent.add(flow.writer.seal(part, meta, sealed))
-            flow.used = True
             if not body:
                 break
             sealed = sealed[stripe + net.TAG_SIZE :]
@@ -217,34 +215,28 @@ class TcpSender(Sender):
         while self._dialled < tuner.flows and transport.spare_flows:
             transport.spare_flows -= 1
             self._dialled += 1
-            self._dial(self._dialled - 1)
+            self._dial()
         if len(self._flows) == self._dialled:
             self._width = min(tuner.flows, len(self._flows))
 
-    def _trail_if_idle(self) -> None:
-        idle, self._sent_lately, self._trailer_timer = not self._sent_lately, False, None
-        if idle and self not in self.user.owing:
-            self._trail()
-        if not self.ended and (self._backlogged or any(flow.used for flow in self._flows)):
-            self._trailer_timer = self._transport.call_later(net.TRAILER_SECONDS, self._trail_if_idle)
-
-    def _trail(self) -> None:
+    def _trail(self) -> bool:
+        if self in self.user.owing:
+            return False
         for flow in self._flows:
-            if flow.used:
-                flow.used = False
-                flow.unsent.add([flow.writer.trailer()])
-        self._backlogged = [flow for flow in self._flows if flow.unsent.size]
+            flow.unsent.add([flow.writer.trailer()])
+        self._backlogged = self._flows.copy()
         with contextlib.suppress(LinkEnded):  # the next frame, if there is one, will find that out
             self.flush()
+        return True
 
 
 class TcpReceiver(Receiver):
     def __init__(self, peer: int, user: LinkUser, transport: TcpTransport) -> None:
         super().__init__(peer, user)
         self._codec, self._traffic = transport.codec, transport.traffic
-        self._flows: dict[int, tuple[socket.socket, net.RecordReader]] = {}
-        self._turn = 0  # the flow of the next record
-        self._armed = self._encrypted = False
+        self._flows: dict[bytes, tuple[socket.socket, net.RecordReader]] = {}
+        self._turn = b""  # the flow of the next record
+        self._armed = False
         self._watched: socket.socket | None = None
         # Pages that are never written take no memory.
         self._buffer: Array = np.empty(PIECE, np.uint8)
@@ -254,15 +246,11 @@ class TcpReceiver(Receiver):
         self._match_bits, self._header = 0, b""
 
     def connect(self, sock: socket.socket) -> None:
-        super().connect(sock)
-        self._encrypted = _session(sock).encrypted
-        self.add_flow(0, sock)
-
-    def add_flow(self, number: int, sock: socket.socket) -> None:
-        if number in self._flows:  # the dialler missed our confirmation, and tried again
-            self.disarm()
-            self._flows[number][0].close()
-        self._flows[number] = sock, net.RecordReader(_session(sock), PIECE, _META.size)
+        session = _session(sock)
+        name = _flow_name(session.receiving.marker)
+        if not self._flows:
+            self.sock, self._turn = sock, name
+        self._flows[name] = sock, net.RecordReader(session, PIECE, _META.size)
 
     def take(self, layout: PayloadLayout | None = None) -> Array | None:
         if self._payload is None:
@@ -322,7 +310,7 @@ class TcpReceiver(Receiver):
                 self._traffic.received += count
             match_bits, header, compressed, goes_on, self._turn = _META.unpack(reader.meta)
             size = PIECE - len(room) + len(body)
-            if self._encrypted:
+            if reader.encrypted:
                 payload = self._buffer[:size]
             elif size == len(body) >= _IN_PLACE and not goes_on:
                 payload = np.frombuffer(body, np.uint8)

@@ -21,8 +21,8 @@ _BACKLOG = 16 << 10
 _SHORTEST_LOOK, _LONGEST_LOOK = 0.001, 0.05
 #: The codec may have this share of the time spent waiting for the network, and save up so many seconds.
 _CODEC_SHARE, _MOST_SAVED = 1 / 3, 0.05
-#: More flows stay after a trial if they have multiplied the rate by this.
-_WORTHWHILE = 1.4
+#: More flows stay after a trial if the rate has grown by this share of their own growth.
+_WORTHWHILE = 0.15
 
 
 class TcpSample(NamedTuple):
@@ -103,7 +103,7 @@ class LinkTuner:
         self._uplink = uplink
         self._last: tuple[float, TcpSample, int, int] | None = None
         self._rest = 0.0
-        self._widest_window = 0
+        self._widest_window = 2 * _BACKLOG
         self._window_bound = False
         self._period, self._epoch = _Period(), _Period()
         self._epochs_to_wait, self._patience = 3, 32
@@ -173,7 +173,7 @@ class LinkTuner:
             self._epochs_to_wait -= 1
         elif self._before_trial is not None:
             (flows, earlier), self._before_trial = self._before_trial, None
-            if rate < _WORTHWHILE * earlier:
+            if rate < earlier * (1 + _WORTHWHILE * (self.flows / flows - 1)):
                 self.flows, self._epochs_to_wait, self._patience = flows, self._patience, 4 * self._patience
         elif self.flows < MOST_FLOWS:
             self._before_trial = self.flows, rate

@@ -1,0 +1,213 @@
+"""Groups over links that are sealed, striped and compressed, and over links that damage what they carry."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import aiocomm
+from aiocomm import _net as net
+from aiocomm._engine.transport import tcp
+from aiocomm._net import records
+from aiocomm._store import StoreConnectionError, TCPStore
+from aiocomm.testing import check_conformance, local_groups
+from tests.engine.striping.forcing import force
+from tests.faults.job import job
+from tests.faults.test_culprits import assert_all_blame
+from tests.helpers import on_all, pretend_hosts
+
+TOKEN = "a token for the tests"
+SECRET = b"the weights themselves"
+
+
+class Wiretap:
+    """Relays every TCP connection that this process dials, and passes what diallers send through `change`."""
+
+    def __init__(self, dial):
+        self.seen, self.change = bytearray(), None
+        self._dial, self._threads, self._socks = dial, [], []
+
+    async def dial(self, ip, port, **options):
+        far = await self._dial(ip, port, **options)
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            sock = await self._dial(*listener.getsockname(), **options)
+            near = listener.accept()[0]
+        far.setblocking(True)
+        near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socks += near, far
+        for ends in (near, far, True), (far, near, False):
+            self._threads.append(threading.Thread(target=self._relay, args=ends))
+            self._threads[-1].start()
+        return sock
+
+    def change_once(self, change, least):
+        """Change the next read of at least `least` bytes."""
+
+        def once(data):
+            if len(data) < least:
+                return data
+            self.change = None
+            return change(data)
+
+        self.change = once
+
+    def close(self):
+        for sock in self._socks:
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+        for thread in self._threads:
+            thread.join()
+        for sock in self._socks:
+            sock.close()
+
+    def _relay(self, source, target, outward):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 20):
+                self.seen += data
+                change = self.change if outward else None
+                target.sendall(change(data) if change else data)
+        with contextlib.suppress(OSError):
+            target.shutdown(socket.SHUT_WR)
+
+
+@pytest.fixture
+def wiretap(monkeypatch):
+    with contextlib.closing(Wiretap(net.dial)) as tap:
+        monkeypatch.setattr(net, "dial", tap.dial)
+        yield tap
+
+
+@pytest.fixture(params=["encrypted", "trusted"])
+def mode(request, monkeypatch):
+    monkeypatch.setenv("AIOCOMM_TRUSTED_NETWORK", str(request.param == "trusted"))
+    return request.param
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    """The totals of every rank in this process."""
+    totals = tcp.Traffic()
+    monkeypatch.setattr(tcp, "Traffic", lambda: totals)
+    return totals
+
+
+def flip(at):
+    return lambda data: data[:at] + bytes([data[at] ^ 4]) + data[at:][1:]
+
+
+DAMAGE = {
+    "changed size": flip(1),
+    "changed byte": flip(-30),
+    "dropped": lambda data: b"",
+    "dropped end": lambda data: data[:-500],
+    "replayed": lambda data: data * 2,
+    "reordered": lambda data: data[200:400] + data[:200] + data[400:],
+}
+
+
+@pytest.mark.parametrize("size", [2, 3])
+async def test_conformance_over_striped_and_compressed_links(size, mode, traffic, monkeypatch):
+    force(monkeypatch.setattr)
+    async with local_groups(size, backend="tcp", token=TOKEN) as groups:
+        await on_all(groups, lambda pg: check_conformance(pg, seed=80 + size))
+        assert 0 < traffic.sent < 0.9 * traffic.payload_sent
+
+
+@pytest.mark.parametrize(
+    ("number", "kind", "phrase"),
+    [
+        (signal.SIGKILL, "PeerLostError", "rank 1 died"),
+        (signal.SIGSTOP, "CommTimeoutError", "does not answer"),
+    ],
+)
+async def test_a_fault_in_the_middle_of_striped_and_compressed_transfers(number, kind, phrase):
+    here = Path(__file__).parent
+    path = os.pathsep.join(
+        [str(here / "striping"), str(here.parent.parent), os.environ.get("PYTHONPATH", "")]
+    )
+    timeout = 1.0 if number == signal.SIGSTOP else None
+    async with job(3, "streams", timeout, backend="tcp", env={"PYTHONPATH": path}) as ranks:
+        await ranks.hear("streaming")
+        ranks[1].signal(number)
+        await assert_all_blame(ranks.without(1), kind, [1], phrase)
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("striped", [False, True], ids=["one flow", "striped"])
+async def test_damaged_data_is_an_error_that_names_the_link(damage, striped, mode, wiretap, monkeypatch):
+    monkeypatch.setattr(records, "TRAILER_SECONDS", 0.02)
+    if striped:
+        force(monkeypatch.setattr)
+    values = np.random.default_rng(0).standard_normal(50_000 if striped else 300, "f4")
+
+    async def transfer():
+        got, _ = await asyncio.gather(b.recv(np.empty_like(values), 0), a.send(values, 1))
+        assert np.array_equal(got, values)
+
+    async with local_groups(2, backend="tcp", token=TOKEN, timeout=600) as (a, b):
+        for _ in range(5):
+            await transfer()
+        wiretap.change_once(DAMAGE[damage], 1000)
+        with pytest.raises(aiocomm.CommError, match="the link from rank 0 to rank 1 is corrupt") as caught:
+            await transfer()
+            await transfer()  # A copy comes behind the frame that it repeats.
+        assert (caught.value.ranks, caught.value.report.finding) == ((0, 1), "corrupt")
+
+
+@pytest.mark.parametrize("damage", ["changed size", "dropped", "replayed"])
+async def test_a_damaged_control_message_breaks_the_group_and_passes_for_no_death(
+    damage, mode, wiretap, monkeypatch
+):
+    pretend_hosts(monkeypatch, "ab")
+    async with local_groups(2, token=TOKEN, timeout=600) as groups:
+        wiretap.change_once(DAMAGE[damage], 1)
+        await on_all(groups, lambda pg: pg.diagnose())
+        for pg in groups:
+            with pytest.raises(aiocomm.CommError, match=r"the link from rank \d to rank \d is corrupt"):
+                await pg.recv(np.empty(1), 1 - pg.rank)
+        await on_all(groups, lambda pg: pg.recover())
+        assert [pg.world_size for pg in groups] == [2, 2]
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+async def test_a_damaged_request_ends_the_stores_connection_and_writes_nothing_wrong(damage, mode, wiretap):
+    value = SECRET * 50
+    async with (
+        await TCPStore.serve(token=TOKEN) as host,
+        await TCPStore.connect(host.host, host.port, token=TOKEN) as client,
+    ):
+        wiretap.change_once(DAMAGE[damage], 1000)
+        with pytest.raises(StoreConnectionError, match=f"the store at {host.host}:{host.port}"):
+            await client.append("key", value)
+            await client.get("key")
+        assert not await host.check(["key"]) or await host.get("key") == value
+
+
+async def test_nothing_can_be_read_on_the_way_unless_the_network_is_trusted(mode, wiretap, monkeypatch):
+    pretend_hosts(monkeypatch, "ab")
+    async with (
+        await TCPStore.serve(token=TOKEN) as host,
+        await TCPStore.connect(host.host, host.port, token=TOKEN) as client,
+    ):
+        await client.set("key", b"stored " + SECRET)
+    async with local_groups(2, token=TOKEN) as (a, b):
+        await asyncio.gather(a.send_object(b"sent " + SECRET, 1), b.recv_object(0))
+        a.abort(f"told {SECRET.decode()}")
+        with pytest.raises(aiocomm.AbortedError):
+            await b.barrier()
+    assert [how + SECRET in wiretap.seen for how in (b"stored ", b"sent ", b"told ")] == [
+        mode == "trusted"
+    ] * 3
+
+
+async def test_links_count_what_crosses_the_wire(traffic):
+    async with local_groups(2, backend="tcp", token=TOKEN) as (a, b):
+        await asyncio.gather(a.send(np.ones(1000), 1), b.recv(np.empty(1000), 0))
+        assert 8000 <= traffic.payload_sent == traffic.payload_received < traffic.received
+        assert traffic.received <= traffic.sent < 10_000

@@ -1,0 +1,86 @@
+"""The tuner against a model of a path, whose figures are like those that Linux gives."""
+
+import math
+from dataclasses import dataclass
+
+import pytest
+
+from aiocomm._engine.transport.tuning import MOST_FLOWS, LinkTuner, TcpSample, Uplink
+
+MB = 1e6
+
+
+@dataclass
+class Path:
+    rate: float
+    round_trip: float = 50e-6
+    buffer: int = 4 << 20
+    peer_window: int = 32 << 20
+    flow_rate: float = math.inf
+    reader_rate: float = math.inf
+
+    def run(self, seconds):
+        """The tuner and the uplink after a backlog of that long, and the rate by then."""
+        tuner, now, acked, by_window, by_buffer = LinkTuner(uplink := Uplink()), 0.0, 0, 0.0, 0.0
+        while now < seconds:
+            flows = tuner.flows
+            by_buffers, by_windows = (
+                flows * size / self.round_trip for size in (self.buffer, self.peer_window)
+            )
+            rate = min(self.rate, flows * self.flow_rate, self.reader_rate, by_buffers, by_windows)
+            window = 0 if rate == self.reader_rate else flows * self.peer_window
+            sample = TcpSample(
+                flows * self.buffer, acked, rate, window, by_window, by_buffer, self.round_trip
+            )
+            step = tuner.look(now, sample, flows)
+            now, acked = now + step, acked + int(rate * step)
+            by_window += flows * step * (rate in (by_windows, self.reader_rate))
+            by_buffer += flows * step * (rate == by_buffers)
+        return tuner, uplink, rate
+
+
+@pytest.mark.parametrize(
+    ("path", "seconds"),
+    [
+        (Path(125 * MB, 0.02, buffer=256 << 10), 1),
+        (Path(125 * MB, 0.04), 1),
+        (Path(125 * MB, 0.02, peer_window=200 << 10), 1),
+        (Path(3000 * MB, flow_rate=600 * MB), 5),
+    ],
+    ids=["small buffer", "long and fast", "small window", "limit on each flow"],
+)
+def test_flows_are_added_until_the_link_is_full(path, seconds):
+    tuner, _, rate = path.run(seconds)
+    assert rate == path.rate and 1 < tuner.flows <= MOST_FLOWS
+
+
+@pytest.mark.parametrize("path", [Path(12 * MB, 0.04), Path(125 * MB), Path(5000 * MB, reader_rate=50 * MB)])
+def test_flows_that_would_not_help_are_not_kept(path):
+    assert [path.run(seconds)[0].flows for seconds in (0.5, 9)] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("path", "compresses"),
+    [
+        (Path(125 * MB), True),
+        (Path(5000 * MB, 0.1, peer_window=1 << 20), True),
+        (Path(3000 * MB), False),
+        (Path(5000 * MB, reader_rate=50 * MB), False),
+    ],
+    ids=["slow link", "small window", "fast link", "slow reader"],
+)
+def test_only_a_slow_network_earns_time_for_the_codec(path, compresses):
+    tuner, uplink, _ = path.run(0.7)
+    assert (tuner.slow, uplink.codec_seconds > 0) == (compresses, compresses)
+
+
+def test_links_that_wait_at_once_earn_once():
+    uplink = Uplink()
+    for _ in range(7):
+        uplink.waited(1.0, 1.03, 10 * MB)
+    assert uplink.codec_seconds == pytest.approx(0.01)
+
+
+def test_a_kernel_that_gives_no_figures_leaves_the_link_as_it_is():
+    tuner = LinkTuner(Uplink())
+    assert (tuner.look(1.0, TcpSample(), 1), tuner.flows, tuner.slow) == (None, 1, False)
