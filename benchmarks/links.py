@@ -19,7 +19,16 @@ from tabulate import tabulate
 from aiocomm._cli.bench.sweep import BUS_FACTORS
 
 LIBRARIES = ["aiocomm", "gloo", "mpich"]
-COLLECTIVES = "allreduce reduce reduce_scatter broadcast allgather gather scatter alltoall".split()
+COLLECTIVES = [
+    "allreduce",
+    "reduce",
+    "reduce_scatter",
+    "broadcast",
+    "allgather",
+    "gather",
+    "scatter",
+    "alltoall",
+]
 
 
 class Setting(NamedTuple):

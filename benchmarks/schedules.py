@@ -14,16 +14,17 @@ import harness
 import numpy as np
 from tabulate import tabulate
 
-from aiocomm._arrays import ReduceOp, dtype_of, kernel_for
+from aiocomm._arrays import ReduceOp, dtype_of
 from aiocomm._engine.algorithms import select
 from aiocomm._engine.lane import Lane
 from aiocomm._engine.topology import Topology
+from aiocomm._engine.transport.multiplex import MuxFrame
 
 
 class CountingLane(Lane):
     def __init__(self, rank, topology, wires):
         self.rank, self.topology, self.size, self.stamp = rank, topology, topology.size, 0
-        self.channel, self.wires = self, wires
+        self.wires, self.began = wires, {}
         self.depth = self.sent = self.sent_far = 0
         self.peers, self.hops, self.hops_back = set(), [], []
 
@@ -41,24 +42,35 @@ class CountingLink:
     def __init__(self, lane, wire, far):
         self.lane, self.wire, self.far = lane, wire, far
 
-    def put(self, data, stamp):
-        self.lane.sent += data.nbytes
-        self.lane.sent_far += data.nbytes * self.far
-        self.wire.append((self.lane.depth + 1, data))
+    def has_room(self):
         return True
 
-    def lend(self, data, stamp, staged=None):
-        return self.put(data, stamp)
+    def post(self, data, stage=0, key=0, form=0):
+        self.lane.sent += data.nbytes
+        self.lane.sent_far += data.nbytes * self.far
+        # Later pieces overlap the earlier ones, so only the first of each stage can lengthen the chain.
+        depth = self.lane.depth + 1 if stage == 0 else self.lane.began.setdefault(stage, self.lane.depth + 1)
+        self.wire.append((depth, MuxFrame(data.view(np.uint8), 0, 0, key, stage, form)))
+
+    def put(self, data, stamp, staged=None):
+        self.post(data)
+        return True
+
+    lend = put
 
     def stage(self, data):
         return None
 
-    def take(self, layout=None):
-        if not self.wire:
+    def receive(self, stage):
+        if not self.wire or self.wire[0][1].stage != stage:
             return None
-        depth, data = self.wire.popleft()
+        depth, frame = self.wire.popleft()
         self.lane.depth = max(self.lane.depth, depth)
-        return data if layout else data.view(np.uint8)
+        return frame
+
+    def take(self, layout=None):
+        frame = self.receive(0)
+        return frame and (frame.payload.view(layout.dtype) if layout else frame.payload)
 
     def release(self):
         pass
@@ -71,8 +83,8 @@ def count(ranks, per_host, nbytes):
     )
     lanes = [CountingLane(rank, topology, wires) for rank in range(ranks)]
     data = np.zeros(nbytes // 4, "f4")  # only its size matters, so all ranks share it
-    kernel = kernel_for(dtype_of(data.dtype), ReduceOp.SUM, ranks)
-    programs = [select.allreduce_of(ranks, kernel, data.shape)(lane, data) for lane in lanes]
+    algorithm = select.allreduce_of(ranks, dtype_of(data.dtype), ReduceOp.SUM, data.shape)
+    programs = [algorithm(lane, data) for lane in lanes]
     while programs:
         programs = [program for program in programs if advance(program)]
     hosts = len(topology.hosts)

@@ -1,9 +1,15 @@
 import asyncio
+import collections
+import contextlib
 import gc
 import shutil
 
 import pytest
 import pytest_asyncio
+
+from aiocomm._engine.transport.tcp import TcpSender
+from aiocomm.testing import local_groups
+from tests.helpers import pretend_hosts
 
 
 def pytest_collection_modifyitems(items):
@@ -21,3 +27,30 @@ async def stray_loop_errors():
     yield caught
     gc.collect(1)
     assert not caught
+
+
+@pytest.fixture
+def on_hosts(monkeypatch):
+    """Like `local_groups`, with as many ranks on each host as its letter has: `on_hosts("aab")`."""
+
+    @contextlib.asynccontextmanager
+    async def groups_on(hosts):
+        pretend_hosts(monkeypatch, hosts)
+        async with local_groups(len(hosts), timeout=30) as groups:
+            yield groups
+
+    return groups_on
+
+
+@pytest.fixture
+def crossings(monkeypatch):
+    """The payload bytes that have gone between hosts, by sender and receiver."""
+    counts, put = collections.Counter(), TcpSender.put
+
+    def counting(link, data, *rest):
+        if taken := put(link, data, *rest):
+            counts[getattr(link.user, "rank", None), link.peer] += data.nbytes
+        return taken
+
+    monkeypatch.setattr(TcpSender, "put", counting)
+    return counts

@@ -1,5 +1,6 @@
 """One view of any array; trees, byte streams and reduction kernels over views; objects made of them."""
 
+from aiocomm._arrays.compression import Codec, Compression, check_compression, codec_for, compression_of
 from aiocomm._arrays.describe import view_of
 from aiocomm._arrays.device import Place, current_place
 from aiocomm._arrays.dtypes import DType, dtype_of
@@ -13,6 +14,8 @@ from aiocomm._arrays.view import View, address, by_dtype
 
 __all__ = [
     "Bytes",
+    "Codec",
+    "Compression",
     "DType",
     "Encoded",
     "Kernel",
@@ -24,9 +27,12 @@ __all__ = [
     "address",
     "by_dtype",
     "bytes_of",
+    "check_compression",
     "check_output",
     "check_outputs",
     "check_reduction",
+    "codec_for",
+    "compression_of",
     "current_place",
     "decode_object",
     "decode_steps",

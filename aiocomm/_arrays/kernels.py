@@ -216,13 +216,13 @@ class _HalfFloat:
                 result[nans] = self._nan
 
 
-def _half_kernel(dtype: DType, op: ReduceOp, world_size: int) -> Kernel:
+def _half_kernel(dtype: DType, op: ReduceOp, world_size: int, wide: bool) -> Kernel:
     form = _HalfFloat(dtype)
     if op in _ORDERING:
         return Kernel(
             dtype.storage, functools.partial(form.select, np.maximum if op is ReduceOp.MAX else np.minimum)
         )
-    if world_size <= 2:
+    if world_size <= 2 and not wide:
         pairwise = {ReduceOp.SUM: form.add, ReduceOp.AVG: form.average, ReduceOp.PROD: form.multiply}
         return Kernel(dtype.storage, pairwise[op])
     widen, finalize = form.widen, None
@@ -235,12 +235,15 @@ def _half_kernel(dtype: DType, op: ReduceOp, world_size: int) -> Kernel:
 
 
 @functools.lru_cache(maxsize=1024)
-def kernel_for(dtype: DType, op: ReduceOp, world_size: int) -> Kernel:
-    """The kernel for a reduction, or TypeError if the type has no such reduction."""
+def kernel_for(dtype: DType, op: ReduceOp, world_size: int, wide: bool = False) -> Kernel:
+    """The kernel for a reduction, or TypeError if the type has no such reduction.
+
+    A `wide` one adds halves as float32 even for two ranks, whose single addition needs no widening.
+    """
     op = reduce_op(op)
     check_reduction(dtype, op)
     if dtype is FLOAT16 or dtype is BFLOAT16:
-        return _half_kernel(dtype, op, world_size)
+        return _half_kernel(dtype, op, world_size, wide)
     # Whether a complex product uses fused multiply-adds depends on the loop that NumPy picks, and
     # long doubles have padding bytes.
     varies = (dtype.category == "complex" and op is ReduceOp.PROD) or dtype.storage.char in "gG"

@@ -56,6 +56,14 @@ class Stream(msgspec.Struct, eq=False):
         boundary = hi - hi % self._itemsize
         return boundary if boundary > lo else hi
 
+    def arrays(self) -> Iterator[Array]:
+        """The memory that it stands for."""
+        yield self._bytes
+
+    def starts(self, lo: int, hi: int) -> Sequence[int]:
+        """Where arrays begin, strictly between these offsets."""
+        return ()
+
     def __getitem__(self, span: slice) -> Array:
         """The first piece of these bytes, which may be fewer than all."""
         lo, hi = span.start, span.stop
@@ -72,6 +80,9 @@ Bytes: TypeAlias = Array | Stream
 
 class _StridedStream(Stream):
     _view: View
+
+    def arrays(self) -> Iterator[Array]:
+        yield self._view.host  # type: ignore[misc]
 
     def _whole_elements(self, lo: int, hi: int) -> tuple[int, Array]:
         """The index of the first element that the range touches, and all that it touches, packed."""
@@ -106,6 +117,12 @@ class _JoinedStream(Stream):
     _starts: Sequence[int]
     #: The indices of the large arrays.
     _large: list[int]
+
+    def arrays(self) -> Iterator[Array]:
+        return (view.host for view in self._views)  # type: ignore[misc]
+
+    def starts(self, lo: int, hi: int) -> Sequence[int]:
+        return self._starts[bisect_right(self._starts, lo) : bisect_left(self._starts, hi)]
 
     def _locate(self, lo: int, hi: int) -> tuple[int, int]:
         """The indices of the first and last arrays that a range touches."""

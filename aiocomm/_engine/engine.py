@@ -12,14 +12,16 @@ from aiocomm._engine.p2p.engine import LAST_CONNECTION, P2PEngine
 from aiocomm._engine.p2p.receiving import Receiving
 from aiocomm._engine.p2p.sending import Sending
 from aiocomm._engine.p2p.sequencer import Sequencer
+from aiocomm._engine.pipeline import PipelinedLane
 
 
 class Engine:
     """Its methods, and those of its parts, need the reactor's lock."""
 
     def __init__(self, placement: Placement, listener: EngineListener) -> None:
-        self.ordered = Lane(0, placement, listener)
-        self.tagged = Lane(1, placement, listener)
+        lane = Lane if len(placement.topology.hosts) == 1 else PipelinedLane
+        self.ordered = lane(0, placement, listener)
+        self.tagged = lane(1, placement, listener)
         self.p2p = P2PEngine(2, placement, listener)
         self.sequencer = Sequencer(self.p2p, placement, listener)
         self.sending = Sending(self.p2p, listener)

@@ -29,7 +29,7 @@ Ends: TypeAlias = tuple[Bytes, Bytes]
 Hop: TypeAlias = tuple[str, Sender, Receiver, bool]
 
 
-class _Mismatch(Exception):
+class Mismatch(Exception):
     """A frame has another signature."""
 
 
@@ -49,10 +49,10 @@ class Lane(Runner):
         self.rank = placement.rank
         self.topology = placement.topology
         self.size = placement.topology.size
-        #: Whether the group is two ranks that share memory.
-        self.is_pair = self.size == len(placement.sharing) == 2
-        self.arena = placement.arena
         self.channel = Channel(number, placement, self, expectant=True)
+        #: The links to and from a peer.
+        self.sender: Callable[[int], Sender] = self.channel.sender
+        self.receiver: Callable[[int], Receiver] = self.channel.receiver
         self.hops: list[Hop] = []
         #: The hops over which a whole result returns to the ranks that left the butterfly.
         self.hops_back: list[Hop] = []
@@ -71,7 +71,7 @@ class Lane(Runner):
         """Make `hops` and `hops_back`, whose links are dialled on first use."""
         if self.size > 1:
             self.hops = [
-                (action, self.channel.sender(peer), self.channel.receiver(peer), first)
+                (action, self.sender(peer), self.receiver(peer), first)
                 for action, peer, first in self.topology.butterfly(self.rank)
             ]
             self.hops_back = [hop for hop in reversed(self.hops) if hop[0] != "swap"]
@@ -106,7 +106,7 @@ class Lane(Runner):
 
     def admits(self, peer: int, stamp: int) -> bool:
         if stamp >> TASK_BITS != self.stamp >> TASK_BITS:
-            raise _Mismatch
+            raise Mismatch
         # A rank that gets through has heard from every other, directly or not. So either all ranks end
         # this collective in dispute or none does.
         self.stamp |= DISPUTED
@@ -136,17 +136,20 @@ class Lane(Runner):
             self._disputed = False
             self._program = self._listener.disputed(self.op)
             return None
+        self._finish(self.op)
+        self.op = None
+        return None if self._queue else IDLE
+
+    def _finish(self, op: CollectiveOp) -> None:
         if self._slept:  # or a later report would blame the peers that this collective waited for
             self._slept = False
             self._disarm()
             self._listener.waiting()
-        self._listener.finished(self.op)
-        self.op = None
-        return None if self._queue else IDLE
+        self._listener.finished(op)
 
     def _broke(self, error: BaseException) -> None:
         op = self.op
-        if isinstance(error, _Mismatch):
+        if isinstance(error, Mismatch):
             self._listener.mismatched(op)
         elif isinstance(error, Crossed):
             self._listener.mismatched(op, error.culprits, error.detail)

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
+#: The most ranks of a host that share its traffic with other hosts.
+_LEADERS = 8
+
 
 class Step(NamedTuple):
     """One step of the butterfly.
@@ -33,10 +36,21 @@ class Topology:
         self._position = {rank: position for position, rank in enumerate(self.ring)}
         self._host_of = {rank: host for host, ranks in enumerate(self.hosts) for rank in ranks}
         self._width = _power_of_two_within(min(map(len, self.hosts)))
+        #: So many of each host's ranks, the first ones, speak for it.
+        self.leaders = min(self._width, _LEADERS)
 
     def neighbours(self, rank: int) -> list[int]:
         """The ranks on this rank's host, itself included."""
         return self.hosts[self._host_of[rank]]
+
+    def column(self, rank: int) -> list[int]:
+        """The ranks that have this one's place on their hosts, if the butterfly crosses hosts there."""
+        index = self.neighbours(rank).index(rank)
+        return [ranks[index] for ranks in self.hosts] if index < self._width else []
+
+    def column_index(self, rank: int) -> int:
+        """Which of every host's leaders handles this rank's block."""
+        return self.neighbours(rank).index(rank) % self.leaders
 
     def along_ring(self, rank: int, distance: int) -> int:
         return self.ring[(self._position[rank] + distance) % self.size]
@@ -46,8 +60,7 @@ class Topology:
         local = self.neighbours(rank)
         index = local.index(rank)
         steps = _butterfly(local, index, self._width)
-        if index < self._width:
-            column = [ranks[index] for ranks in self.hosts]
+        if column := self.column(rank):
             steps += _butterfly(column, self._host_of[rank], _power_of_two_within(len(column)))
         return steps
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from aiocomm._arrays import ReduceOp
+from aiocomm._arrays import Compression, ReduceOp
 from aiocomm._diagnostics.recorder import Tag
 from aiocomm._engine.op import Op
 from aiocomm._group.planner import Planner
@@ -45,12 +45,17 @@ class Operations:
         op: ReduceOp | str = "sum",
         *,
         out: Any = None,
+        compress: Compression | None = None,
         timeout: Timeout = None,
         tag: Tag | None = None,
     ) -> Work[T]:
-        """Reduce an array, or a tree of them, over all ranks: in place, or into `out`."""
+        """Reduce an array, or a tree of them, over all ranks: in place, or into `out`.
+
+        `compress` lets a sum or average of floats be rounded to "bfloat16" or "int8" on its way between
+        hosts. Every rank must give the same value, and all get the same bits.
+        """
         comm = self._communicator
-        return comm.issue(comm.planner.allreduce(x, op, out), timeout, tag, self)
+        return comm.issue(comm.planner.allreduce(x, op, out, compress), timeout, tag, self)
 
     def reduce(
         self,
@@ -102,12 +107,16 @@ class Operations:
         *,
         splits: Sequence[int] | None = None,
         out: Any = None,
+        compress: Compression | None = None,
         timeout: Timeout = None,
         tag: Tag | None = None,
     ) -> Work[T]:
-        """This rank's block of the reduced first axis: an equal share, or `splits[rank]` rows."""
+        """This rank's block of the reduced first axis: an equal share, or `splits[rank]` rows.
+
+        `compress` is as in `allreduce`.
+        """
         comm = self._communicator
-        return comm.issue(comm.planner.reduce_scatter(x, op, splits, out), timeout, tag, self)
+        return comm.issue(comm.planner.reduce_scatter(x, op, splits, out, compress), timeout, tag, self)
 
     def alltoall(
         self,

@@ -17,7 +17,18 @@ import numpy as np
 from numpy import frombuffer, may_share_memory
 
 from aiocomm import _arrays as arrays
-from aiocomm._arrays import View, check_reduction, dense, finish, kernel_for, reduce_op, view_of
+from aiocomm._arrays import (
+    Compression,
+    ReduceOp,
+    View,
+    check_reduction,
+    compression_of,
+    dense,
+    finish,
+    kernel_for,
+    reduce_op,
+    view_of,
+)
 from aiocomm._arrays.dense import READERS
 from aiocomm._diagnostics import Signature
 from aiocomm._engine.algorithms import butterfly, select
@@ -32,7 +43,7 @@ from aiocomm._group.operands import (
     target_for,
 )
 from aiocomm._group.settings import rank_in
-from aiocomm._group.signatures import array_signature, bare_signature
+from aiocomm._group.signatures import array_signature, bare_signature, compressed
 from aiocomm.backends.protocol import Operation, Primitive
 
 _CAPACITY = 1024
@@ -92,12 +103,13 @@ class Planner:
             return None
         return plan, frombuffer(host, _BYTE)
 
-    def allreduce(self, x: Any, op: Any, out: Any) -> Op:
+    def allreduce(self, x: Any, op: Any, out: Any, compress: Any = None) -> Op:
+        detail = op if compress is None else (op, compress := compression_of(compress))
         if (
             out is None
             and (read := READERS.get(type(x)))
             and (host := read(x, True)) is not None
-            and (plan := self._plans.get(("allreduce", op, x.dtype, host.shape)))
+            and (plan := self._plans.get(("allreduce", detail, x.dtype, host.shape)))
         ):
             return CollectiveOp(plan.signature, x, plan.algorithm, host)
         reduction = reduce_op(op)
@@ -107,18 +119,20 @@ class Planner:
             view = view_of(x)
             if out is None and view.plain and not (view.readonly or view.immutable):
                 kernel = kernel_for(view.dtype, reduction, self.size)
-                signature, result = signature_of("allreduce", view, reduction), partial(finish, view)
+                signature = _rounding(signature_of("allreduce", view, reduction), [view], reduction, compress)
+                result = partial(finish, view)
                 if self.for_backend(view):
                     views = (view,)
                     return self.on_backend(signature, Operation("allreduce", views, views, reduction), result)
                 if kernel.widen is None:
-                    algorithm = select.allreduce_of(self.size, kernel, view.shape)
+                    algorithm = select.allreduce_of(self.size, view.dtype, reduction, view.shape, compress)
                     return self._keep(
-                        op, view, CollectiveOp(signature, None, algorithm, view.host, finish=result)
+                        detail, view, CollectiveOp(signature, None, algorithm, view.host, finish=result)
                     )
             given = array_operands("allreduce", view, True, reduction, None, out)
         operation = Operation("allreduce", given.sources, given.targets, reduction)
-        return self.collective(given.signature, operation, given.result)
+        signature = _rounding(given.signature, given.sources, reduction, compress)
+        return self.collective(signature, operation, given.result, compress)
 
     def reduce(self, x: Any, root: Any, op: Any) -> Op:
         reduction, root = reduce_op(op), rank_in(self.size, root, "root")
@@ -176,8 +190,9 @@ class Planner:
             require_apart(source, target, 0 if rank == self.rank else None)
         return sources
 
-    def reduce_scatter(self, x: Any, op: Any, splits: Any, out: Any) -> Op:
-        if splits is None and (known := self._again_apart("reduce_scatter", op, x, out)):
+    def reduce_scatter(self, x: Any, op: Any, splits: Any, out: Any, compress: Any = None) -> Op:
+        detail = op if compress is None else (op, compress := compression_of(compress))
+        if splits is None and (known := self._again_apart("reduce_scatter", detail, x, out)):
             return known
         source, reduction = view_of(x), reduce_op(op)
         check_reduction(source.dtype, reduction)
@@ -190,8 +205,9 @@ class Planner:
             "reduce_scatter", source, reduction, None, (source.size, target.size), uneven
         )
         operation = Operation("reduce_scatter", (source,), (target,), reduction, 0, sizes)
-        planned = self.collective(signature, operation, partial(finish, target))
-        return self._keep(op, source, planned, target.shape) if splits is None else planned
+        signature = _rounding(signature, [source], reduction, compress)
+        planned = self.collective(signature, operation, partial(finish, target), compress)
+        return self._keep(detail, source, planned, target.shape) if splits is None else planned
 
     def alltoall(self, x: Any, out: Any) -> Op:
         if known := self._again_apart("alltoall", None, x, out):
@@ -258,19 +274,23 @@ class Planner:
         return self.plugin or view.device is not None
 
     def collective(
-        self, signature: Signature, operation: Operation, result: Callable[[], Any] | None
+        self,
+        signature: Signature,
+        operation: Operation,
+        result: Callable[[], Any] | None,
+        compress: Compression | None = None,
     ) -> CollectiveOp:
         """Give the arrays on the host to the engine, and the rest to the backend."""
         sources, other_sources = self._divide(operation.sources)
         in_place = operation.targets is operation.sources
         targets, other_targets = (sources, other_sources) if in_place else self._divide(operation.targets)
         if not (other_sources or other_targets):
-            return self.on_host(signature, operation, result)
+            return self.on_host(signature, operation, result, None, compress)
         operation.sources, operation.targets = other_sources, other_targets
         if not (sources or targets):
             return self.on_backend(signature, operation, result)
         part = Operation(operation.kind, sources, targets, operation.reduction, operation.peer)
-        return self.on_host(signature, part, result, operation)
+        return self.on_host(signature, part, result, operation, compress)
 
     def on_backend(
         self, signature: Signature, operation: Operation, result: Callable[[], Any] | None
@@ -284,9 +304,10 @@ class Planner:
         operation: Operation,
         result: Callable[[], Any] | None = None,
         beside: Operation | None = None,
+        compress: Compression | None = None,
     ) -> CollectiveOp:
         """Give `operation` to the engine, and the one `beside` it to the backend."""
-        algorithm, data = select.algorithm_for(operation, self.rank, self.size)
+        algorithm, data = select.algorithm_for(operation, self.rank, self.size, compress)
         return CollectiveOp(signature, None, algorithm, data, finish=result, operation=beside)
 
     def one_for_each_rank(self, xs: Any, name: str) -> list[View]:
@@ -331,3 +352,12 @@ class Planner:
         if len(rows) != self.size or min(rows) < 0:
             raise ValueError(f"{name} must be {self.size} row counts, one for each rank, not {rows}")
         return rows
+
+
+def _rounding(
+    signature: Signature, sources: Sequence[View], op: ReduceOp, compress: Compression | None
+) -> Signature:
+    """The signature of a reduction with `compress`, if it can have that."""
+    if compress is not None:
+        arrays.check_compression({view.dtype for view in sources}, op)
+    return compressed(signature, compress)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import math
 
-from aiocomm._arrays import DType, ReduceOp, Tree
+import msgspec
+
+from aiocomm._arrays import Compression, DType, ReduceOp, Tree
 from aiocomm._diagnostics import Signature
 from aiocomm._engine.op import TASK_BITS
 from aiocomm._group.settings import digest_of
@@ -64,3 +66,11 @@ def tree_signature(
     dtype = "mixed" if len(tree.dtypes) > 1 else "".join(each.name for each in tree.dtypes)
     shapes = tuple(view.shape for view in tree.views[:_SHAPES_RECORDED])
     return _signature(op, tree.text + details, (tree.digest, details), dtype, shapes, (size, size))
+
+
+def compressed(signature: Signature, compress: Compression | None) -> Signature:
+    """The same call with `compress`, which all ranks must then give."""
+    if compress is None:
+        return signature
+    digest = digest_of((signature.digest, compress), _DIGEST_BITS)
+    return msgspec.structs.replace(signature, text=f"{signature.text}, compress {compress}", digest=digest)

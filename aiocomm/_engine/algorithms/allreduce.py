@@ -7,12 +7,12 @@ cuts arrays of any size, type and layout into such segments.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from aiocomm._arrays import Kernel, Stream, by_dtype, kernel_for, stream_of
+from aiocomm._arrays import DType, Kernel, ReduceOp, Stream, by_dtype, kernel_for, stream_of
 from aiocomm._engine.algorithms import butterfly
 from aiocomm._engine.algorithms.reduce_scatter import store
 from aiocomm._engine.lane import Algorithm, Lane, Program
@@ -20,8 +20,10 @@ from aiocomm._engine.topology import Topology
 from aiocomm._engine.transport.link import NOTHING, PIECE, Array, Receiver, Sender, layout_of
 from aiocomm.backends.protocol import Operation
 
-#: The algorithm for a contiguous array of so many elements.
-Chooser: TypeAlias = Callable[[Kernel, int], Algorithm]
+#: The algorithm for a contiguous array of this shape.
+Chooser: TypeAlias = Callable[[Kernel, tuple[int, ...]], Algorithm]
+#: For each type in an operation, its sources and its targets.
+Streams: TypeAlias = Iterator[tuple[DType, Stream, Stream | None]]
 
 
 def doubling(kernel: Kernel, shape: tuple[int, ...]) -> Algorithm:
@@ -49,13 +51,13 @@ def all_pairs(rank: int, size: int, kernel: Kernel, count: int) -> Algorithm:
     dtype, combine, finalize = kernel.dtype, kernel.combine, kernel.finalize
 
     def run(lane: Lane, data: Array) -> Program:
-        channel, own = lane.channel, data[spans[rank]]
+        own = data[spans[rank]]
         for peer in peers:
-            sender = channel.sender(peer)
+            sender = lane.sender(peer)
             while not sender.lend(data[spans[peer]], lane.stamp):
                 yield (sender,)
         for peer in peers:
-            receiver = channel.receiver(peer)
+            receiver = lane.receiver(peer)
             while (payload := receiver.take()) is None:
                 yield (receiver,)
             # With operands in rank order, the sign of a zero or a NaN does not depend on who computes it.
@@ -66,13 +68,13 @@ def all_pairs(rank: int, size: int, kernel: Kernel, count: int) -> Algorithm:
             receiver.release()
         if finalize is not None:
             finalize(own)
-        staged = channel.sender(peers[0]).stage(own) if size > 2 else None
+        staged = lane.sender(peers[0]).stage(own) if size > 2 else None
         for peer in peers:
-            sender = channel.sender(peer)
+            sender = lane.sender(peer)
             while not sender.lend(own, lane.stamp, staged):
                 yield (sender,)
         for peer in peers:
-            receiver = channel.receiver(peer)
+            receiver = lane.receiver(peer)
             while (payload := receiver.take()) is None:
                 yield (receiver,)
             data[spans[peer]] = payload.view(dtype)
@@ -121,7 +123,7 @@ def ring(rank: int, topology: Topology, kernel: Kernel) -> Algorithm:
 
     def run(lane: Lane, data: Array) -> Program:
         yield from butterfly.barrier(lane)
-        sender, receiver = lane.channel.sender(along(rank, 1)), lane.channel.receiver(along(rank, -1))
+        sender, receiver = lane.sender(along(rank, 1)), lane.receiver(along(rank, -1))
 
         def block(behind: int) -> Array:
             owner = along(rank, -behind)
@@ -183,17 +185,20 @@ def in_segments(step: int, each: Algorithm, last: Algorithm) -> Algorithm:
     return run
 
 
-def of_any_arrays(segment: int, choose: Chooser, lane: Lane, operation: Operation) -> Program:
-    """Reduce trees, strided arrays and types that are widened, `segment` bytes at a time."""
-    assert operation.reduction is not None
+def streams_of(operation: Operation) -> Streams:
     sources = by_dtype(operation.sources)
     targets = sources if operation.targets is operation.sources else by_dtype(operation.targets)
-    if not sources:
-        yield from butterfly.barrier(lane)
     for dtype, views in sources.items():
         source = stream_of(views)
         target = source if targets.get(dtype) == views else stream_of(targets[dtype]) if targets else None
-        kernel = kernel_for(dtype, operation.reduction, lane.size)
+        yield dtype, source, target
+
+
+def of_any_arrays(segment: int, choose: Chooser, lane: Lane, op: ReduceOp, streams: Streams) -> Program:
+    """Reduce trees, strided arrays and types that are widened, `segment` bytes at a time."""
+    kernel = None
+    for dtype, source, target in streams:
+        kernel = kernel_for(dtype, op, lane.size)
         limit = segment * dtype.itemsize // kernel.dtype.itemsize
         lo = 0
         while True:
@@ -201,14 +206,16 @@ def of_any_arrays(segment: int, choose: Chooser, lane: Lane, operation: Operatio
             # Both ways cut an array into the same segments, so the ranks' layouts may differ.
             if target is source and kernel.widen is None and (whole := source.window(lo, hi)) is not None:
                 data = whole.view(kernel.dtype)
-                yield from choose(kernel, len(data))(lane, data)
+                yield from choose(kernel, data.shape)(lane, data)
             else:
                 hi = source.cut(lo, limit)
-                algorithm = choose(kernel, (hi - lo) // dtype.itemsize)
+                algorithm = choose(kernel, ((hi - lo) // dtype.itemsize,))
                 yield from _through_copy(lane, algorithm, source, target, lo, hi, dtype.storage, kernel)
             if (lo := hi) == source.nbytes:
                 break
             yield None
+    if kernel is None:
+        yield from butterfly.barrier(lane)
 
 
 def _through_copy(

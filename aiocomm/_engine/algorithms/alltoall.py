@@ -34,14 +34,14 @@ def all_pairs(rank: int, size: int, routes: Routes) -> Algorithm:
 
     def run(lane: Lane, ends: Ends) -> Program:
         source, target = ends
-        channel, sends, receives, copied = lane.channel, all_sends, all_receives, first_kept
+        sends, receives, copied = all_sends, all_receives, first_kept
         while True:
             due_out, sends = sends, ()
             for peers, lo, end in due_out:
                 piece = source[lo : lo + limit if lo + limit < end else end] if lo < end else NOTHING
-                staged = channel.sender(peers[0]).stage(piece) if len(peers) > 1 else None
+                staged = lane.sender(peers[0]).stage(piece) if len(peers) > 1 else None
                 for peer in peers:
-                    sender = channel.sender(peer)
+                    sender = lane.sender(peer)
                     while not sender.lend(piece, lane.stamp, staged):
                         yield (sender,)
                 if (lo := lo + len(piece)) < end:
@@ -53,7 +53,7 @@ def all_pairs(rank: int, size: int, routes: Routes) -> Algorithm:
                 target[lo + shift : copied + shift] = piece
             due_in, receives = receives, ()
             for peer, lo, end in due_in:
-                receiver = channel.receiver(peer)
+                receiver = lane.receiver(peer)
                 while (payload := receiver.take()) is None:
                     yield (receiver,)
                 if lo < (hi := lo + len(payload)):
@@ -66,13 +66,6 @@ def all_pairs(rank: int, size: int, routes: Routes) -> Algorithm:
             yield None
 
     return run
-
-
-def pair(rank: int, routes: Routes) -> Algorithm:
-    """Between two hosts: 1 step, in which neither direction waits for the other."""
-    peer = 1 - rank
-    given, wanted = routes.sends.get(peer, NO_BYTES), routes.receives.get(peer, NO_BYTES)
-    return transfer(peer, given, peer, wanted, *_own_block(rank, routes))
 
 
 def pairwise(rank: int, size: int, routes: Routes) -> Algorithm:

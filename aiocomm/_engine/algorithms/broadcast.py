@@ -24,8 +24,8 @@ def relay(nbytes: int, parent: int | None, children: Sequence[int]) -> Algorithm
 
     def run(lane: Lane, ends: Ends) -> Program:
         yield from butterfly.barrier(lane)
-        senders = [lane.channel.sender(child) for child in children]
-        receiver = None if parent is None else lane.channel.receiver(parent)
+        senders = [lane.sender(child) for child in children]
+        receiver = None if parent is None else lane.receiver(parent)
         data = ends[0] if receiver is None else ends[1]
         passed = got = 0
         while got < nbytes:

@@ -42,7 +42,7 @@ def ring(rank: int, topology: Topology, blocks: Blocks, dtype: DType, kernel: Ke
         if size > 2:
             yield from butterfly.barrier(lane)
         if size > 1:
-            sender, receiver = lane.channel.sender(to), lane.channel.receiver(origin)
+            sender, receiver = lane.sender(to), lane.receiver(origin)
         for offset in offsets:
             if offset:
                 yield None

@@ -8,14 +8,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
-from aiocomm._arrays import DType, Kernel, bytes_of, kernel_for
-from aiocomm._engine.algorithms import allgather, allreduce, alltoall, broadcast, reduce_scatter
+from aiocomm._arrays import Compression, DType, Kernel, ReduceOp, Stream, bytes_of, codec_for, kernel_for
+from aiocomm._engine.algorithms import allgather, allreduce, alltoall, broadcast, move_across, reduce_scatter
+from aiocomm._engine.algorithms.reduce_across import Operand, Schedule
 from aiocomm._engine.lane import Algorithm, Ends, Lane, Program
 from aiocomm._engine.topology import Topology
-from aiocomm._engine.transport.link import PIECE
+from aiocomm._engine.transport.link import PIECE, Array
 from aiocomm.backends.protocol import Operation, Primitive
 from aiocomm.backends.routing import blocks_of, route
 
@@ -38,36 +40,54 @@ CHAIN_BLOCK = PIECE
 ALL_PAIRS_BLOCK = PIECE
 SEGMENT = 2 << 20
 
+# Between hosts, sending straight to every host takes the fewest steps and the fewest bytes at once, whatever
+# the rate and delay. It costs a frame and a connection for each host.
+
+#: Up to this many hosts do so, and the second number of them from `STRAIGHT_BLOCK` bytes for each.
+STRAIGHT_HOSTS, STRAIGHT_HOSTS_IF_LARGE = 32, 256
+STRAIGHT_BLOCK = 32 << 10
+#: Up to this many bytes, allreduce uses recursive doubling there too.
+DOUBLING_ACROSS = 4 << 10
+#: The same for two ranks, where doubling sends no more bytes and saves a step.
+DOUBLING_ACROSS_A_PAIR = PIECE
+
 _CACHED = 1024
 
 
-def algorithm_for(operation: Operation, rank: int, size: int) -> tuple[Algorithm, Operation | Ends]:
+def algorithm_for(
+    operation: Operation, rank: int, size: int, compress: Compression | None = None
+) -> tuple[Algorithm, Operation | Ends]:
     """This rank's algorithm, and what it works on."""
     kind = operation.kind
     if kind in ("allreduce", "reduce"):
-        return _allreduce_any, operation
+        return partial(_reduce_any, compress), operation
     source, target = ends = bytes_of(operation.sources), bytes_of(operation.targets)
     send_bytes = tuple(operation.send_bytes)
     if operation.reduction is not None:
-        dtype = operation.sources[0].dtype
-        return _reduce_scatter(send_bytes, dtype, kernel_for(dtype, operation.reduction, size)), ends
+        return _reduce_scatter(send_bytes, operation.sources[0].dtype, operation.reduction, compress), ends
     sizes = source.nbytes, target.nbytes, send_bytes, tuple(operation.recv_bytes)
     return _move(kind, rank, size, operation.peer, *sizes), ends
 
 
 @lru_cache(maxsize=_CACHED)
-def allreduce_of(size: int, kernel: Kernel, shape: tuple[int, ...]) -> Algorithm:
-    """How `size` ranks reduce a contiguous array of this shape in place, with no widening."""
-    count = math.prod(shape)
-    if _doubles(size, kernel, count):
+def allreduce_of(
+    size: int, dtype: DType, op: ReduceOp, shape: tuple[int, ...], compress: Compression | None = None
+) -> Algorithm:
+    """How `size` ranks reduce a contiguous array of this shape in place, if their kernel does not widen."""
+    kernel, nbytes = kernel_for(dtype, op, size), math.prod(shape) * dtype.itemsize
+    if nbytes <= DOUBLING_ACROSS and kernel.reproducible:
         return allreduce.doubling(kernel, shape)
 
     def choose(rank: int, topology: Topology) -> Algorithm:
-        step = _segment_bytes(topology) // kernel.dtype.itemsize
-        last = _allreduce_segment(rank, topology, kernel, count % step or min(count, step))
-        if count <= step and len(shape) == 1:
-            return last
-        return allreduce.in_segments(step, _allreduce_segment(rank, topology, kernel, step), last)
+        if not _reduces_straight(topology, "allreduce", nbytes, compress):
+            return _allreduce_array(rank, topology, kernel, shape)
+        schedule, operand = _schedule(rank, topology, "allreduce", 0), _operands(dtype, op, size, compress)
+
+        def run(lane: Any, data: Array) -> Program:
+            stream = Stream(nbytes, dtype.itemsize, np.frombuffer(data, np.uint8))
+            return schedule.run(lane, [operand(stream, stream)])
+
+        return run
 
     return _by_topology(choose)
 
@@ -89,11 +109,40 @@ def uneven_alltoall(given: Sequence[int], wanted: Sequence[int], algorithm: Algo
     return alltoall.after_comparing(given, wanted, swap_counts, algorithm)
 
 
-def _allreduce_any(lane: Lane, operation: Operation) -> Program:
-    def choose(kernel: Kernel, count: int) -> Algorithm:
-        return allreduce_of(lane.size, kernel, (count,))
+def _reduce_any(compress: Compression | None, lane: Any, operation: Operation) -> Program:
+    rank, topology, op = lane.rank, lane.topology, operation.reduction
+    assert op is not None and operation.kind in ("allreduce", "reduce")
+    nbytes = 0 if len(topology.hosts) == 1 else sum(view.nbytes for view in operation.sources)
+    streams = allreduce.streams_of(operation)
+    if _reduces_straight(topology, operation.kind, nbytes, compress):
+        operands = (
+            _operands(dtype, op, lane.size, compress)(source, target) for dtype, source, target in streams
+        )
+        return _schedule(rank, topology, operation.kind, operation.peer).run(lane, operands)
+    choose = partial(_allreduce_array, rank, topology)
+    return allreduce.of_any_arrays(_segment_bytes(topology), choose, lane, op, streams)
 
-    return allreduce.of_any_arrays(_segment_bytes(lane.topology), choose, lane, operation)
+
+def _operands(
+    dtype: DType, op: ReduceOp, size: int, compress: Compression | None
+) -> Callable[[Stream, Stream | None], Operand]:
+    codec = codec_for(compress, dtype)
+    return partial(Operand, dtype, kernel_for(dtype, op, size, codec is not None), codec)
+
+
+_schedule = lru_cache(maxsize=64)(Schedule)
+
+
+@lru_cache(maxsize=_CACHED)
+def _allreduce_array(rank: int, topology: Topology, kernel: Kernel, shape: tuple[int, ...]) -> Algorithm:
+    count = math.prod(shape)
+    if _doubles(topology.size, kernel, count):
+        return allreduce.doubling(kernel, shape)
+    step = _segment_bytes(topology) // kernel.dtype.itemsize
+    last = _allreduce_segment(rank, topology, kernel, count % step or min(count, step))
+    if count <= step and len(shape) == 1:
+        return last
+    return allreduce.in_segments(step, _allreduce_segment(rank, topology, kernel, step), last)
 
 
 def _allreduce_segment(rank: int, topology: Topology, kernel: Kernel, count: int) -> Algorithm:
@@ -110,10 +159,30 @@ def _allreduce_segment(rank: int, topology: Topology, kernel: Kernel, count: int
 
 
 @lru_cache(maxsize=_CACHED)
-def _reduce_scatter(send_bytes: tuple[int, ...], dtype: DType, kernel: Kernel) -> Algorithm:
-    return _by_topology(
-        partial(reduce_scatter.ring, blocks=blocks_of(send_bytes), dtype=dtype, kernel=kernel)
-    )
+def _reduce_scatter(
+    send_bytes: tuple[int, ...], dtype: DType, op: ReduceOp, compress: Compression | None
+) -> Algorithm:
+    blocks, size = blocks_of(send_bytes), len(send_bytes)
+    kernel = kernel_for(dtype, op, size)
+
+    def choose(rank: int, topology: Topology) -> Algorithm:
+        if not _goes_straight(topology, sum(send_bytes)):
+            return reduce_scatter.ring(rank, topology, blocks, dtype, kernel)
+        schedule, operand = (
+            _schedule(rank, topology, "reduce_scatter", 0),
+            _operands(dtype, op, size, compress),
+        )
+
+        def run(lane: Any, ends: Ends) -> Program:
+            source, target = (
+                each if isinstance(each, Stream) else Stream(each.nbytes, dtype.itemsize, each)
+                for each in ends
+            )
+            return schedule.run(lane, [operand(source, target)], blocks)
+
+        return run
+
+    return _by_topology(choose)
 
 
 @lru_cache(maxsize=_CACHED)
@@ -137,8 +206,13 @@ def _move(
     def choose(rank: int, topology: Topology) -> Algorithm:
         if _talks_to_all(topology):
             return alltoall.all_pairs(rank, size, routes())
-        if size == 2:
-            return alltoall.pair(rank, routes())
+        # Only in these two do all ranks know the number of bytes.
+        if _goes_straight(topology, nbytes if kind in ("broadcast", "allgather") else 0):
+            if kind == "broadcast":
+                return move_across.broadcast(rank, topology, root, nbytes)
+            if kind == "allgather":
+                return move_across.allgather(rank, topology, routes().receives)
+            return move_across.direct(rank, topology, routes())
         if kind == "broadcast":
             shape = topology.chain if nbytes >= size * CHAIN_BLOCK else topology.tree
             return broadcast.relay(nbytes, *shape(rank, root))
@@ -153,6 +227,18 @@ def _doubles(size: int, kernel: Kernel, count: int) -> bool:
     cheap = size <= 2 and isinstance(kernel.combine, np.ufunc)
     limit = DOUBLING_REDUCES_CHEAPLY if cheap else DOUBLING_REDUCES
     return kernel.reproducible and count * kernel.dtype.itemsize <= limit
+
+
+def _reduces_straight(topology: Topology, kind: Primitive, nbytes: int, compress: Compression | None) -> bool:
+    swaps = topology.size == 2 and kind == "allreduce" and compress is None
+    return nbytes > (DOUBLING_ACROSS_A_PAIR if swaps else DOUBLING_ACROSS) and _goes_straight(
+        topology, nbytes
+    )
+
+
+def _goes_straight(topology: Topology, nbytes: int) -> bool:
+    hosts = len(topology.hosts)
+    return 1 < hosts <= (STRAIGHT_HOSTS_IF_LARGE if nbytes >= hosts * STRAIGHT_BLOCK else STRAIGHT_HOSTS)
 
 
 def _talks_to_all(topology: Topology) -> bool:

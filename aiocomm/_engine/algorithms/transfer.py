@@ -13,6 +13,11 @@ from aiocomm._engine.transport.link import PIECE, Array, layout_of, piece_size
 NO_BYTES = range(0)
 
 
+def share_of(whole: range, index: int, count: int) -> range:
+    """One of `count` nearly equal parts."""
+    return whole[len(whole) * index // count : len(whole) * (index + 1) // count]
+
+
 def transfer(
     to: int | None, given: range, origin: int | None, wanted: range, kept: range = NO_BYTES, home: int = 0
 ) -> Algorithm:
@@ -27,8 +32,8 @@ def transfer(
 
     def run(lane: Lane, ends: Ends) -> Program:
         source, target = ends
-        sender = None if to is None else lane.channel.sender(to)
-        receiver = None if origin is None else lane.channel.receiver(origin)
+        sender = None if to is None else lane.sender(to)
+        receiver = None if origin is None else lane.receiver(origin)
         sent, got, copied = first_sent, first_got, first_copied
         piece: Array | None = None
         while True:

@@ -1,0 +1,224 @@
+"""The lane of a group that spans hosts. It starts a collective while earlier ones wait for the network.
+
+They still end in order, and so do their errors. One that uses an earlier one's memory waits for it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from aiocomm._arrays import Stream
+from aiocomm._engine.lane import Crossed, Lane, Mismatch, Program
+from aiocomm._engine.network import Placement
+from aiocomm._engine.op import CollectiveOp, EngineListener
+from aiocomm._engine.runner import IDLE, Blocked
+from aiocomm._engine.transport.link import PIECE, Array, Link, LinkEnded
+from aiocomm._engine.transport.multiplex import Multiplexer, MuxReceiver, MuxSender, Usage
+from aiocomm.backends.protocol import Operation
+
+#: The most collectives in flight.
+_FLIGHTS = 256
+#: These bound the time to compare memory: the arrays of one collective, and of all in flight.
+_ARRAYS, _ALL_ARRAYS = 64, 1024
+
+#: An array's first address, its end, and whether it is written.
+_Extent: TypeAlias = tuple[int, int, bool]
+
+
+class _Flight(Usage):
+    """A collective under way."""
+
+    __slots__ = ("blocked", "disputed", "error", "extents", "op", "program", "scratch", "stamp")
+
+    def __init__(self, number: int, program: Program, stamp: int, op: CollectiveOp) -> None:
+        super().__init__(number)
+        self.program, self.stamp, self.op = program, stamp, op
+        #: What its last step reported. `IDLE` means that its program has ended.
+        self.blocked: Blocked = None
+        self.disputed = False
+        self.error: Exception | None = None
+        self.scratch: dict[int, Array] = {}
+        self.extents: list[_Extent] | None = None
+
+
+class _Links(dict[int, Link]):
+    def __init__(self, make: Callable[[int], Link]) -> None:
+        self._make = make
+
+    def __missing__(self, peer: int) -> Link:
+        return self.setdefault(peer, self._make(peer))
+
+
+class PipelinedLane(Lane):
+    """Goes through its collectives in rounds, oldest first. A round ends early if one has more to do."""
+
+    sender: Callable[[int], MuxSender]
+    receiver: Callable[[int], MuxReceiver]
+
+    def __init__(self, number: int, placement: Placement, listener: EngineListener) -> None:
+        super().__init__(number, placement, listener)
+        self._mux = mux = Multiplexer(super().admits)
+        self._senders = _Links(lambda peer: MuxSender(self.channel.sender(peer), mux))
+        self._receivers = _Links(lambda peer: MuxReceiver(self.channel.receiver(peer), mux))
+        self.sender, self.receiver = self._senders.__getitem__, self._receivers.__getitem__  # type: ignore[assignment]
+        self._flights: list[_Flight] = []
+        #: How many of them have had their turn in this round, or -1 between rounds.
+        self._turn = -1
+        self._waiting: set[Link] = set()
+        #: The next in the queue cannot start until another has ended.
+        self._held_back = False
+
+    def start(self, program: Program, stamp: int, op: CollectiveOp, until: float) -> None:
+        self._queue.append((program, stamp, op))
+        if not (self._flights or len(self._queue) > 1):
+            self.run(until)
+        elif not (self._held_back or self.halted):
+            self.wake_soon()
+
+    def current(self) -> CollectiveOp | None:
+        with contextlib.suppress(IndexError):  # any thread may ask
+            return self._flights[0].op
+        return super().current()
+
+    def admits(self, peer: int, stamp: int) -> bool:
+        return True  # a frame is compared once its own collective has come to it
+
+    def halt(self) -> None:
+        self.op = self.current()
+        super().halt()
+        self._flights.clear()
+        for link in (*self._senders.values(), *self._receivers.values()):
+            link.close()
+
+    def _step(self) -> Blocked:
+        mux, flights = self._mux, self._flights
+        if self._turn < 0:
+            if not (flights or self._queue):
+                return IDLE
+            mux.begin_round()
+            self._turn = 0
+            self._waiting.clear()
+        if mux.sending and mux.send_some(PIECE // 2):
+            return None
+        while self._turn < len(flights) or self._launch():
+            flight = flights[self._turn]
+            self._turn += 1
+            blocked, moved = flight.blocked, mux.moved
+            if blocked is not IDLE and (
+                blocked is None or flight.number in mux.mail or not mux.exhausted.issuperset(blocked)
+            ):
+                mux.moved = False
+                blocked = self._advance(flight)
+                worked, mux.moved = mux.moved, mux.moved or moved
+            else:
+                worked = False
+            if blocked is None:
+                self._turn = -1
+                return None
+            if blocked is IDLE and self._turn == 1 and self._land(flight):
+                self._turn = -1
+                return None if flights or self._queue else IDLE
+            self._waiting.update(blocked)
+            if worked:
+                return None
+        self._turn = -1
+        return None if mux.moved else [*self._waiting, *mux.full]
+
+    def _advance(self, flight: _Flight) -> Blocked:
+        self._mux.current, self.stamp, self._scratch = flight, flight.stamp, flight.scratch
+        self._mux.mail.discard(flight.number)
+        self._disputed = flight.disputed
+        try:
+            flight.blocked = self._quiet.run(next, flight.program, IDLE)
+        except (Mismatch, Crossed, LinkEnded) as error:
+            flight.blocked, flight.error = IDLE, error
+        flight.stamp, flight.disputed = self.stamp, self._disputed
+        return flight.blocked
+
+    def _land(self, flight: _Flight) -> bool:
+        """The oldest collective's program has ended. Gives False while its frames have yet to leave."""
+        if flight.error is not None:
+            raise flight.error
+        for sender, count in flight.last_frames.items():
+            if not sender.has_sent(count):
+                return False
+        if flight.disputed:
+            flight.disputed, flight.blocked = False, None
+            flight.program = self._listener.disputed(flight.op)
+            return True
+        self._finish(flight.op)
+        mux, self._held_back, self._scratch = self._mux, False, {}
+        del self._flights[:1]
+        mux.mail.discard(flight.number)
+        mux.current, mux.oldest = _NO_USAGE, flight.number + 1
+        if self._flights:
+            mux.ahead -= self._flights[0].ahead
+        return True
+
+    def _launch(self) -> bool:
+        """Start the next collective in the queue, if it may overlap those in flight."""
+        flights = self._flights
+        if self._held_back or not self._queue:
+            return False
+        flight = _Flight(self._mux.oldest + len(flights), *self._queue[0])
+        if flights and not self._may_overlap(flight):
+            self._held_back = True
+            return False
+        flights.append(flight)
+        self._queue.popleft()
+        return True
+
+    def _may_overlap(self, new: _Flight) -> bool:
+        first = self._flights[0]
+        if first.extents is None:
+            first.extents = _extents_of(first.op)
+        if len(self._flights) == _FLIGHTS or first.extents is None or (own := _extents_of(new.op)) is None:
+            return False
+        new.extents = own
+        others = [extent for flight in self._flights for extent in flight.extents or ()]
+        return len(others) <= _ALL_ARRAYS and not any(
+            lo < other_hi and other_lo < hi and (written or other_written)
+            for lo, hi, written in own
+            for other_lo, other_hi, other_written in others
+        )
+
+
+_NO_USAGE = Usage(-1)
+
+
+def _extents_of(op: CollectiveOp) -> list[_Extent] | None:
+    """The memory that `op` uses, unless that is not known yet or is in too many arrays."""
+    data = op.data
+    if op.variable_size:
+        return None
+    if data is None:
+        return []
+    sides: list[tuple[Iterator[Array], bool]]
+    if isinstance(data, np.ndarray):
+        sides = [(iter([data]), True)]
+    elif isinstance(data, Operation):
+        sides = [((view.host for view in data.targets if view.host is not None), True)]
+        if data.sources is not data.targets:
+            sides.append(((view.host for view in data.sources if view.host is not None), False))
+    elif isinstance(data, tuple) and [isinstance(each, (np.ndarray, Stream)) for each in data] == [
+        True,
+        True,
+    ]:
+        sides = [
+            (each.arrays() if isinstance(each, Stream) else iter([each]), written)
+            for each, written in zip(data, (False, True), strict=True)
+        ]
+    else:
+        return None
+    extents: list[_Extent] = []
+    for arrays, written in sides:
+        for array in arrays:
+            if len(extents) == _ARRAYS:
+                return None
+            extents.append((*byte_bounds(array), written))
+    return extents
