@@ -4,11 +4,12 @@ import torch.distributed as dist
 
 from aiocomm.torch import functional, launcher
 from aiocomm.torch.dispatch import never_compiled
+from aiocomm.torch.elastic import Elastic
 from aiocomm.torch.joining import Options, create_group
 from aiocomm.torch.process_group import NAME, ProcessGroup
 from aiocomm.torch.work import Work
 
-__all__ = ["Options", "ProcessGroup"]
+__all__ = ["Elastic", "Options", "ProcessGroup"]
 
 dist.Backend.register_backend(NAME, create_group, extended_api=True, devices=["cpu", "cuda"])
 launcher.wrap_rendezvous()
