@@ -17,7 +17,7 @@ from aiocomm._errors import (
 
 if TYPE_CHECKING:
     from aiocomm._control import Membership
-    from aiocomm._group import ProcessGroup, Work, WorkResult, init_process_group
+    from aiocomm._group import ProcessGroup, Scope, Work, WorkResult, init_process_group
     from aiocomm._publishing import Publisher, Subscriber
     from aiocomm._store import (
         EtcdStore,
@@ -52,6 +52,7 @@ __all__ = [
     "ReduceOp",
     "RendezvousError",
     "Report",
+    "Scope",
     "Store",
     "StoreConnectionError",
     "Subscriber",
@@ -65,6 +66,7 @@ __all__ = [
 # The rest is loaded on first use, so that importing aiocomm costs little where it may not be needed.
 _LATE = {
     "ProcessGroup": "_group",
+    "Scope": "_group",
     "Work": "_group",
     "WorkResult": "_group",
     "init_process_group": "_group",

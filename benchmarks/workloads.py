@@ -35,7 +35,9 @@ class Ours:
         self.allreduce = self.pg.allreduce
 
     async def overlap(self, x, compute):
-        await asyncio.gather(self.pg.allreduce(x), asyncio.to_thread(compute))
+        work = self.pg.allreduce(x)
+        compute()
+        await work
 
 
 class Gloo:

@@ -7,7 +7,7 @@ import pytest
 
 PUBLIC = {
     "aiocomm": """
-        init_process_group ProcessGroup Membership Work WorkResult ReduceOp Report Publisher Subscriber
+        init_process_group ProcessGroup Scope Membership Work WorkResult ReduceOp Report Publisher Subscriber
         Error CommError CommTimeoutError PeerLostError MismatchError AbortedError RendezvousError
         Store TCPStore MemoryStore FileStore PrefixStore EtcdStore
         StoreConnectionError NoStoreError QueueEmptyError

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import enum
+import hashlib
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Protocol
 
 import msgspec
 
-from aiocomm._arrays import Bytes
+from aiocomm._arrays import Bytes, Kernel
 from aiocomm._diagnostics import Entry, Signature
 from aiocomm._engine.transport.link import Array
 from aiocomm._runtime.states import Machine
@@ -18,6 +19,11 @@ from aiocomm.backends.protocol import Operation
 TASK_BITS = 23
 #: The code that a rank passes on once it has seen one that differs from its own.
 DISPUTED = (1 << TASK_BITS) - 1
+
+
+def digest_of(facts: object, bits: int) -> int:
+    """A hash that is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=8).digest()) >> 64 - bits
 
 
 class _Call(msgspec.Struct, eq=False):
@@ -43,6 +49,9 @@ class Op(_Call, kw_only=True, eq=False):
     on_done: Callable[[Any], None] | None = None
     #: The group stays open for as long as this is under way.
     group: object = None
+    #: The scope that it was called in, if any, and what it is matched by there.
+    scope: Any = None
+    key: int = 0
 
     def forget_arrays(self) -> None:
         self.result = self.finish = self.steps = self.operation = self.group = None
@@ -53,6 +62,12 @@ class CollectiveOp(Op, eq=False):
 
     algorithm: Callable[[Any, Any], Iterator[Any]] | None
     data: Any = None
+    #: Set if this is an allreduce of `data` in place, with no widening.
+    kernel: Kernel | None = None
+    #: Of an uneven alltoall: the rows that go to each rank, and that come from each.
+    splits: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    #: In a scope, what stands for it among the group's tagged collectives.
+    shared_key: int = 0
     #: The backend's part cannot start until the host's has found its sizes.
     variable_size: bool = False
     #: Who issued it, if it is untagged.
@@ -70,6 +85,9 @@ class SendOp(Op, eq=False):
     backend_bytes: int = -1
     #: How many of its bytes travelled ahead of the receive.
     eager_bytes: int = 0
+    number: int = 0
+    #: Whether the receiver has asked for its data.
+    fetched: bool = False
 
     def forget_arrays(self) -> None:
         Op.forget_arrays(self)

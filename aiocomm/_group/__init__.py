@@ -2,6 +2,7 @@
 
 from aiocomm._group.joining import init_process_group
 from aiocomm._group.process_group import ProcessGroup
+from aiocomm._group.scope import Scope
 from aiocomm._group.work import Work, WorkResult
 
-__all__ = ["ProcessGroup", "Work", "WorkResult", "init_process_group"]
+__all__ = ["ProcessGroup", "Scope", "Work", "WorkResult", "init_process_group"]

@@ -19,12 +19,14 @@ from typing import Any
 from aiocomm._compat import Canceller, is_held
 from aiocomm._control import ControlClient
 from aiocomm._diagnostics import INTERRUPT, Cause, Entry, Report, interrupted, quote
-from aiocomm._diagnostics.recorder import State
+from aiocomm._diagnostics.recorder import State, Tag
 from aiocomm._engine.engine import Engine
-from aiocomm._engine.lane import Program
+from aiocomm._engine.lane import Lane, Program
 from aiocomm._engine.network import Placement
 from aiocomm._engine.op import TASK_BITS, CollectiveOp, Op, RecvOp, RecvState, SendOp
 from aiocomm._engine.p2p.receiving import Delivery
+from aiocomm._engine.p2p.scope import ScopeState
+from aiocomm._engine.p2p.scopes import TAGGED
 from aiocomm._engine.progress import Progress
 from aiocomm._engine.reactor import SLICE, Reactor
 from aiocomm._engine.transport.tcp import LinkCorrupt
@@ -52,6 +54,8 @@ _COUNTERS = 16384
 # that has been interrupted this often may finish, unless its data stops coming for `_STALLED` seconds.
 _INTERRUPTIONS = 2
 _STALLED = 0.1
+#: A transfer in a failed scope has the group's timeout to finish, and at least this long from the failure.
+_LAST_CHANCE = 5.0
 _REENTERED = (
     "a signal handler or finalizer has interrupted this group in the middle of a transfer, and cannot use "
     "it: set the handler with loop.add_signal_handler, or have it only set a flag"
@@ -89,7 +93,7 @@ class Communicator:
         self.lock = self._reactor.lock
         self.progress = Progress(self._reactor, None if settings.blocking else self.loop)
         placement = Placement(control, settings.arena, self._reactor, share_memory=settings.backend != "tcp")
-        self.engine = Engine(placement, self)
+        self.engine = Engine(placement, self, settings.timeout)
         self.planner = Planner(self.rank, self.size, plugin=settings.plugin is not None)
         self.variable = VariablePlanner(self.planner, settings)
         self.order = OrderChecker(control, settings.joiner)
@@ -205,7 +209,7 @@ class Communicator:
         op.entry = entry = Entry(
             signature, number, tag, None, timeout, site.f_code, site.f_lasti, order.name, monotonic()
         )
-        if operation is not None and tag is None and type(op) is CollectiveOp:
+        if operation is not None and tag is None and type(op) is CollectiveOp and op.scope is None:
             entry.orders_streams = self._settings.plugin is None and not op.variable_size
         if refusal is not None:
             return self.fail(op, AbortedError(refusal), State.ABORTED)
@@ -213,6 +217,8 @@ class Communicator:
         # mismatch, though, it shows which side is the minority.
         if cause is not None and cause.kind != "mismatch":
             return None
+        if op.scope is not None:
+            return None if cause is not None else self._start_in_scope(op, tag, until)
         if tag is not None or type(op) is not CollectiveOp:
             self._number(op)
             recorder.recent.append(entry)
@@ -256,14 +262,16 @@ class Communicator:
             if self._left:
                 return self._blame_leaver(op)
             self._reactor.until = until
-            return self.engine.sequencer.submit(key, op, partial(self._start_tagged, op, key))
+            return self.engine.sequencer.submit(key, op, partial(self._start_on, self.engine.tagged, op, key))
         if op.peer not in self._watched:
-            self._watched.add(op.peer)
-            self.control.watch(op.peer)
+            self._watch(op.peer)
         return (self.engine.receiving if type(op) is RecvOp else self.engine.sending).start(op, key)
 
-    def _start_tagged(self, op: CollectiveOp, key: int) -> None:
-        lane = self.engine.tagged
+    def _watch(self, peer: int) -> None:
+        self._watched.add(peer)
+        self.control.watch(peer)
+
+    def _start_on(self, lane: Lane, op: CollectiveOp, key: int) -> None:
         if op.operation is not None and not op.variable_size:
             self.start_backend(op, "tagged")
         stamp = (op.signature.digest ^ key >> TASK_BITS) << TASK_BITS
@@ -285,6 +293,44 @@ class Communicator:
         return self.control.cause is None or (
             bool(self._recorder.recent) and self._recorder.recent[-1] is entry
         )
+
+    # Scopes
+
+    def enter_scope(self, tag: Tag) -> ScopeState:
+        if is_held(self.lock):
+            raise RuntimeError(_REENTERED)
+        with self.lock:
+            if len(self._watched) < self.size:
+                for peer in {*self.engine.scopes.peers} - self._watched:
+                    self._watch(peer)
+            return self.engine.scopes.enter(tag_key(tag), tag)
+
+    def leave_scope(self, scope: ScopeState, how: str | None) -> list[Any]:
+        """`how` says what this rank did, unless it leaves in good order. Gives the futures to wait for."""
+        with self.lock:
+            if how is not None:
+                scope.abort(how)
+            scope.leave()
+            return [op.future for op in scope.ops]
+
+    def _start_in_scope(self, op: Op, tag: Tag | None, until: float) -> None:
+        op.entry.tag = op.scope.tag
+        self._recorder.recent.append(op.entry)
+        self._reactor.until = until
+        op.scope.submit(op, 0 if tag is None else tag_key(tag), until)
+
+    def launch(self, op: CollectiveOp, lane: int) -> None:
+        engine, key = self.engine, op.shared_key
+        if lane == TAGGED:
+            engine.sequencer.submit(key, op, partial(self._start_on, engine.tagged, op, key))
+        else:
+            self._start_on(engine.scoped[lane], op, key)
+
+    def extend_deadline(self, op: Op) -> None:
+        entry, limit = op.entry, self._settings.timeout
+        entry.timeout = max(limit, monotonic() - entry.started + min(limit, _LAST_CHANCE))
+        if entry.started + entry.timeout < self._deadlines.next:
+            self._deadlines.wake_at(entry.started + entry.timeout)
 
     # The backend
 
@@ -350,7 +396,7 @@ class Communicator:
         if op.operation is not None:
             if type(op) is CollectiveOp and op.variable_size and op.operation.ticket is None:
                 # The sizes are known. The backend's part needs a place in an order that all ranks share.
-                key = tag_key(("second phase", None, op.entry.tag))
+                key = op.shared_key or tag_key(("second phase", None, op.entry.tag))
                 return self.engine.sequencer.submit(key, op, partial(self._start_second_phase, op))
             op.operation = None  # it refers back
             if type(op) is RecvOp:  # once the waiting task has woken, and so cannot give the message back
@@ -359,9 +405,13 @@ class Communicator:
                 )
         if op.finish is not None or op.steps is not None:
             return self._make_result(op)
-        entry = op.entry
+        entry, scope = op.entry, op.scope
+        if scope is not None and not scope.may_succeed(op):
+            return None
         entry.ended, entry.state = monotonic(), entry.state.to(_SUCCEEDED)
-        if type(op) is CollectiveOp:
+        if scope is not None:
+            scope.remove(op)
+        elif type(op) is CollectiveOp:
             self.succeeded += 1
         if op.on_done is not None:
             op.on_done(op)
@@ -400,6 +450,8 @@ class Communicator:
             if not (entry := op.entry).ended:
                 op.error, entry.ended, entry.state = error, monotonic(), entry.state.to(state)
                 op.forget_arrays()
+                if op.scope is not None:
+                    op.scope.remove(op)
             if op.on_done is not None:
                 op.on_done(op)
             self._drop(op)
@@ -452,7 +504,10 @@ class Communicator:
     # What the engine finds
 
     def mismatched(self, op: Op | None, culprits: tuple[int, ...] = (), detail: str = "") -> None:
-        self.failure.raise_(self.failure.cause("mismatch", op, culprits, detail), op)
+        if isinstance(op, RecvOp) and op.scope is not None:
+            op.scope.mismatched(op)
+        else:
+            self.failure.raise_(self.failure.cause("mismatch", op, culprits, detail), op)
 
     def lost(self, op: Op, peer: int) -> None:
         if peer in self._left:
@@ -525,9 +580,11 @@ class Communicator:
     def saw(self, error: BaseException | None) -> None:
         if isinstance(error, CommError) and error.report is not None:
             self.failure.seen = True
+        elif isinstance(error, CommError):
+            self.engine.scopes.saw(error)
 
     def cancel(self, op: Op, canceller: Canceller) -> bool:
-        """On the loop. A receive is withdrawn, and any other operation breaks the group.
+        """On the loop. A receive is withdrawn, and any other operation fails its scope or its group.
 
         Gives False if `op` has ended otherwise, or will end in a moment.
         """
@@ -539,6 +596,10 @@ class Communicator:
                 self._make_result(op, float("inf"))  # only a result can be given back
             if op.entry.ended:
                 return False
+            if not isinstance(op, RecvOp) and op.scope is not None and self.control.cause is None:
+                op.scope.cancel(op)
+                self._hurry_up()
+                return op.entry.state is State.CANCELLED
             if not isinstance(op, RecvOp):
                 failure = self.failure
                 if interrupted():
@@ -616,17 +677,23 @@ class Communicator:
         with self.lock:
             return self.engine.p2p.owes_receipts or self.engine.receiving.owes_receipts
 
-    def expire(self, op: Op) -> None:
+    def expire(self, op: Op) -> bool:
+        """`op` has passed its deadline. Says whether the group goes on."""
         with self.lock:
             if op.entry.ended or self.control.cause is not None:
-                return
+                return self.control.cause is None
+            if op.scope is not None and op.scope.expire(op):
+                self._hurry_up()
+                return True
             if isinstance(op, RecvOp) and (peer := self.engine.receiving.missing_sender(op)) is not None:
                 self.lost(op, peer)
             else:
                 self.failure.raise_(self.failure.cause("timeout", op), op)
+            return False
 
     def under_way(self) -> tuple[Op | None, Op | None]:
-        return self.engine.ordered.current(), self.engine.tagged.current()
+        tagged = (lane.current() for lane in (self.engine.tagged, *self.engine.scoped))
+        return self.engine.ordered.current(), next(filter(None, tagged), None)
 
     def halt(self) -> None:
         """Any thread: touch no array on the host from now on."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import math
 import threading
 from collections.abc import Callable, Collection
@@ -18,6 +19,7 @@ _LATE = 0.02
 _CATCH_UP = 0.1
 #: A signal handler's exception can end a timer's callback before it begins, so a second timer follows.
 _SPARE = 0.5
+_BATCH = 100
 
 
 class Deadlines:
@@ -27,7 +29,7 @@ class Deadlines:
         pending: Collection[Op],
         poll: Callable[[], None],
         is_moving: Callable[[], bool],
-        expire: Callable[[Op], None],
+        expire: Callable[[Op], bool],
     ) -> None:
         self.next = math.inf
         self._loop = asyncio.get_running_loop()
@@ -82,7 +84,12 @@ class Deadlines:
         elif deadline <= self._unblocked and now < self._catch_up_until and self._is_moving():
             self._catch_up(now)
         else:
-            self._expire(op)
+            # A failed scope leaves the rest to go on, so all that are due get their turn.
+            due = (each for each in self._pending if each is not op and _deadline(each) <= deadline + _LATE)
+            for each in (op, *itertools.islice(due, _BATCH)):
+                if _deadline(each) <= now and not self._expire(each):
+                    return
+            self.wake_at(self._first()[0])
 
     def _catch_up(self, now: float) -> None:
         self.wake_at(min(now + _CATCH_UP, self._catch_up_until))

@@ -29,12 +29,11 @@ from aiocomm._diagnostics import Cause, printable
 from aiocomm._diagnostics.snapshot import call_site
 from aiocomm._engine.algorithms import select
 from aiocomm._engine.lane import Crossed, Lane, Program
-from aiocomm._engine.op import DISPUTED
+from aiocomm._engine.op import DISPUTED, digest_of
 from aiocomm._engine.transport.link import Link
 from aiocomm._group import callers
 from aiocomm._group.callers import Caller
 from aiocomm._group.crossing import PATIENCE, Doubt, Evidence, Identity, Siblings, distinct, find_crossing
-from aiocomm._group.settings import digest_of
 from aiocomm._runtime import monitor
 
 T = TypeVar("T")

@@ -19,6 +19,7 @@ from numpy import frombuffer, may_share_memory
 from aiocomm import _arrays as arrays
 from aiocomm._arrays import (
     Compression,
+    Kernel,
     ReduceOp,
     View,
     check_reduction,
@@ -54,6 +55,7 @@ _PEER_TYPES = (int, type(None))  # 1.0 would find the plan for 1
 class _Plan(msgspec.Struct):
     signature: Signature
     algorithm: Any
+    kernel: Kernel | None
     #: Of the result, where that is another array.
     shape: tuple[int, ...]
 
@@ -73,7 +75,7 @@ class Planner:
         if given is not None and op.operation is None and dense.learn(given):
             if len(self._plans) >= _CAPACITY:
                 self._plans.clear()
-            plan = _Plan(op.signature, getattr(op, "algorithm", None), shape)
+            plan = _Plan(op.signature, getattr(op, "algorithm", None), getattr(op, "kernel", None), shape)
             self._plans[op.signature.op, detail, given.owner.dtype, given.shape] = plan
         return op
 
@@ -111,7 +113,7 @@ class Planner:
             and (host := read(x, True)) is not None
             and (plan := self._plans.get(("allreduce", detail, x.dtype, host.shape)))
         ):
-            return CollectiveOp(plan.signature, x, plan.algorithm, host)
+            return CollectiveOp(plan.signature, x, plan.algorithm, host, plan.kernel)
         reduction = reduce_op(op)
         if arrays.is_tree(x):
             given = operands_of("allreduce", x, True, reduction, None, out)
@@ -127,7 +129,9 @@ class Planner:
                 if kernel.widen is None:
                     algorithm = select.allreduce_of(self.size, view.dtype, reduction, view.shape, compress)
                     return self._keep(
-                        detail, view, CollectiveOp(signature, None, algorithm, view.host, finish=result)
+                        detail,
+                        view,
+                        CollectiveOp(signature, None, algorithm, view.host, kernel, finish=result),
                     )
             given = array_operands("allreduce", view, True, reduction, None, out)
         operation = Operation("allreduce", given.sources, given.targets, reduction)
@@ -241,6 +245,7 @@ class Planner:
                 f"{wanted[self.rank]}: make them agree"
             )
         planned.algorithm = select.uneven_alltoall(given, wanted, planned.algorithm)
+        planned.splits = given, wanted
         return planned
 
     def barrier(self) -> Op:

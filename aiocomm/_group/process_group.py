@@ -23,6 +23,7 @@ from aiocomm._group.callers import CallSite
 from aiocomm._group.communicator import Communicator
 from aiocomm._group.lifecycle import Lifecycle
 from aiocomm._group.operations import Operations
+from aiocomm._group.scope import Scope
 from aiocomm._group.settings import Settings, Timeout, seconds
 from aiocomm._group.signatures import bare_signature
 from aiocomm._group.subgroups import Subgroups
@@ -91,6 +92,13 @@ class ProcessGroup(Operations):
     def newcomers_waiting(self) -> bool:
         """True on at least one rank while somebody waits to be let in by `admit` or `recover`."""
         return self._life.member.newcomers_waiting
+
+    def scope(self, tag: Tag) -> Scope:
+        """One request's share of the group, which can fail alone. Every rank enters it with `async with`.
+
+        `tag` is a string, an int or a tuple of them. Scopes with equal tags match in the order of entry.
+        """
+        return Scope(self._life, self, tag)
 
     def on_error(self, handler: Handler) -> Handler:
         """Run `await handler(error)` for each generation's first failure. Also a decorator."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import numbers
 import operator
 import re
@@ -14,6 +13,7 @@ from typing import Any, Literal, TypeAlias
 
 from aiocomm._arrays import View, new_bytes
 from aiocomm._diagnostics.recorder import Tag
+from aiocomm._engine.op import digest_of
 from aiocomm._engine.transport.arena import Arena
 from aiocomm._group.callers import Caller, joiner
 from aiocomm.backends.protocol import Backend, BackendContext
@@ -82,11 +82,6 @@ def device_index(device: Any) -> int | None:
     if match := re.fullmatch(r"(?:cuda:)?(\d+)", text):
         return int(match[1])
     raise ValueError(f'device must be the number of a GPU, such as 0 or "cuda:0", not {device!r}')
-
-
-def digest_of(facts: object, bits: int) -> int:
-    """A hash that is the same in every process."""
-    return int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=8).digest()) >> 64 - bits
 
 
 def checked_tag(tag: object) -> Tag:

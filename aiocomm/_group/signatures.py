@@ -9,8 +9,7 @@ import msgspec
 
 from aiocomm._arrays import Compression, DType, ReduceOp, Tree
 from aiocomm._diagnostics import Signature
-from aiocomm._engine.op import TASK_BITS
-from aiocomm._group.settings import digest_of
+from aiocomm._engine.op import TASK_BITS, digest_of
 
 _DIGEST_BITS = 63 - TASK_BITS
 _SHAPES_RECORDED = 4

@@ -14,12 +14,13 @@ from typing import Generic, TypeVar
 from aiocomm._control import Member
 from aiocomm._diagnostics.recorder import Tag
 from aiocomm._engine.lane import Crossed
+from aiocomm._engine.op import digest_of
 from aiocomm._errors import CommError
 from aiocomm._group.callers import Caller, CallSite
 from aiocomm._group.communicator import Communicator
 from aiocomm._group.lifecycle import Lifecycle
 from aiocomm._group.order import Call, Check, OrderChecker, run_on_control_links
-from aiocomm._group.settings import Settings, checked_tag, digest_of, rank_in, tag_key
+from aiocomm._group.settings import Settings, checked_tag, rank_in, tag_key
 
 Group = TypeVar("Group")
 

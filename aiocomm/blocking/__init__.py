@@ -1,7 +1,7 @@
 """The same groups for code with no event loop. Each call returns a `concurrent.futures.Future`."""
 
 from aiocomm.blocking.future import Future, Work
-from aiocomm.blocking.group import ProcessGroup, init_process_group
+from aiocomm.blocking.group import ProcessGroup, Scope, init_process_group
 from aiocomm.blocking.store import Store
 
-__all__ = ["Future", "ProcessGroup", "Store", "Work", "init_process_group"]
+__all__ = ["Future", "ProcessGroup", "Scope", "Store", "Work", "init_process_group"]

@@ -24,6 +24,7 @@ from aiocomm._group.callers import Caller, CallSite
 from aiocomm._group.communicator import Communicator
 from aiocomm._group.operations import Operations
 from aiocomm._group.process_group import Handler, lifecycle_of, subgroups_of
+from aiocomm._group.scope import ScopeHandle, ScopeProperties
 from aiocomm._group.settings import Accumulate, ErrorMode, Timeout, seconds
 from aiocomm._runtime import shutdown
 from aiocomm._store import Store as AsyncStore
@@ -82,6 +83,54 @@ if TYPE_CHECKING:
 
 else:
     _Operations = Operations
+
+
+class _ScopeSubmitter(_ThreadSubmitter):
+    def __init__(self, handle: ScopeHandle, wrapped: group.ProcessGroup, thread: LoopThread) -> None:
+        super().__init__(handle.communicator, wrapped, thread)
+        self._handle = handle
+
+    def issue(self, op: Op, timeout: Timeout, tag: Tag | None, _: object) -> Work[Any]:
+        return super().issue(self._handle.claim(op), timeout, tag, _)
+
+
+class Scope(ScopeProperties, _Operations):
+    """`aiocomm.Scope` for a thread. `pg.scope(tag)` makes one, and `with` enters it."""
+
+    def __init__(self, wrapped: group.ProcessGroup, thread: LoopThread, tag: Tag) -> None:
+        life = lifecycle_of(wrapped)
+        self._handle = ScopeHandle(life, wrapped, tag)
+        self._group, self._thread, self._settings = wrapped, thread, life.settings
+        self._submitter = _ScopeSubmitter(self._handle, wrapped, thread)
+
+    @property
+    def _communicator(self) -> _ThreadSubmitter:
+        self._thread.check_process()
+        return self._submitter
+
+    def __enter__(self) -> Self:
+        self._thread.check_process()
+        try:
+            uninterrupted(self._handle.enter)
+            self._submitter = _ScopeSubmitter(self._handle, self._group, self._thread)
+        except BaseException as error:
+            if self._handle.state is not None and not isinstance(error, RuntimeError):  # a signal's
+                uninterrupted(self._handle.leave, error)
+            raise
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._thread.inherited:
+            return
+        try:
+            wait_for_all(unfinished := uninterrupted(self._handle.leave, error))
+        except BaseException as interruption:
+            uninterrupted(self._handle.leave, interruption)
+            raise
+        if error is None:
+            self._handle.raise_unseen(unfinished)
 
 
 class ProcessGroup(_Operations):
@@ -147,6 +196,13 @@ class ProcessGroup(_Operations):
         """An uninitialised NumPy array that peers on this host reach in place, saving copies."""
         self._thread.check_process()
         return self._group.empty(shape, dtype)
+
+    def scope(self, tag: Tag) -> Scope:
+        """One request's share of the group, which can fail alone. Every rank enters it with `with`.
+
+        `tag` is a string, an int or a tuple of them. Scopes with equal tags match in the order of entry.
+        """
+        return Scope(self._group, self._thread, tag)
 
     def on_error(self, handler: Handler) -> Handler:
         """Run `handler(error)`, on a thread of its own, for each generation's first failure."""

@@ -16,6 +16,7 @@ from tests.cuda.machines import CuPy
 from tests.cuda.ranks import on_own_loops, until, world_of
 from tests.cuda.simulation import nccl
 from tests.cuda.test_contract import exchange_all
+from tests.group.requests import serve
 
 EIGHT = range(1, 9)
 
@@ -228,6 +229,11 @@ async def test_a_launch_after_the_close_is_refused(gpus):
                 late()
 
     await asyncio.to_thread(use)
+
+
+@pytest.mark.parametrize("devices", [hardware("one host", [1, 2]), hardware("two", [1, 2], gpus_per_host=1)])
+def test_scopes_fail_alone(gpus, devices):
+    assert min(on_own_loops(gpus, devices, lambda pg, _: serve(pg, range(60), CuPy(), (8, 7001)))) > 3
 
 
 def test_ranks_may_run_ahead_of_one_that_awaits(gpus):

@@ -11,6 +11,7 @@ import pytest
 import aiocomm
 from aiocomm.testing import ArrayKind, check_conformance, local_groups, run_ranks, start_ranks
 from tests.cuda.simulation import simulated_cuda
+from tests.group.requests import serve
 from tests.helpers import on_all, sample, total, until
 
 pytestmark = pytest.mark.usefixtures("unix")
@@ -34,6 +35,11 @@ async def test_conformance_on_one_loop(n, kind, seed, tmp_path_factory):
     async with local_groups(n, backend="unix", backend_options={"directory": str(folder)}) as groups:
         await on_all(groups, lambda pg: check_conformance(pg, kind, seed))
     assert not list(folder.iterdir())
+
+
+async def test_scopes_fail_alone():
+    async with local_groups(3, backend="unix") as groups:
+        assert min(await on_all(groups, lambda pg: serve(pg, range(80), sizes=(8, 70_001)))) > 3
 
 
 async def test_the_data_comes_from_the_plugin(unix, monkeypatch):

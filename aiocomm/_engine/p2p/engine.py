@@ -6,7 +6,7 @@ While anything here is under way, every incoming link is drained, so no frame wa
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from time import monotonic
 from typing import Protocol, TypeAlias
@@ -21,7 +21,7 @@ from aiocomm._engine.transport.link import NOTHING, Array, Link, LinkEnded, Rece
 
 #: A peer's last connection may arrive this long after the news that it has gone.
 LAST_CONNECTION = 0.025
-_KIND_BITS = 3
+_KIND_BITS = 4
 _KIND_MASK = (1 << _KIND_BITS) - 1
 
 
@@ -39,6 +39,11 @@ class Frame:
     ACK = 5  # the receiver has the message
     READY = 6  # a subtree has issued a tagged collective
     START = 7  # every rank has
+    ENTER = 8  # a rank has entered a scope
+    ANNOUNCE = 9  # it has come to a collective there
+    COMMIT = 10  # it will run that, if all do
+    LAUNCH = 11  # all will
+    END = 12  # it has left the scope, or the scope has failed
 
 
 #: Called with the peer, the frame's number, the link and the payload.
@@ -106,6 +111,8 @@ class P2PEngine(Runner):
         self._handlers: list[FrameHandler] = []
         #: The handlers' operations under way.
         self.pending = 0
+        #: Whether to read frames even when there are none.
+        self.listening = False
         #: Peers from which nothing more will come, and since when.
         self.gone: dict[int, float] = {}
         self._listener = listener
@@ -116,11 +123,20 @@ class P2PEngine(Runner):
         self._handlers.append(handler)
         self._readers |= readers
 
-    def look(self) -> None:
-        """Take one step now, and the rest later."""
+    def look(self, until: float = 0.0) -> None:
+        """Take one step now, more until the time `until`, and the rest later."""
         self._waiting_since = 0.0
-        self._disarm()
-        self.run(0.0)
+        if self.armed:
+            self._disarm()
+        self.run(until)
+
+    def drain(self, until: float) -> None:
+        """Read what has arrived, without waiting for more."""
+        try:
+            while self._step() is None and not self.halted and monotonic() < until:
+                pass
+        except BaseException as error:
+            self._crash(error)
 
     @property
     def owes_receipts(self) -> bool:
@@ -148,11 +164,17 @@ class P2PEngine(Runner):
             then()
         return None
 
-    def retract(self, peer: int, kind: int, number: int) -> None:
-        """Drop a frame that has yet to leave."""
-        outbox, stamp = self._outboxes[peer], number << _KIND_BITS | kind
-        outbox.frames = deque(frame for frame in outbox.frames if frame[1] != stamp)
-        self._drop_if_empty(peer)
+    def unsent(self, peer: int, kind: int, numbers: Collection[int]) -> set[int]:
+        """Those of `numbers` that have a frame of this kind yet to leave."""
+        stamps = (frame[1] for frame in self._outboxes[peer].frames) if peer in self._outboxes else ()
+        return {stamp >> _KIND_BITS for stamp in stamps if stamp & _KIND_MASK == kind}.intersection(numbers)
+
+    def retract(self, peer: int, kinds: Collection[int], numbers: Collection[int]) -> None:
+        """Drop such frames if they have yet to leave."""
+        if numbers and (outbox := self._outboxes.get(peer)):
+            stamps = {number << _KIND_BITS | kind for number in numbers for kind in kinds}
+            outbox.frames = deque(frame for frame in outbox.frames if frame[1] not in stamps)
+            self._drop_if_empty(peer)
 
     def stream(self, peer: int, key: int, number: int, data: Bytes) -> None:
         limit = piece_size(data.nbytes, busy=self.pending > 1)
@@ -179,7 +201,7 @@ class P2PEngine(Runner):
             handler.forget()
 
     def _step(self) -> Blocked:
-        if not (self.pending or self._outboxes or self.owing):
+        if not (self.pending or self._outboxes or self.owing or self.listening):
             return IDLE
         moved = False
         waiting: list[Link] = []
@@ -201,7 +223,10 @@ class P2PEngine(Runner):
         if self._outboxes or self.owing:
             moved |= self._send(waiting)
         if not (self.pending or self._outboxes or self.owing):
-            return IDLE
+            if not self.listening:
+                return IDLE
+            if not moved:
+                self.give_way()  # nobody is waiting, so spinning would hurry nobody
         return None if moved else waiting
 
     def _send(self, waiting: list[Link]) -> bool:

@@ -96,8 +96,10 @@ class Receiving:
         self._p2p.pending -= 1
         if message is None:
             self.matcher.unpost(receive)
+        elif state is _POSTED:  # they did not match
+            message.taken = False
         elif state is _ACKNOWLEDGING:
-            self._p2p.retract(message.peer, Frame.ACK, message.number)
+            self._p2p.retract(message.peer, [Frame.ACK], [message.number])
             self._requeue(message, None if message.payload is None else _copy_of(receive.target))
         else:
             del self._fetching[receive.number]
@@ -108,6 +110,16 @@ class Receiving:
                 self._buffer(receive, message)
             self._match(message.peer, message.tag)
         self._p2p.wake_soon()
+
+    def discard(self, tag: int, peer: int | None) -> None:
+        """Drop the messages with this tag, from `peer` or from all, except those being received."""
+        lines = self.matcher.lines.get(tag, {})
+        for message in [each for line in lines.values() for each in line if peer in (None, each.peer)]:
+            for receive in list(self._fetching.values()) if message.taken else ():
+                if receive.message is message and receive.entry is None:
+                    self._stop_buffering(receive, message)
+            if not message.taken:
+                self.matcher.dequeue(message)
 
     def put_back(self, message: Message, data: Bytes) -> bool:
         """Put the message of a finished receive back in line, if it can still be had."""

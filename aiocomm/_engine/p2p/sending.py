@@ -33,7 +33,7 @@ class Sending:
         p2p, peer, nbytes = self._p2p, send.peer, send.data.nbytes
         if peer in p2p.gone:
             return self._listener.lost(send, peer)
-        number = next(self._numbers)
+        send.number = number = next(self._numbers)
         self._sends[number] = send
         p2p.pending += 1
         header = RTS_HEADER.pack(tag, send.signature.digest, nbytes, send.backend_bytes)
@@ -45,6 +45,22 @@ class Sending:
         else:
             p2p.post(peer, Frame.RTS, number, header)
         return p2p.wake_soon()
+
+    def has(self, send: SendOp) -> bool:
+        """Whether it has been started, and has not been acknowledged."""
+        return self._sends.get(send.number) is send
+
+    def abandon(self, send: SendOp) -> None:
+        """Stop reading its arrays. What the receiver says of it from now on is ignored."""
+        if self.has(send):
+            self._p2p.retract(send.peer, [Frame.RTS, Frame.EAGER], [send.number])
+            self._p2p.stop_stream(send.peer, send.number)
+            self._remove(send)
+
+    def _remove(self, send: SendOp) -> None:
+        del self._sends[send.number]
+        self._p2p.pending -= 1
+        self._eager_bytes[send.peer] -= send.eager_bytes
 
     def peer_gone(self, peer: int) -> None:
         for send in self._sends.values():
@@ -58,7 +74,9 @@ class Sending:
     def _on_cts(self, peer: int, number: int, link: Receiver, payload: Array) -> None:
         (fetch,) = CTS_HEADER.unpack_from(link.extra())
         link.release()
-        send = self._sends[number]
+        if (send := self._sends.get(number)) is None:
+            return
+        send.fetched = True
         if send.data.nbytes:
             self._p2p.stream(peer, number, fetch, send.data)
         if send.backend_bytes >= 0:
@@ -70,8 +88,7 @@ class Sending:
 
     def _on_ack(self, peer: int, number: int, link: Receiver, payload: Array) -> None:
         link.release()
-        send = self._sends.pop(number)
-        self._p2p.pending -= 1
-        self._eager_bytes[peer] -= send.eager_bytes
-        self._p2p.give_way()
-        self._listener.finished(send)
+        if (send := self._sends.get(number)) is not None:
+            self._remove(send)
+            self._p2p.give_way()
+            self._listener.finished(send)

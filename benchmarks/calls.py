@@ -1,0 +1,198 @@
+"""What a small call costs through each interface, also beside busy processes, and how long the loop stalls.
+
+python benchmarks/calls.py [latency busy stalls requests]
+"""
+
+import asyncio
+import gc
+import os
+import subprocess
+import sys
+import time
+
+import harness
+import numpy as np
+import psutil
+import uvloop
+from tabulate import tabulate
+
+import aiocomm
+
+ELEMENTS = 30
+BATCH, BATCHES = 300, 15
+PENDING = 10_000
+
+
+async def microseconds(pg, call):
+    """The median batch's mean."""
+    times = []
+    for _ in range(BATCHES):
+        await pg.barrier()
+        start = time.perf_counter()
+        for _ in range(BATCH):
+            await call()
+        times.append(time.perf_counter() - start)
+    return np.median(times) / BATCH * 1e6
+
+
+def blocking_microseconds(call):
+    times = []
+    for _ in range(BATCHES):
+        start = time.perf_counter()
+        for _ in range(BATCH):
+            call()
+        times.append(time.perf_counter() - start)
+    return np.median(times) / BATCH * 1e6
+
+
+def operations(pg, zeros):
+    x, y, both = zeros(ELEMENTS), zeros(ELEMENTS), zeros((2, ELEMENTS))
+    half, peer = zeros(ELEMENTS // 2), 1 - pg.rank
+
+    async def exchange():
+        sending = pg.send(x, peer)
+        await pg.recv(y, peer)
+        await sending
+
+    return {
+        "allreduce": lambda: pg.allreduce(x),
+        "allreduce with out": lambda: pg.allreduce(x, out=y),
+        "reduce": lambda: pg.reduce(x),
+        "broadcast": lambda: pg.broadcast(x),
+        "allgather": lambda: pg.allgather(x, out=both),
+        "allgather to a new array": lambda: pg.allgather(x),
+        "gather": lambda: pg.gather(x, out=None if pg.rank else both),
+        "scatter": lambda: pg.scatter(x, None if pg.rank else both),
+        "reduce_scatter": lambda: pg.reduce_scatter(x, out=half),
+        "alltoall": lambda: pg.alltoall(x, out=y),
+        "allgatherv": lambda: pg.allgatherv(x),
+        "a send with a receive": exchange,
+        "allreduce with a tag": lambda: pg.allreduce(x, tag="t"),
+    }
+
+
+async def latency(pg):
+    import torch
+    import torch.distributed as dist
+
+    from aiocomm import blocking
+
+    kinds = [lambda shape: np.zeros(shape, np.float32), torch.zeros]
+    rows = {name: [] for name in operations(pg, kinds[0])}
+    for name, row in rows.items():
+        for zeros in kinds:
+            row.append(await microseconds(pg, operations(pg, zeros)[name]))
+    arrays = [zeros(ELEMENTS) for zeros in kinds]
+    async with pg.scope("latency") as scope:
+        rows["allreduce in a scope"] = [
+            await microseconds(pg, lambda x=x: scope.allreduce(x)) for x in arrays
+        ]
+
+    async def request(x):
+        async with pg.scope("request") as scope:
+            await scope.allreduce(x)
+
+    rows["a scope with one allreduce"] = [await microseconds(pg, lambda x=x: request(x)) for x in arrays]
+    with blocking.init_process_group(name="blocking") as group:
+        rows["blocking allreduce"] = [
+            blocking_microseconds(lambda x=x: group.allreduce(x).result()) for x in arrays
+        ]
+    dist.init_process_group("aiocomm")
+    rows["dist.all_reduce"] = [None, blocking_microseconds(lambda: dist.all_reduce(arrays[1]))]
+    dist.destroy_process_group()
+    return ["µs", "NumPy", "torch"], [[name, *row] for name, row in rows.items()]
+
+
+async def busy(pg):
+    """Each rank shares its core with a process that never sleeps."""
+    from aiocomm._engine import runner
+
+    everywhere, shipped, rows = os.sched_getaffinity(0), runner._yield_core, []
+    os.sched_setaffinity(0, [sorted(everywhere)[pg.rank]])
+    hog = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        for tag in (None, "t"):
+            rows.append(["untagged" if tag is None else "tagged"])
+            for runner._yield_core in (shipped, lambda: None):
+                count, end = 0, time.monotonic() + 2
+                while not (await pg.allreduce(np.array([time.monotonic() > end]), "max", tag=tag))[0]:
+                    count += 1
+                rows[-1].append(count / 2)
+    finally:
+        runner._yield_core = shipped
+        hog.kill()
+        hog.wait()
+        os.sched_setaffinity(0, everywhere)
+    return ["allreduces a second beside busy processes", "as shipped", "never yielding"], rows
+
+
+async def longest_turn(awaitable):
+    """In milliseconds of the loop's own processor time, with the collector off."""
+    gc.disable()
+    waiting, longest = asyncio.ensure_future(awaitable), 0.0
+    while not waiting.done():
+        start = time.thread_time()
+        await asyncio.sleep(0)
+        longest = max(longest, time.thread_time() - start)
+    gc.enable()
+    await waiting
+    return longest * 1e3
+
+
+async def stalls(pg):
+    async def exchange(obj):
+        await pg.allgather_object(obj)
+
+    objects = {
+        "10,000 numbers": list(range(PENDING)),
+        "10,000 strings in a dict": {f"key {index}": f"value {index}" for index in range(PENDING)},
+        "10,000 small dicts": [{"step": index, "loss": 0.5} for index in range(PENDING)],
+        "10,000 small arrays": [np.full(4, index) for index in range(PENDING)],
+    }
+    rows = [
+        [f"an object of {name}", np.median([await longest_turn(exchange(obj)) for _ in range(5)])]
+        for name, obj in objects.items()
+    ]
+    group = await pg.split(0)
+    works = [group.recv(np.empty(1), 1 - pg.rank, tag=index) for index in range(PENDING)]
+    await pg.barrier()
+    if pg.rank == 1:
+        await asyncio.sleep(0.1)
+        group.abort("a drill")
+    rows.append(["a failure with 10,000 pending", await longest_turn(works[-1].outcome())])
+    await group.close()
+    return ["longest turn of the loop", "ms"], rows
+
+
+async def requests(pg):
+    """100,000 requests in scopes, 50 at a time, each of four checked operations."""
+    from tests.group.requests import serve
+
+    rows, given_up, start = [], 0, time.monotonic()
+    for first in range(0, 100_000, 50):
+        given_up += int(await serve(pg, range(first, first + 50), sizes=(1, 8, 999)))
+        if (first + 50) % 20_000 == 0:
+            rows.append(
+                [first + 50, given_up, psutil.Process().memory_info().rss / 2**20, time.monotonic() - start]
+            )
+    return ["requests", "cancelled or raised", "resident MiB", "seconds"], rows
+
+
+SUITES = {suite.__name__: suite for suite in (latency, busy, stalls, requests)}
+
+
+async def run_rank(name):
+    async with aiocomm.init_process_group() as pg:
+        table = await SUITES[name](pg)
+        if pg.rank == 0:
+            harness.report(table)
+
+
+if __name__ == "__main__":
+    if "RANK" in os.environ:
+        uvloop.run(run_rank(sys.argv[1]))
+    else:
+        print(harness.hardware())
+        for name in sys.argv[1:] or SUITES:
+            [(headers, rows)] = harness.run("aiocomm", 2, __file__, name)
+            print(tabulate(rows, headers, floatfmt=".1f"), end="\n\n")

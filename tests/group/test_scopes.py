@@ -1,0 +1,269 @@
+"""A scope fails on every rank, and alone."""
+
+import asyncio
+import contextlib
+import gc
+import math
+import random
+
+import numpy as np
+import pytest
+
+from aiocomm import AbortedError, CommError, CommTimeoutError, MismatchError, PeerLostError
+from aiocomm._engine.p2p.scope import ScopeState
+from aiocomm._group.process_group import lifecycle_of
+from aiocomm.testing import CHECKS, ArrayKind, kill, local_groups
+from tests.group.requests import serve
+from tests.helpers import on_all, sample, total, until
+
+LARGE = 3_000_001
+SIZES = [8, 100_001]
+
+
+async def is_healthy(groups):
+    async def check(pg):
+        assert pg.error is None
+        async with pg.scope("afterwards") as scope:
+            for size in SIZES:
+                assert (await scope.allreduce(sample(pg.rank, size)) == total(len(groups), size)).all()
+        await pg.barrier()
+
+    await on_all(groups, check)
+
+
+async def outcomes(groups, function):
+    return await asyncio.gather(*map(function, groups), return_exceptions=True)
+
+
+@pytest.mark.parametrize(("size", "backend"), [(1, "auto"), (3, "auto"), (2, "tcp")])
+async def test_it_has_every_operation(size, backend):
+    async def check(pg):
+        for name, each in list(CHECKS.items())[:-1]:
+            async with pg.scope(name) as scope:
+                await each(scope, ArrayKind(), 5)
+
+    async with local_groups(size, backend=backend) as groups:
+        await on_all(groups, check)
+
+
+async def test_scopes_match_by_tag_and_then_in_order_of_entry():
+    async def run(pg):
+        async with contextlib.AsyncExitStack() as stack:
+            order = ["a", "b", "a"] if pg.rank else ["b", "a", "a"]
+            scopes = [await stack.enter_async_context(pg.scope(tag)) for tag in order]
+            scopes = list(enumerate(sorted(scopes, key=lambda scope: scope.tag)))
+            random.Random(pg.rank).shuffle(scopes)
+            works = {index: scope.allreduce(np.array([10**index])) for index, scope in scopes}
+            await pg.barrier()
+            return [(await works[index]).item() for index in range(3)]
+
+    async with local_groups(3) as groups:
+        assert await on_all(groups, run) == [[3, 30, 300]] * 3
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("culprit", [0, 2])
+async def test_an_exception_fails_it_everywhere_but_spares_what_came_before(culprit, size):
+    handled = []
+
+    async def run(pg):
+        pg.on_error(handled.append)
+        async with pg.scope(7) as scope:
+            assert (await scope.allreduce(sample(pg.rank, size)) == total(3, size)).all()
+            if pg.rank == culprit:
+                raise KeyError("no such model")
+            for _ in range(2):
+                with pytest.raises(AbortedError, match=r"scope 7 .*no such model") as caught:
+                    await scope.allreduce(sample(pg.rank, size))
+                assert caught.value.ranks == scope.error.ranks == (culprit,)
+
+    async with local_groups(3) as groups:
+        found = await outcomes(groups, run)
+        assert isinstance(found.pop(culprit), KeyError) and found == [None, None]
+        await is_healthy(groups)
+        assert not handled
+
+
+@pytest.mark.parametrize("how", ["raises", "leaves"])
+async def test_a_rank_that_enters_late_is_told(how):
+    async with local_groups(2) as (early, late):
+        with contextlib.suppress(KeyError):
+            async with early.scope("t"):
+                if how == "raises":
+                    raise KeyError
+        await on_all([early, late], lambda pg: pg.barrier())
+        async with late.scope("t") as scope:
+            for call in (lambda: scope.recv(sample(0), 0), scope.barrier, lambda: scope.send(sample(0), 0)):
+                with pytest.raises(AbortedError) as caught:
+                    await call()
+                assert caught.value.ranks == (0,)
+        await is_healthy([early, late])
+
+
+async def test_a_timeout_names_the_absent_rank_on_all():
+    async def run(pg):
+        async with pg.scope("t") as scope:
+            await scope.allreduce(sample(0), timeout=math.inf if pg.rank else 0.05)
+
+    async with local_groups(3) as groups:
+        first = asyncio.create_task(run(groups[1]))
+        await asyncio.sleep(0)
+        errors = [*await outcomes(groups[:1], run), *await asyncio.gather(first, return_exceptions=True)]
+        errors += await outcomes(groups[2:], run)
+        assert [(type(error), error.ranks) for error in errors] == [(CommTimeoutError, (2,))] * 3
+        await is_healthy(groups)
+
+
+MISMATCHES = {
+    "shape": (lambda scope: scope.allreduce(sample(0, 8 + (scope.rank == 1))), (1,), r"\[9\].*but.*\[8\]"),
+    "operation": (
+        lambda scope: scope.barrier() if scope.rank else scope.allgather_object(1),
+        (0,),
+        "rank 0 called allgather_object",
+    ),
+    "splits": (
+        lambda scope: scope.alltoall(
+            sample(0, 3), splits=[1, 1, 1], out_splits=[1, 1, 1 + (scope.rank == 0)]
+        ),
+        (0, 2),
+        "expects 2",
+    ),
+    "message": (
+        lambda scope: (
+            scope.send(sample(0, 9), 1) if scope.rank == 0 else scope.recv(sample(0), 0, timeout=30)
+        ),
+        (0, 1),
+        "does not match",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MISMATCHES)
+async def test_a_mismatch_fails_only_the_scope(name):
+    call, ranks, words = MISMATCHES[name]
+
+    async def run(pg):
+        async with pg.scope("t") as scope:
+            with pytest.raises(MismatchError, match=words) as caught:
+                await call(scope)
+            assert caught.value.ranks == ranks
+
+    async with local_groups(3) as groups:
+        await on_all(groups, run)
+        await is_healthy(groups)
+
+
+async def test_a_cancelled_receive_is_harmless():
+    async with local_groups(2) as (a, b), a.scope("t") as sender, b.scope("t") as receiver:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(receiver.recv_object(), 0.01)
+        outside = b.recv_object()
+        assert (await asyncio.gather(sender.send_object("x", 1), receiver.recv_object()))[1] == "x"
+        assert outside.cancel()
+
+
+@pytest.mark.parametrize("operation", ["allreduce", "send"])
+async def test_arrays_are_not_touched_once_cancelled_work_is_done(operation):
+    async def run(pg, turns):
+        x = pg.empty(LARGE)
+        x[:] = 1
+        async with pg.scope(turns) as scope:
+            if operation == "allreduce":
+                work = scope.allreduce(x)
+            else:
+                work = scope.recv(x, 0) if pg.rank else scope.send(x, 1)
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            if pg.rank == 0:
+                work.cancel()
+            await asyncio.wait([work])
+            if not work.cancelled() and work.exception() is None:
+                assert (x == 1 + (operation == "allreduce")).all()
+            x[:] = -5
+        await pg.barrier()
+        assert (x == -5).all()
+
+    async with local_groups(2) as groups:
+        for turns in range(0, 24, 2):
+            await on_all(groups, lambda pg, turns=turns: run(pg, turns))
+        await is_healthy(groups)
+
+
+@pytest.mark.parametrize("size", [8, 20_001, 400_001])
+async def test_a_large_transfer_does_not_hold_up_another_scope(size):
+    async def run(pg):
+        async with pg.scope("large") as large, pg.scope("small") as small:
+            await small.broadcast(sample(0, size))
+            x = np.ones(40_000_000, "f4")
+            await pg.barrier()
+            transfer = large.allreduce(x)
+            await until(lambda: x[0] != 1 or x[-1] != 1)
+            await small.allreduce(sample(0, size))
+            return transfer.done()
+
+    async with local_groups(2, backend="tcp") as groups:
+        await on_all(groups, run)  # which makes the links
+        assert await on_all(groups, run) == [False, False]
+
+
+async def test_leaving_waits_for_its_work_and_raises_a_failure_that_nobody_saw():
+    async def run(pg, size):
+        async with pg.scope("t") as scope:
+            scope.recv_object()
+            scope.allreduce(x := sample(pg.rank, size))
+        with pytest.raises(AbortedError, match="has left"):
+            await scope.barrier()
+        return x
+
+    async with local_groups(2) as groups:
+        assert (await on_all(groups, lambda pg: run(pg, 8)) == total(2)).all()
+        errors = await outcomes(groups, lambda pg: run(pg, 8 + pg.rank))
+        assert [type(error) for error in errors] == [MismatchError] * 2
+        with pytest.raises(RuntimeError, match="not been entered"):
+            groups[0].scope("t").barrier()
+
+
+async def test_a_death_breaks_the_group_and_scopes_work_after_recovery():
+    async with local_groups(3) as groups:
+        async with groups[0].scope("t") as scope:
+            work = scope.barrier()
+            kill(groups[2])
+            with pytest.raises(PeerLostError):
+                await work
+        await on_all(groups[:2], lambda pg: pg.recover())
+        await is_healthy(groups[:2])
+
+
+@pytest.mark.parametrize(("size", "backend"), [(2, "auto"), (3, "auto"), (3, "tcp")])
+async def test_requests_that_fail_at_random_harm_no_others(size, backend):
+    async with local_groups(size, backend=backend) as groups:
+        for first in range(0, 200, 20):
+            await on_all(groups, lambda pg, first=first: serve(pg, range(first, first + 20)))
+        await is_healthy(groups)
+
+
+async def test_nothing_is_kept_even_of_scopes_that_a_peer_never_enters():
+    async def abandon(pg, numbers):
+        for number in numbers:
+            with contextlib.suppress(CommError, KeyError):
+                async with pg.scope(number) as scope:
+                    scope.allreduce(sample(0, 2000))
+                    scope.send(sample(0, 2000), 1 - pg.rank)
+                    await asyncio.sleep(0)
+                    raise KeyError
+
+    def kept():
+        gc.collect()
+        engines = [lifecycle_of(pg).communicator.engine for pg in groups]
+        messages = [message for engine in engines for message in engine.receiving.matcher.messages()]
+        return len(messages) + sum(isinstance(each, ScopeState) for each in gc.get_objects())
+
+    async with local_groups(2, timeout=1) as groups:
+        before = kept()
+        await abandon(groups[0], range(300))  # the peer reads nothing
+        assert kept() > before
+        await until(lambda: kept() <= before)
+        await on_all(groups, lambda pg: abandon(pg, range(1000, 1300)))
+        await abandon(groups[0], range(2000, 2300))
+        await until(lambda: kept() <= before)
+        await is_healthy(groups)
