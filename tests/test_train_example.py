@@ -1,3 +1,4 @@
+import contextlib
 import re
 import runpy
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests import namespaces
 from tests.cli.command import AIOCOMM, Launch, environment
 
 EXAMPLE = Path(__file__).parents[1] / "docs" / "examples" / "train.py"
@@ -50,6 +52,29 @@ def test_several_ranks_reach_the_weights_of_one_process(tmp_path):
     assert abs(alone["output_bias"]).max() > 0.1  # It began at zero.
     for ranks in (2, 3):
         assert_same(weights(tmp_path, ranks), alone)
+
+
+def test_compressed_gradients_reach_the_same_loss(tmp_path):
+    def between_hosts(*arguments):
+        command = [sys.executable, EXAMPLE, "--steps", 300, "--save", tmp_path / "weights.npz", *arguments]
+        shared = {"MASTER_ADDR": network[0].ip, "MASTER_PORT": "29500", "WORLD_SIZE": "2"}
+        shared |= {"AIOCOMM_TOKEN": "t" * 32, "OMP_NUM_THREADS": "1"}
+        with contextlib.ExitStack() as stack:
+            jobs = [
+                stack.enter_context(
+                    Launch(host.command(command), env=environment(tmp_path, RANK=str(rank), **shared))
+                )
+                for rank, host in enumerate(network)
+            ]
+            shown, _ = [losses(job.finish()) for job in jobs]
+        with np.load(tmp_path / "weights.npz") as saved:
+            return shown, saved["hidden"]
+
+    with namespaces.hosts(2) as network:
+        exact, exact_weights = between_hosts()
+        rounded, rounded_weights = between_hosts("--compress", "int8")
+    assert rounded == pytest.approx(exact, rel=0.005)
+    assert not np.array_equal(rounded_weights, exact_weights)
 
 
 def test_the_gradients_are_those_of_the_loss():

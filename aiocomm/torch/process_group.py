@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aiocomm import blocking
+from aiocomm._arrays import Compression
 from aiocomm._group.settings import seconds
 from aiocomm.torch.call import Call, only, plain
 from aiocomm.torch.dispatch import dispatched, is_ordinary, never_compiled
@@ -96,6 +97,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._work(
             call, [self._members.allreduce(flat, call.reduction, timeout=call.timeout)], tensors
         )
+
+    def average(self, tensors: Sequence[Tensor], compress: Compression | None) -> Work:
+        """Replace float `tensors` by their average over the ranks, rounded as `compress` permits."""
+        call, arrays = self._call((), {}), [plain(tensor) for tensor in tensors]
+        part = self._members.allreduce(arrays, "avg", compress=compress, timeout=call.timeout)
+        return self._work(call, [part], tensors)
 
     @dispatched("reduce")
     def reduce(self, tensors: Any, *options: Any, **named: Any) -> Work:

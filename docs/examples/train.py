@@ -93,7 +93,7 @@ async def train(pg, xp, corpus, args):
         share = xp.asarray(corpus.batch(step, args.batch_size)[pg.rank :: pg.world_size])
         loss, gradients = loss_and_gradients(xp, weights, share, args.batch_size)
 
-        await pg.allreduce([loss, gradients])  # one fused operation, in place
+        await pg.allreduce([loss, gradients], compress=args.compress)  # one fused operation, in place
 
         rate = args.learning_rate * (1 - (step - 1) / args.steps)
         for name, gradient in gradients.items():
@@ -150,6 +150,9 @@ def parse_arguments():
     parser.add_argument("--steps", type=int, default=3000, help="default: %(default)s")
     parser.add_argument("--batch-size", type=int, default=192, help="over all ranks (default: %(default)s)")
     parser.add_argument("--learning-rate", type=float, default=0.2, help="default: %(default)s")
+    parser.add_argument(
+        "--compress", type=str.lower, choices=["bfloat16", "int8"], help="round gradients between hosts"
+    )
     parser.add_argument("--save", type=Path, metavar="FILE", help="write the final weights here, as .npz")
     args = parser.parse_args()
     if min(args.steps, args.batch_size, args.learning_rate) <= 0:
