@@ -3,6 +3,7 @@ import itertools
 
 import numpy as np
 
+from aiocomm._control.bootstrap import negotiation
 from aiocomm._control.mesh import endpoint
 
 
@@ -29,3 +30,5 @@ def pretend_hosts(monkeypatch, hosts):
     """The next ranks to join in this process say that they are on these hosts, one letter each."""
     names, peer_info = itertools.cycle(hosts), endpoint.PeerInfo
     monkeypatch.setattr(endpoint, "PeerInfo", lambda id, _, *rest: peer_info(id, next(names), *rest))
+    # Their addresses stay on loopback, which would not do between real hosts.
+    monkeypatch.setattr(negotiation.Negotiation, "check", lambda *_: asyncio.sleep(0))

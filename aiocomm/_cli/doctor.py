@@ -85,11 +85,8 @@ def _gpus(gpus: _cuda.Description) -> Iterator[CheckResult]:
 
 
 def _network() -> Iterator[CheckResult]:
-    for _, name in socket.if_nameindex():
-        try:
-            yield CheckResult(f"interface {name}", net.interface_address(name))
-        except RendezvousError:
-            yield CheckResult(f"interface {name}", "no address")
+    for name, ips in net.interfaces().items():
+        yield CheckResult(f"interface {name}", ", ".join(ips) or "no address")
     host = socket.gethostname()
     fix = "for several hosts, give host 0's IP address as --master-addr or MASTER_ADDR"
     try:
@@ -133,6 +130,8 @@ def _variables() -> Iterator[CheckResult]:
         lambda: variables.flag("AIOCOMM_JOIN"),
         net.trusted_network,
         net.chosen_interface_address,
+        net.port_range,
+        net.advertised,
     )
     for check in checks:
         try:

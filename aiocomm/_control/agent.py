@@ -18,12 +18,13 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from aiocomm import _diagnostics as diagnostics
+from aiocomm import _net as net
 from aiocomm._control import directory, launcher, messages, timeouts
 from aiocomm._control.directory import Listing, News
 from aiocomm._control.failure.collector import FirstCause, SnapshotCollector
 from aiocomm._control.failure.liveness import Liveness
 from aiocomm._control.mailbox import Mailbox
-from aiocomm._control.mesh import endpoint
+from aiocomm._control.mesh.binding import Binding
 from aiocomm._control.mesh.collectives import Exchange, PeerGoneError, StartupBarrier, topic_of
 from aiocomm._control.mesh.endpoint import ControlLink, Endpoint, Hello, Purpose
 from aiocomm._control.mesh.links import Mesh, children, neighbours
@@ -281,9 +282,9 @@ class GenerationAgent:
     ) -> None:
         hello = Hello(Purpose.DATA, self.config.id, self.config.generation, self.mesh.rank, channel)
         self.dialled.add(peer)
-        info, secret = self.config.peers[peer], self._owner.endpoint.secret
+        dialling = self._owner.endpoint.dial(self.config.peers[peer], hello, tcp=not local)
         try:
-            sock = await self._unless_over(endpoint.dial(info, secret, hello, local=local), even_broken=True)
+            sock = await self._unless_over(dialling, even_broken=True)
         except (OSError, Error) as error:
             if isinstance(error, RendezvousError):
                 self.starve(error)
@@ -327,10 +328,12 @@ class Agent:
     """One endpoint, through all of a group's generations."""
 
     def __init__(
-        self, name: str, folder: str, stores: StoreManager, salt: bytes, ip: str, *, top_level: bool
+        self, name: str, folder: str, stores: StoreManager, salt: bytes, binding: Binding, *, top_level: bool
     ) -> None:
         self.name, self.folder, self.stores, self.salt = name, folder, stores, salt
-        self.endpoint = Endpoint(ip, directory.secret_of(stores.token, salt), self._connected, self._starved)
+        self.endpoint = Endpoint(
+            binding, directory.secret_of(stores.token, salt), self._connected, self._starved
+        )
         self.info, self.timeout = self.endpoint.info, stores.timeout
         try:
             self.ballot_box = BallotBox(self.info, self.endpoint.secret)
@@ -350,7 +353,7 @@ class Agent:
         self._early: list[tuple[Hello, socket.socket]] = []
         self._visitors: set[ControlLink] = set()
         self._tasks = TaskSet()
-        self._registrar = Registrar(stores, folder, self.info, self._listing)
+        self._registrar = Registrar(stores, folder, self.endpoint, self._listing)
         self._parting: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
 
@@ -390,7 +393,9 @@ class Agent:
             address = StoreAddress(self.stores.url, self.stores.host)
         barrier = current.barrier
         barrier.arrive(address)
-        barrier.settled.add_done_callback(lambda _: self.stores.follow(barrier.store))
+        barrier.settled.add_done_callback(
+            lambda _: self.stores.follow(barrier.store, config.peers, self.endpoint)
+        )
         await finished(barrier.settled, timeouts.LATER_BARRIER)
         if self._updates_launcher:
             await self.update_launcher()
@@ -460,7 +465,7 @@ class Agent:
         name = f"{self.name}/{key}"
         # Groups made under one key, as by a split, differ in their first rank.
         folder = f"{self.folder}/{directory.folder(str(ranks[0]), key)}"
-        agent = Agent(name, folder, self.stores.share(), self.salt, self.info.ip, top_level=False)
+        agent = Agent(name, folder, self.stores.share(), self.salt, self.endpoint.binding, top_level=False)
         gathering = asyncio.ensure_future(current.all_gather(key, msgspec.msgpack.encode(agent.info), ranks))
         try:
             if not await finished(gathering, timeout):
@@ -547,6 +552,8 @@ class Agent:
                     sum(f.kind != "left" for f in self.current.statuses.values()),
                 )
                 self._registrar.sign_out(config.generation, len(config.peers) - lost)
+            elif self.exclusion is None and self.current.view.rank == 0 and not net.is_loopback(self.info.ip):
+                self._registrar.mark_closed(self.current.config.id)
         endings = [self._parting, *self._registrar.close(), *(visitor.closed for visitor in self._visitors)]
         endings += self.witnesses.close()
         if unfinished := [ending for ending in endings if ending is not None]:
@@ -603,6 +610,8 @@ class Agent:
             self._visitors.discard(link)
         elif isinstance(message, messages.JoinRequest):
             self._join_requested(link, message.newcomer)
+        elif isinstance(message, messages.CallBack):
+            self._tasks.start(self._call_back(link, message.info))
         elif isinstance(message, messages.Inspect):
             self._tasks.start(self._inspected(link, current, message.history))
         elif isinstance(message, messages.WorkerExited):
@@ -623,6 +632,12 @@ class Agent:
         else:
             self.newcomers.pop(link, None)
             link.send(JoinAccepted(self.current.config))
+
+    async def _call_back(self, link: ControlLink, info: PeerInfo) -> None:
+        with contextlib.suppress(
+            RendezvousError
+        ):  # No descriptor is left, which is no fault of the caller's.
+            link.send(messages.CallBackResult(await self.endpoint.probe(info, timeouts.REACH)))
 
     async def _inspected(self, link: ControlLink, current: GenerationAgent, history: int) -> None:
         snapshot = await current.snapshot(history)

@@ -76,6 +76,11 @@ def salt_key(where: str) -> str:
     return f"{where}/salt"
 
 
+def closed_key(where: str) -> str:
+    """Holds the id of a generation that other hosts could reach, and that has ended in good order."""
+    return f"{where}/closed"
+
+
 def parse(data: bytes | bytearray, kind: type[T]) -> T:
     try:
         return msgspec.msgpack.decode(data, type=kind)

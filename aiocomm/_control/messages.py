@@ -117,6 +117,17 @@ class JoinRequest(_Message, frozen=True):
     newcomer: Newcomer
 
 
+class CallBack(_Message, frozen=True):
+    """Asks a member whether it can reach a process that would like to join."""
+
+    info: PeerInfo
+
+
+class CallBackResult(_Message, frozen=True):
+    #: Empty if it can.
+    problem: str
+
+
 class MemberState(_Message, frozen=True):
     """What a member tells every visitor first."""
 
@@ -237,6 +248,8 @@ Message: TypeAlias = (
     | GatherValues
     | GatherProbe
     | GatherProbeReply
+    | CallBack
+    | CallBackResult
     | JoinRequest
     | JoinAccepted
     | MemberState

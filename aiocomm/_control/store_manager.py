@@ -10,28 +10,27 @@ import math
 import os
 import re
 import threading
-import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any, Self
 from urllib.parse import unquote
 
 from aiocomm import _net as net
 from aiocomm._control import directory, timeouts
 from aiocomm._control.directory import Listing, News
-from aiocomm._control.mesh.endpoint import visit
+from aiocomm._control.mesh.binding import Binding
+from aiocomm._control.mesh.endpoint import Endpoint, visit
 from aiocomm._control.messages import StoreAddress
 from aiocomm._control.view import PeerInfo
 from aiocomm._errors import Error, RendezvousError
 from aiocomm._net.tasks import TaskSet, detached, finished, pauses, within
 from aiocomm._runtime import monitor
-from aiocomm._store import EtcdStore, FileStore, NoStoreError, Store, StoreConnectionError, TCPStore
+from aiocomm._store import EtcdStore, FileStore, NoStoreError, Store, StoreConnectionError, TCPStore, hosting
 from aiocomm._store.base import MonitoredStore, key_prefix
 from aiocomm._store.etcd import EtcdLocation
 from aiocomm._store.wire import Op
 
 log = logging.getLogger("aiocomm.control")
 
-LOOPBACK = "127.0.0.1"
 _NEVER_SET = "aiocomm/never"
 #: A wait ends only with a value that has been set since, or in a last look, which is a CHECK.
 _NEEDS_NO_HISTORY = frozenset({Op.SET, Op.MULTI_SET, Op.GET, Op.MULTI_GET, Op.WAIT})
@@ -142,6 +141,7 @@ class StoreManager:
         *,
         given: Store | None = None,
         tokenless: bool = False,
+        one_host: bool = False,
     ) -> None:
         self.url, self.token, self.timeout = url, token, timeout
         #: The caller's own store, for as long as the group still uses it.
@@ -150,6 +150,8 @@ class StoreManager:
         self.host: str | None = None
         #: The address that this member came by, once the store has moved.
         self.first_url: str | None = None
+        #: The launcher says that no other host needs to reach the store.
+        self.one_host = one_host
         self.key_prefix = b""
         self._record: tuple[str, bytes] | None = None
         self._examined: tuple[Store, bool] | None = None
@@ -192,15 +194,31 @@ class StoreManager:
             self._hold(SharedStore(await self.given.clone(), self.token))
         elif self.url is not None and self.url.startswith("file://"):
             self._hold(SharedStore(FileStore(unquote(self.url.removeprefix("file://"))), self.token))
-        elif host is False and not self._is_hosted_here():
-            await self._connect(seconds, wait)
+        elif self.url is not None and self._join_hosted(net.parse_address(self.url)):
+            pass
+        elif host is False:
+            self._adopt(await self._new_client(seconds, wait))
         else:
-            try:
-                await self._host_or_connect(seconds)
-            except net.AddressNotLocalError:
-                if host:
-                    raise
-                await self._connect(seconds, wait)
+            await self._serve_or_connect(seconds, bool(host), wait)
+
+    @contextlib.contextmanager
+    def following_address(self, key: str, value: bytes, hosts: bool | None) -> Iterator[None]:
+        """Meanwhile, close the store if its address comes to lead to one without this record, or to us."""
+        store, following = self.store, TaskSet()
+        if (
+            isinstance(store, TCPStore)
+            and self.given is None
+            and (store.hosting or not net.is_ip(store.host))
+        ):
+            following.start(self._close_once_moved(store, key, value, hosts))
+        try:
+            yield
+        finally:
+            following.cancel()
+
+    async def why_unreachable(self) -> str:
+        """What may keep other hosts from a store served here, if anything. Cancelling is harmless."""
+        return await hosting.why_unreachable(self.store) if self.hosting else ""
 
     async def connected(self) -> Store:
         """The store, reached again if it has moved. Cancelling leaves nothing open."""
@@ -232,29 +250,44 @@ class StoreManager:
         self.host = None if address is None else address.host
         if self.url is not None and self.hosting:
             host, port = net.parse_address(self.url)
-            self.url = net.Address(info.ip if net.is_wildcard(host) else host, port).url
+            assert isinstance(self.store, TCPStore)
+            # These spellings mean nothing to other hosts, who may be told this address later.
+            widened = host == "localhost" and net.is_wildcard(self.store.local_address)
+            if net.is_wildcard(host) or (widened and not net.is_loopback(info.ip)):
+                self.url = net.Address(info.ip, port).url
 
-    def follow(self, address: StoreAddress | None) -> None:
+    def follow(self, address: StoreAddress | None, peers: Sequence[PeerInfo], endpoint: Endpoint) -> None:
         """Ranks may know one store by different names, so only a new host means a new store."""
-        if address is not None and address.host not in (None, self.host):
-            if not (self.hosting and address.url == self.url):
-                self.disconnect()
-            self.first_url = self.first_url or self.url
-            self.url, self.host, self.given = address.url, address.host, None
+        if address is None or address.url is None or address.host in (None, self.host):
+            return
+        if not (self.hosting and address.url == self.url):
+            self.disconnect()
+        self.first_url = self.first_url or self.url
+        self.url, self.host, self.given = address.url, address.host, None
+        host, port = net.parse_address(address.url)
+        for info in peers:
+            # Of the addresses that its host offers, the first need not be the one that works from here.
+            route = endpoint.known_route(info) if (info.id, info.ip) == (address.host, host) else None
+            if route is not None and route.port == info.port:
+                self.url = net.Address(route.host, port).url
 
-    async def take_over(self, info: PeerInfo) -> None:
+    async def take_over(self, info: PeerInfo, binding: Binding) -> None:
         """Host a new store, at the old address if that can be had. Cancelling leaves nothing open."""
         assert self.url is not None
         old, self.first_url = net.parse_address(self.url), self.first_url or self.url
         self.disconnect()
-        # A process that has just died may still hold its port for a moment.
-        for pause, address in [(0, old), (0.002, old), (0.02, old), (0, old._replace(host=info.ip))]:
-            await asyncio.sleep(pause)
-            with contextlib.suppress(RendezvousError):
-                await self._host(address)
-                break
-        else:
-            await self._host(net.Address(info.ip, 0))
+        # Loopback, as of a proxy, would be of no use to members on other hosts.
+        hidden = (old.host == "localhost" or net.is_loopback(old.host)) and not net.is_loopback(info.ip)
+        if (hidden and net.may_expose(self.token)) or not await self._host(old):
+            # A firewall that calls for a port range may not pass the old port to this host.
+            ports = [0] if net.port_range() else [old.port, 0]
+            for port in ports:
+                if self._join_hosted(net.Address(info.ip, port)):
+                    break
+                with contextlib.suppress(*[net.AddressInUseError] if port else []):
+                    store = await TCPStore.serve(binding.ip, port, token=self.token)
+                    self._adopt(store, binding.addresses(store.port)[0])
+                    break
         self.given, self.host = None, info.id
         log.info("the store at %s is gone; this process now hosts one at %s", old, self.url)
 
@@ -278,10 +311,13 @@ class StoreManager:
         self._closed = True
         self.disconnect()
 
-    def _is_hosted_here(self) -> bool:
-        """Then this rank shares the duty of keeping it up, whichever group it was started for."""
-        shared = hosted.get(net.parse_address(self.url)) if self.url else None
-        return shared is not None and shared.token == self.token
+    def _join_hosted(self, address: net.Address) -> bool:
+        """If this process serves it, this rank shares that duty, whichever group it was started for."""
+        if (shared := hosted.get(address)) is None or shared.token != self.token:
+            return False
+        self.url = address.url
+        self._hold(shared.acquire())
+        return True
 
     def _hold(self, shared: SharedStore) -> None:
         self.disconnect()
@@ -291,50 +327,68 @@ class StoreManager:
         if self._closed:
             self.disconnect()
 
-    async def _connect(self, seconds: float, wait: bool) -> None:
+    async def _new_client(self, seconds: float, wait: bool) -> TCPStore:
         assert self.url is not None
-        store = await TCPStore.connect(
+        return await TCPStore.connect(
             *net.parse_address(self.url),
             token=self.token,
             timeout=seconds,
             retry=wait,
             allow_tokenless=self._tokenless,
         )
-        self._hold(SharedStore(store, self.token))
 
-    async def _host_or_connect(self, seconds: float) -> None:
-        give_up = time.monotonic() + timeouts.PORT_RELEASE
-        while True:
-            try:
-                return await self._host(net.parse_address(self.url or f"{LOOPBACK}:0"))
-            except RendezvousError as error:
-                # Somebody else's store may answer even where we could not, or may not, serve one.
-                with contextlib.suppress(NoStoreError):
-                    return await self._connect(min(seconds, timeouts.STORE_GREETING), wait=False)
-                if time.monotonic() > give_up or not isinstance(error, net.AddressInUseError):
-                    raise
-            await asyncio.sleep(0.01)
+    async def _serve_or_connect(self, seconds: float, designated: bool, wait: bool) -> None:
+        address = net.parse_address(self.url or f"{net.LOOPBACK}:0")
+        store = await hosting.serve_or_connect(
+            address,
+            self.token,
+            seconds,
+            designated=designated,
+            one_host=self.one_host,
+            retry=wait,
+            allow_tokenless=self._tokenless,
+        )
+        self._adopt(store)
 
-    async def _host(self, address: net.Address) -> None:
-        if (shared := hosted.get(address)) and shared.token == self.token:
-            shared.acquire()
-        else:
-            ip = await listening_host(address.host, self.token)
-            store = await TCPStore.serve(ip, address.port, token=self.token)
-            address = address._replace(port=store.port)
-            shared = hosted[address] = SharedStore(store, self.token)
-        self.url = address.url
+    def _adopt(self, store: TCPStore, address: net.Address | None = None) -> None:
+        """`address` is the one that others know it by, if that is not the store's own."""
+        shared = SharedStore(store, self.token)
+        if store.hosting:
+            address = address or net.Address(store.host, store.port)
+            hosted[address], self.url = shared, address.url
         self._hold(shared)
 
+    async def _host(self, address: net.Address) -> bool:
+        """Whether the store could be served at `address`, which must be one of this host's."""
+        if self._join_hosted(address):
+            return True
+        for pause in timeouts.PORT_RELEASE:  # A process that has just died may still hold its port.
+            await asyncio.sleep(pause)
+            if not any(map(net.is_own, ips := await net.look_up(address.host))):
+                break
+            with contextlib.suppress(RendezvousError):
+                self._adopt(await hosting.serve_at(address, self.token, one_host=self.one_host, ips=ips))
+                return True
+            if self._join_hosted(address):
+                return True
+        return False
 
-async def listening_host(host: str, token: str) -> str:
-    """Where to serve a store that others know by the name `host`. Cancelling abandons the look-up.
-
-    Debian maps a host's own name to loopback, while other hosts look for it at its real address.
-    """
-    if net.is_ip(host) or "localhost" in host or not (token or net.trusted_network()):
-        return host
-    return "0.0.0.0" if await net.resolves_to_loopback(host) else host
+    async def _close_once_moved(self, store: TCPStore, key: str, value: bytes, hosts: bool | None) -> None:
+        for pause in pauses(*timeouts.ADDRESS_CHECKS):
+            await asyncio.sleep(pause)
+            ips = await net.look_up(store.host)
+            ours = any(map(net.is_own, ips))
+            if not ips or (ours if store.hosting else store.remote_address in ips):
+                continue
+            with contextlib.suppress(Error, OSError):
+                if ours and hosts is not False:
+                    break
+                async with await self._new_client(timeouts.RANK_PROBE, False) as other:
+                    if not await other.check([key]) or await other.get(key) != value:
+                        break
+        if self._shared is not None and self._shared.holders == 1:
+            log.info("%s now leads elsewhere, so joining starts over", store.url)
+            self._shared.close()
 
 
 class Registrar:
@@ -344,9 +398,10 @@ class Registrar:
     """
 
     def __init__(
-        self, stores: StoreManager, folder: str, info: PeerInfo, listing: Callable[[], Listing]
+        self, stores: StoreManager, folder: str, endpoint: Endpoint, listing: Callable[[], Listing]
     ) -> None:
-        self._stores, self._folder, self._info, self._listing = stores, folder, info, listing
+        self._stores, self._folder, self._info, self._listing = stores, folder, endpoint.info, listing
+        self._binding = endpoint.binding
         self._tasks = TaskSet()
         self._relisting: asyncio.Task[None] | None = None
         self._closed = False
@@ -363,6 +418,14 @@ class Registrar:
             await directory.post(await self._stores.connected(), news)
 
         self._run(post())
+
+    def mark_closed(self, config_id: str) -> None:
+        """From another host, a group that has ended looks like one that is out of reach."""
+
+        async def mark() -> None:
+            await (await self._stores.connected()).set(directory.closed_key(self._folder), config_id)
+
+        self._run(mark())
 
     def sign_out(self, generation: int, expected: int) -> None:
         """Count this member as gone. The last of `expected` removes the listing."""
@@ -401,7 +464,7 @@ class Registrar:
         if not stores.is_tcp:
             return await self._publish(stores)
         if not await self._publish_in_place(living) and not self._closed:
-            await stores.take_over(self._info)
+            await stores.take_over(self._info, self._binding)
             await self._publish(stores)
         if self._relisting is not None:
             self._relisting.cancel()
@@ -424,10 +487,10 @@ class Registrar:
         with contextlib.closing(first):
             for pause in pauses(0.02, 0.5):
                 try:
-                    await first.open(math.inf, host=True)
+                    await first.open(math.inf, host=None, wait=False)
                     await self._publish(first)
                     await first.store.wait([_NEVER_SET], math.inf)
-                except (net.AddressNotLocalError, net.AuthenticationError):
+                except (NoStoreError, net.AuthenticationError):
                     return
                 except (Error, OSError) as error:
                     log.debug("no store at %s to list the group in: %s", first.url, error)

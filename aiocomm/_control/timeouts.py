@@ -4,10 +4,12 @@
 
 #: For a caller to prove the group's secret.
 HANDSHAKE = 10.0
-#: A port may stay bound for this long after its store has stopped answering.
-PORT_RELEASE = 0.3
-#: For a store that holds the port that we wanted to answer.
-STORE_GREETING = 2.0
+#: For another host to accept a connection before ranks listen more widely, and before they give up.
+REACH, LAST_REACH = 2.5, 4.5
+#: The start that each of a member's addresses has on the next.
+NEXT_ADDRESS = 0.1
+#: Between a waiting rank's first checks that the store's address still leads to it, and its latest.
+ADDRESS_CHECKS = (0.5, 5.0)
 #: For the holder of a disputed rank to answer, or to finish closing.
 RANK_PROBE = 2.0
 #: For each step of giving a round up.
@@ -62,6 +64,8 @@ LOSSY_LINK = 2.0
 
 # Recovering
 
+#: Before each attempt to serve a store on the port of one that has just died.
+PORT_RELEASE = (0.0, 0.002, 0.02)
 AGREEMENT_TICK = 0.05
 #: Between a leader's polls, and without an answer before a rank counts as silent.
 HEARTBEAT, SILENCE = 0.25, 1.0

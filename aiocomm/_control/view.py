@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
+from aiocomm._net import Address
 from aiocomm._runtime.cpus import CpuQuota
 from aiocomm._runtime.memfd import Obstacles
 
@@ -25,6 +26,12 @@ class PeerInfo(msgspec.Struct, frozen=True, array_like=True):
     cpus: bytes = b""
     cpu_quotas: tuple[CpuQuota, ...] = ()
     memory_obstacles: Obstacles = Obstacles()
+    #: Where else it listens, for peers that cannot reach `ip`.
+    alternates: tuple[Address, ...] = ()
+
+    @property
+    def addresses(self) -> tuple[Address, ...]:
+        return Address(self.ip, self.port), *self.alternates
 
 
 class GroupView(msgspec.Struct, frozen=True):

@@ -3,19 +3,37 @@
 from __future__ import annotations
 
 import asyncio
-import fcntl
+import contextlib
 import functools
 import ipaddress
-import os
+import itertools
+import logging
 import socket
-import struct
+import time
 from urllib.parse import urlsplit
 
 from aiocomm._errors import RendezvousError
 from aiocomm._net.sockets import Address, new_socket
+from aiocomm._net.tasks import within
+from aiocomm._runtime import variables
+from aiocomm._runtime.descriptors import with_room
 
-_SIOCGIFADDR = 0x8915
-_IFREQ = struct.Struct("16s4x4s16x")
+log = logging.getLogger("aiocomm.net")
+
+LOOPBACK = "127.0.0.1"
+#: Between look-ups of a name that may yet appear or change.
+LOOK_UP_PERIOD = 0.5
+_BRIEF_LOOK_UP = 2.0
+#: A wait that may well be a mistake is logged after this long.
+WARN_AFTER = 5.0
+#: Callers may try every address that a host offers, so one with hundreds offers only the first.
+_MOST_ADDRESSES = 16
+# Reserved for documentation, so they are reached by the default route.
+_FAR_AWAY = ("198.51.100.1", "2001:db8::1")
+
+
+class UnknownNameError(RendezvousError):
+    """A well-formed host name does not resolve, or not yet."""
 
 
 def parse_address(text: str, scheme: str = "tcp", default_port: int | None = None) -> Address:
@@ -68,60 +86,104 @@ def is_wildcard(ip: str) -> bool:
     return literal is not None and literal.is_unspecified
 
 
-async def resolve(host: str) -> list[str]:
+async def resolve(host: str, timeout: float = float("inf")) -> list[str]:
     """The IP addresses of `host`, IPv4 first. Cancelling abandons the look-up."""
     host = bare_host(host)
     if is_ip(host):
         return [host]
     try:
-        found = await asyncio.get_running_loop().getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+        async with within(timeout):
+            found = await asyncio.get_running_loop().getaddrinfo(host, 0, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
-        raise RendezvousError(
-            f"cannot resolve the host name {host!r} ({error}): check its spelling, or give an IP address"
+        kind = RendezvousError if isinstance(error, UnicodeError) else UnknownNameError
+        reason = str(error) or "the name service does not answer"
+        raise kind(
+            f"cannot resolve the host name {host!r} ({reason}): check its spelling, or give an IP address"
         ) from error
     return sorted(dict.fromkeys(str(entry[4][0]) for entry in found), key=lambda ip: ":" in ip)
 
 
-async def resolves_to_loopback(host: str) -> bool:
-    """Whether `host` leads only to this machine's loopback, as Debian's own host name does.
+async def look_up(host: str) -> list[str]:
+    """The addresses that `host` has now, if any. Cancelling abandons the look-up."""
+    try:
+        return await resolve(host, _BRIEF_LOOK_UP)
+    except UnknownNameError:
+        return []
 
-    Cancelling abandons the look-up.
-    """
-    return all(map(is_loopback, await resolve(host)))
+
+async def resolve_when_known(host: str, timeout: float) -> list[str]:
+    """A cluster often publishes a name only after its host has started. Cancelling abandons the wait."""
+    began, warned = time.monotonic(), False
+    while True:
+        try:
+            return await resolve(host, max(began + timeout - time.monotonic(), LOOK_UP_PERIOD))
+        except UnknownNameError as error:
+            waited = time.monotonic() - began
+            if waited >= timeout:
+                raise
+            if waited > WARN_AFTER and not warned:
+                warned = True
+                log.warning("still waiting, for up to %.0f s: %s", timeout, error)
+        await asyncio.sleep(min(LOOK_UP_PERIOD, timeout - waited))
+
+
+def _family(ip: str) -> int:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET
+
+
+def is_own(ip: str) -> bool:
+    """Whether this host can listen on `ip`."""
+    try:
+        with new_socket(_family(ip)) as sock:
+            sock.bind(socket.getaddrinfo(ip, 0, flags=socket.AI_NUMERICHOST)[0][4] if "%" in ip else (ip, 0))
+    except OSError:
+        return False
+    return True
+
+
+def every_interface() -> str:
+    """The wildcard address, for both IPv4 and IPv6 if the kernel has that."""
+    return "::" if is_own("::") else "0.0.0.0"
+
+
+def interfaces() -> dict[str, list[str]]:
+    """Each interface's addresses, IPv4 first, without IPv6's link-local ones."""
+    import psutil  # Most jobs never ask.
+
+    found: dict[str, list[str]] = {name: [] for _, name in with_room(socket.if_nameindex)}
+    for name, entries in with_room(psutil.net_if_addrs).items():
+        ips = [each.address for each in entries if each.family in (socket.AF_INET, socket.AF_INET6)]
+        found[name] = sorted((ip for ip in ips if not ip.startswith("fe80:")), key=_family)
+    return found
+
+
+def own_addresses() -> list[str]:
+    """Those by which other hosts might reach this one, the likeliest first."""
+    # One from each interface comes before any interface's second.
+    listed = itertools.chain.from_iterable(itertools.zip_longest(*interfaces().values()))
+    ips = dict.fromkeys((*map(source_address, _FAR_AWAY), *listed))
+    return [ip for ip in ips if ip and not is_loopback(ip) and not ip.startswith("fe80:")][:_MOST_ADDRESSES]
+
+
+def source_address(destination: str) -> str | None:
+    """This host's address on its route to `destination`, if it has one."""
+    # Connecting a datagram socket sends nothing, and picks the route.
+    with contextlib.suppress(OSError), new_socket(_family(destination), socket.SOCK_DGRAM) as probe:
+        probe.connect((destination, 9))
+        return str(probe.getsockname()[0])
+    return None
 
 
 def chosen_interface_address() -> str | None:
-    """The address of the interface that AIOCOMM_SOCKET_IFNAME names, if it is set."""
-    name = os.environ.get("AIOCOMM_SOCKET_IFNAME", "").strip()
-    return interface_address(name) if name else None
-
-
-def interface_address(name: str) -> str:
-    """The interface's IPv4 address, or else an IPv6 one that is not link-local."""
-    names = [known for _, known in socket.if_nameindex()]
-    if name in names and (address := _ipv4_address(name) or _ipv6_address(name)):
-        return address
-    problem = "has no IP address" if name in names else "does not exist"
-    raise RendezvousError(
-        f"the network interface {name!r} {problem}: set AIOCOMM_SOCKET_IFNAME to one that other hosts "
-        f"can reach (this host has {', '.join(names)})"
-    )
-
-
-def _ipv4_address(name: str) -> str | None:
-    with new_socket(socket.AF_INET) as sock:
-        try:
-            reply = fcntl.ioctl(sock, _SIOCGIFADDR, _IFREQ.pack(os.fsencode(name), b""))
-        except OSError:
-            return None
-    return socket.inet_ntoa(_IFREQ.unpack(reply)[1])
-
-
-def _ipv6_address(name: str) -> str | None:
-    try:
-        with open("/proc/net/if_inet6") as table:
-            rows = [line.split() for line in table]
-    except FileNotFoundError:  # IPv6 is switched off.
+    """The address of the first interface in AIOCOMM_SOCKET_IFNAME that this host has, if that is set."""
+    if (setting := variables.text("AIOCOMM_SOCKET_IFNAME")) is None:
         return None
-    addresses = (ipaddress.IPv6Address(int(row[0], 16)) for row in rows if row[-1] == name)
-    return next((str(address) for address in addresses if not address.is_link_local), None)
+    names, found = [name.strip() for name in setting.split(",")], interfaces()
+    for name in names:
+        if found.get(name):
+            return found[name][0]
+    problem = "has no IP address" if found.keys() & names else "does not exist"
+    raise RendezvousError(
+        f"the network interface {setting!r} {problem}: set AIOCOMM_SOCKET_IFNAME to one that other hosts "
+        f"can reach (this host has {', '.join(found)})"
+    )

@@ -29,7 +29,6 @@ _BATCH = 64
 # The peer's kernel answers probes, so a stopped or busy process passes and a vanished host does not.
 _IDLE_SECONDS, _PROBE_SECONDS, _PROBES = 8, 3, 4
 SILENCE_SECONDS = _IDLE_SECONDS + _PROBE_SECONDS * _PROBES
-_NON_BLOCKING_STREAM = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
 _BACKLOG = 65535  # The kernel lowers it to net.core.somaxconn.
 _WATCHDOG_PERIOD = 2.0
 # From struct tcp_info: probes, unacked, last_data_recv, last_ack_recv, notsent_bytes, snd_wnd.
@@ -101,8 +100,8 @@ class AddressNotLocalError(RendezvousError):
     """The address is not one of this host's."""
 
 
-def new_socket(family: int) -> socket.socket:
-    return keep_from_children(with_room(socket.socket, family, _NON_BLOCKING_STREAM))
+def new_socket(family: int, kind: int = socket.SOCK_STREAM) -> socket.socket:
+    return keep_from_children(with_room(socket.socket, family, kind | socket.SOCK_NONBLOCK))
 
 
 def tune(sock: socket.socket, *, bulk: bool = True) -> None:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from aiocomm._errors import RendezvousError
 from aiocomm._net.addresses import is_loopback
-from aiocomm._net.sockets import with_room
 from aiocomm._runtime import variables
+from aiocomm._runtime.descriptors import with_room
 
 #: For an address of this host with no socket behind it, as when the address was translated.
 UNKNOWN = -1
@@ -137,9 +137,14 @@ def check_user(sock: socket.socket, earlier_user: int | None = None) -> None:
         raise OtherUserError(f"belongs to {whose}: {SHARE_A_TOKEN}")
 
 
+def may_expose(token: str | None) -> bool:
+    """Whether a store with this token may listen beyond loopback."""
+    return trusted_network() or bool(token)
+
+
 def check_exposure(ip: str, token: str | None) -> None:
     """Refuse to let other hosts reach a store that has no token."""
-    if not (trusted_network() or token or is_loopback(ip)):
+    if not (may_expose(token) or is_loopback(ip)):
         raise RendezvousError(
             f"a store on {ip} with no token would be open to the whole network: export the same secret "
             "AIOCOMM_TOKEN on every host (draw one with `openssl rand -hex 16`), or set "

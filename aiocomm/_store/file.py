@@ -331,7 +331,8 @@ def _check_file(descriptor: int, path: str) -> None:
     """Refuse another user's file, and one on a mount that would lose writes."""
     status = os.fstat(descriptor)
     device = f"{os.major(status.st_dev)}:{os.minor(status.st_dev)}"
-    for mount in map(str.split, _MOUNTS.read_text(errors="replace").splitlines()):
+    mounts = _MOUNTS.read_text(errors="replace") if _MOUNTS.exists() else ""  # A sandbox may have no /proc.
+    for mount in map(str.split, mounts.splitlines()):
         if mount[2] == device and (options := _LOCAL_LOCKS.intersection(mount[-1].split(","))):
             raise RendezvousError(
                 f"its file system is mounted with {min(options)}, so hosts would overwrite each other. "

@@ -39,13 +39,13 @@ from aiocomm._store.wire import MAY_WAIT, Op
 #: A client that only joins a job makes fewer requests than this, and never spins.
 _WARM_UP = 8
 T = TypeVar("T")
+S = TypeVar("S", bound="TCPStore")
 log = logging.getLogger("aiocomm.store")
 
-#: A listener that stays silent, or keeps hanging up, for this long is not a store.
+#: A listener that stays silent for this long is dialled anew or, with no retries, is not a store.
 PATIENCE = 5.0
-#: An address that drops our packets must not keep us from the host's other addresses.
-_DIAL_SECONDS = 4.0
-_NAME_PATIENCE = 30.0
+#: An address that drops our packets must not keep us from the name's other addresses, or from its next.
+_DIAL_SECONDS = 2.5
 _jitter = random.SystemRandom()  # Ranks often seed `random` alike, and we must not draw from theirs.
 MAX_CONNECTIONS = 8
 #: The legacy server does not wake a waiter when compare_set creates its key.
@@ -231,8 +231,37 @@ class ServerConnection:
         self._sock.close()
 
 
+class StoreTimeoutError(CommTimeoutError, RendezvousError):
+    """No store answered in time."""
+
+
 class _HungUp(ConnectionError):
     pass
+
+
+class _Silent(TimeoutError):
+    pass
+
+
+def _advice(problem: Exception) -> str:
+    if isinstance(problem, net.UnknownNameError):
+        return f": {problem}"
+    if isinstance(problem, _HungUp):
+        return (
+            ": something else there accepts connections and hangs up, as a proxy does with nothing behind "
+            "it. Check where that leads, or choose another port"
+        )
+    if isinstance(problem, _Silent):
+        return (
+            ": something else there accepts connections and stays silent, or the store's process is stopped. "
+            "If it is not the store or its proxy, choose another port"
+        )
+    if isinstance(problem, ConnectionRefusedError):
+        return (
+            f" ({problem}): check that its host has started, with this port and not on loopback "
+            "(127.0.0.1, or with no AIOCOMM_TOKEN a name that means loopback there)"
+        )
+    return f" ({problem}): check the address, and that no firewall blocks the port"
 
 
 def _greeting() -> net.Handshake[bytes]:
@@ -254,92 +283,84 @@ class Route:
     ip: str | None = None
     local_ip: str = ""
     authenticated: bool = False
+    _tried: str = ""
+    _answered: bool = False
 
     async def connect(self, timeout: float, *, retry: bool) -> ServerConnection:
-        deadline = time.monotonic() + timeout
-        hanging_up_since = math.inf
-        backoff = pauses(0.002, 0.25)
-        problem: OSError
+        """With `retry`, outlast a name that is unknown or stale, and a proxy with nothing behind it yet."""
+        began, backoff, warned = time.monotonic(), pauses(0.002, 0.25), False
+        deadline, looked_up = began + timeout, -math.inf
         ips: list[str] = []
+        problem: Exception
         while True:
             try:
-                ips = ips or await self._resolve(deadline, retry)
+                if not ips or time.monotonic() - looked_up > net.LOOK_UP_PERIOD:
+                    ips = await net.resolve(self.ip or self.address.host, _time_left(deadline))
+                    looked_up = time.monotonic()
                 return await self._attempt(ips, deadline)
-            except _HungUp as error:
-                # A store does this too while it is closing, or is swamped by strangers.
-                problem, hanging_up_since = error, min(hanging_up_since, time.monotonic())
-                patience = min(PATIENCE, max(timeout / 2, LAST_LOOK))
-                if not self.ip and time.monotonic() - hanging_up_since > patience:
-                    raise self._not_a_store("it hangs up on our greeting") from None
-            except OSError as error:
-                hanging_up_since = math.inf
-                problem = error
-                if not retry:
-                    raise NoStoreError(f"no store answers at {self.address}: {problem}") from None
-            left = deadline - time.monotonic()
-            if left <= 0:
-                hint = "" if net.is_ip(self.address.host) else ", and does not resolve that name to loopback"
-                raise CommTimeoutError(
-                    f"no store answered at {self.address} in {round(timeout, 2):g} s ({problem}): "
-                    f"check that its host has started{hint}"
+            except (OSError, net.UnknownNameError) as error:
+                log.debug("the store at %s did not answer: %s", self.address, error)
+                problem, waited = error, time.monotonic() - began
+            # A store hangs up too, while it is closing or is swamped by strangers.
+            if not retry and not (isinstance(problem, _HungUp) and (self.ip or waited < LAST_LOOK)):
+                if isinstance(problem, _Silent):
+                    raise self._not_a_store(str(problem))
+                raise NoStoreError(f"no store answers at {self._where}: {problem}")
+            if waited >= timeout:
+                raise StoreTimeoutError(
+                    f"no store answered at {self._where} in {round(timeout, 2):g} s{_advice(problem)}"
                 )
-            await asyncio.sleep(min(next(backoff) * _jitter.uniform(0.5, 1), left))
+            unknown = isinstance(problem, net.UnknownNameError)
+            if waited > net.WARN_AFTER and (unknown or isinstance(problem, _Silent)) and not warned:
+                warned = True
+                log.warning("still waiting for the store at %s%s", self._where, _advice(problem))
+            pause = net.LOOK_UP_PERIOD if unknown else next(backoff)
+            await asyncio.sleep(min(pause * _jitter.uniform(0.5, 1), timeout - waited))
+
+    @property
+    def _where(self) -> str:
+        return f"{self.address}{'' if self._tried in ('', self.address.host) else f' ({self._tried})'}"
 
     async def _attempt(self, ips: list[str], deadline: float) -> ServerConnection:
+        failures: list[tuple[str, OSError]] = []
         for ip in ips:
-            log.debug("connecting to the store at %s (%s)", self.address, ip)
+            self._tried, self._answered = ip, self.ip is not None
+            log.debug("connecting to the store at %s", self._where)
             try:
-                limit = min(math.inf if self.ip else _DIAL_SECONDS, _time_left(deadline))
-                sock = await net.dial(ip, self.address.port, timeout=limit)
+                with contextlib.ExitStack() as undo:
+                    limit = min(math.inf if self.ip else _DIAL_SECONDS, _time_left(deadline))
+                    sock = undo.enter_context(await net.dial(ip, self.address.port, timeout=limit))
+                    numbered, session = await self._greet(sock, deadline)
+                    undo.pop_all()
             except OSError as error:
-                log.debug("the store at %s (%s) did not answer: %s", self.address, ip, error)
-                if ip == ips[-1]:
-                    raise
+                failures.append((ip, error))
                 continue
-            try:
-                numbered, session = await self._greet(sock, ip, deadline)
-                sock = sock if session is None else net.SealedSocket(sock, session)
-                self.ip, self.local_ip = ip, sock.getsockname()[0]
-                return ServerConnection(sock, self.address, numbered)
-            except BaseException:
-                sock.close()
-                raise
-        raise AssertionError("a name resolves to at least one address")
+            self.ip, self.local_ip = ip, sock.getsockname()[0]
+            sock = sock if session is None else net.SealedSocket(sock, session)
+            return ServerConnection(sock, self.address, numbered)
+        # An address at which something listens says the most.
+        self._tried, failure = max(failures, key=lambda each: isinstance(each[1], _HungUp | _Silent))
+        raise failure
 
-    async def _resolve(self, deadline: float, retry: bool) -> list[str]:
-        if self.ip or net.is_ip(self.address.host):
-            return [self.ip or self.address.host]
-        # A cluster's name service often learns of a host only as that host starts.
-        give_up = min(deadline, time.monotonic() + _NAME_PATIENCE * retry)
-        while True:
-            try:
-                async with within(_time_left(deadline)):
-                    return await net.resolve(self.address.host)
-            except RendezvousError as error:
-                log.debug("%s", error)
-                if time.monotonic() + LAST_LOOK > give_up:
-                    raise
-            await asyncio.sleep(LAST_LOOK)
-
-    async def _greet(self, sock: socket.socket, ip: str, deadline: float) -> tuple[bool, net.Session | None]:
+    async def _greet(self, sock: socket.socket, deadline: float) -> tuple[bool, net.Session | None]:
         """Whether the server numbers its replies, and the session if they are sealed."""
         verdict, session = await self._shake_hands(sock, _greeting(), deadline), None
         if verdict == wire.CHALLENGE:
-            self.ip = ip
+            self._answered = True
             if not self.token:
                 raise net.AuthenticationError(
-                    f"the store at {self.address} requires a token: set AIOCOMM_TOKEN, or pass token=, "
+                    f"the store at {self._where} requires a token: set AIOCOMM_TOKEN, or pass token=, "
                     "to the one that its host has"
                 )
             session = await self._prove(self.token, sock, deadline)
         elif verdict == wire.WRONG_VERSION:
             raise RendezvousError(
-                f"the store at {self.address} speaks another protocol version: "
+                f"the store at {self._where} speaks another protocol version: "
                 "install the same version of aiocomm on every host"
             )
         elif verdict == wire.NO_DESCRIPTORS:
             raise RendezvousError(
-                f"the store at {self.address} has too few file descriptors for another client: "
+                f"the store at {self._where} has too few file descriptors for another client: "
                 "raise `ulimit -n` on its host"
             )
         elif verdict == wire.OTHER_USER:
@@ -348,7 +369,7 @@ class Route:
             raise self._not_a_store(f"its answer begins {verdict!r}")
         elif self.token and not self.allow_tokenless:
             raise net.AuthenticationError(
-                f"the store at {self.address} has no token, but we have one, so it may not be our job's: "
+                f"the store at {self._where} has no token, but we have one, so it may not be our job's: "
                 "give every process the same AIOCOMM_TOKEN, or none"
             )
         else:
@@ -368,7 +389,7 @@ class Route:
 
     def _other_users(self, reason: str) -> net.AuthenticationError:
         return net.AuthenticationError(
-            f"the store at {self.address} {reason}. If it is another job's, choose another port"
+            f"the store at {self._where} {reason}. If it is another job's, choose another port"
         )
 
     async def _prove(self, token: str, sock: socket.socket, deadline: float) -> net.Session:
@@ -377,25 +398,25 @@ class Route:
         with contextlib.suppress(net.AuthenticationError):
             return await self._shake_hands(sock, proof, deadline)
         raise net.AuthenticationError(
-            f"wrong token for the store at {self.address}: give every process the same AIOCOMM_TOKEN, "
+            f"wrong token for the store at {self._where}: give every process the same AIOCOMM_TOKEN, "
             "and check that no other job uses this port"
         )
 
     async def _shake_hands(self, sock: socket.socket, handshake: net.Handshake[T], deadline: float) -> T:
         # A server that has answered before is a store, however long it now takes.
-        patience = math.inf if self.ip else PATIENCE
+        patience = math.inf if self._answered else PATIENCE
         try:
             return await net.shake_hands(sock, handshake, min(patience, _time_left(deadline)))
         except ConnectionError:
             raise _HungUp("it hung up") from None
         except TimeoutError:
-            if self.ip:
+            if self._answered:
                 raise
-        raise self._not_a_store("it accepts connections and stays silent, as a frozen store would too")
+        raise _Silent("it accepts connections and stays silent, as a frozen store would too")
 
     def _not_a_store(self, evidence: str) -> RendezvousError:
         return RendezvousError(
-            f"something else, not a store, is listening at {self.address} ({evidence}): "
+            f"something else, not a store, is listening at {self._where} ({evidence}): "
             "the port is in use, so choose another"
         )
 
@@ -499,16 +520,6 @@ class TorchWaits:
                 waiting.exception()  # The main connection may have reported the same loss first.
 
 
-async def _listen(address: net.Address, token: str) -> socket.socket:
-    *others, last = await net.resolve(address.host)
-    for ip in others:
-        with contextlib.suppress(net.AddressNotLocalError):
-            net.check_exposure(ip, token)
-            return net.listen(ip, address.port)
-    net.check_exposure(last, token)
-    return net.listen(last, address.port)
-
-
 class TCPStore(Store):
     """A client of a store served by aiocomm or torch. Get one from `serve` or `connect`.
 
@@ -528,6 +539,8 @@ class TCPStore(Store):
         self.url = route.address.url
         #: The IP address of our end of the connection; on the host, the one it listens on.
         self.local_address = route.local_ip
+        #: The IP address of the server's end.
+        self.remote_address = route.ip
         #: Whether the server has a token, and has proved it.
         self.authenticated = route.authenticated
         #: Whether closing this object stops the server.
@@ -554,19 +567,9 @@ class TCPStore(Store):
         Cancelling leaves nothing open.
         """
         address, token, limit = checked_address(host, port, 0), net.find_token(token), seconds(timeout)
-        with contextlib.ExitStack() as undo:
-            listener = undo.enter_context(await _listen(address, token))
-            ip, port = listener.getsockname()[:2]
-            route = Route(net.Address(address.host, port), token, False, ip, ip, bool(token))
-            server = net.with_room(Server, listener, token)
-            undo.pop_all()
-            undo.callback(server.stop)
-            store = cls(
-                route, ServerConnection(net.with_room(server.attach), route.address, True), limit, server
-            )
-            undo.pop_all()
-        store.hosting = True
-        return store
+        ips = await net.resolve(address.host)
+        listener = net.listen_exactly(next(filter(net.is_own, ips), ips[0]), address.port, token)
+        return serve_on(listener, address.host, token, limit, cls)
 
     @classmethod
     async def connect(
@@ -658,3 +661,20 @@ class TCPStore(Store):
 
     async def _barrier(self, key: bytes, size: int, timeout: float) -> None:
         await self._execute(Op.BARRIER, [key], size, timeout)
+
+
+def serve_on(listener: socket.socket, host: str, token: str, timeout: float, kind: type[S]) -> S:
+    """A store that owns `listener`, and that others know by the name `host`."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(listener)
+        ip, port = listener.getsockname()[:2]
+        route = Route(net.Address(host, port), token, False, ip, ip, bool(token))
+        server = net.with_room(Server, listener, token)
+        undo.pop_all()
+        undo.callback(server.stop)
+        store = kind(
+            route, ServerConnection(net.with_room(server.attach), route.address, True), timeout, server
+        )
+        undo.pop_all()
+    store.hosting = True
+    return store

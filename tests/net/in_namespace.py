@@ -57,19 +57,45 @@ async def test_a_store_listens_only_where_it_was_asked_to(bound, reachable):
     assert reached == reachable
 
 
+@pytest.mark.parametrize(
+    ("host", "token", "one_host", "bound"),
+    [
+        ("localhost", "secret", False, "::"),
+        ("localhost", "secret", True, "127.0.0.1"),
+        ("localhost", "", False, "127.0.0.1"),
+        ("127.0.1.1", "secret", False, "127.0.1.1"),
+        ("192.0.2.1", "secret", False, "::"),
+    ],
+)
+async def test_only_a_token_widens_a_listener(host, token, one_host, bound):
+    with await net.listen_at(net.Address(host, 0), token, one_host=one_host) as listener:
+        assert listener.getsockname()[0] == bound
+
+
+async def test_a_port_range_is_used_up_and_published(monkeypatch):
+    monkeypatch.setenv("AIOCOMM_PORT_RANGE", " 40000 - 40001 ")
+    monkeypatch.setenv("AIOCOMM_ADVERTISE_ADDR", "[fd00::1]:50000")
+    address = net.Address("0.0.0.0", 0)
+    with await net.listen_at(address, "secret"), await net.listen_at(address, "secret") as second:
+        assert (second.getsockname()[1], net.public_address(address, second)) == (40001, ("fd00::1", 50001))
+        with pytest.raises(RendezvousError, match="AIOCOMM_PORT_RANGE=40000-40001 is in use"):
+            await net.listen_at(address, "secret")
+
+
 def test_another_hosts_address():
     with pytest.raises(net.AddressNotLocalError):
         net.listen("192.0.2.1")
 
 
-def test_an_interface_with_only_ipv6():
+def test_an_interface_with_only_ipv6(monkeypatch):
+    monkeypatch.setenv("AIOCOMM_SOCKET_IFNAME", "near")
     ip("link add near type veth peer name far")
     try:
         with pytest.raises(RendezvousError, match="has no IP address"):
-            net.interface_address("near")
+            net.chosen_interface_address()
         ip("address add fe80::5/64 dev near")
         ip("address add fd00::5/64 dev near")
-        assert net.interface_address("near") == "fd00::5"
+        assert net.chosen_interface_address() == "fd00::5"
     finally:
         ip("link delete near")
 

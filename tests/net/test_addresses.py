@@ -46,7 +46,6 @@ def test_another_scheme_with_a_default_port():
 async def test_loopback():
     assert all(map(net.is_loopback, ["127.0.0.1", "127.0.1.1", "::1", "::ffff:127.0.0.1"]))
     assert not any(map(net.is_loopback, ["0.0.0.0", "::", "192.0.2.1", "127.0.0.1.example"]))
-    assert await net.resolves_to_loopback("localhost")
     assert await net.resolve(" [::1] ") == ["::1"]
 
 
@@ -58,7 +57,7 @@ async def test_a_name_that_cannot_be_resolved():
 def test_choosing_an_interface(monkeypatch):
     monkeypatch.setenv("AIOCOMM_SOCKET_IFNAME", "")
     assert net.chosen_interface_address() is None
-    monkeypatch.setenv("AIOCOMM_SOCKET_IFNAME", " lo\n")
+    monkeypatch.setenv("AIOCOMM_SOCKET_IFNAME", " absent0, lo\n")
     assert net.chosen_interface_address() == "127.0.0.1"
     monkeypatch.setenv("AIOCOMM_SOCKET_IFNAME", "absent0")
     with pytest.raises(RendezvousError, match=r"'absent0' does not exist.*has lo"):

@@ -10,7 +10,7 @@ import pytest
 
 from aiocomm import _net as net
 from aiocomm._errors import CommTimeoutError, RendezvousError
-from aiocomm._store import NoStoreError, StoreConnectionError, TCPStore, tcp, wire
+from aiocomm._store import NoStoreError, StoreConnectionError, TCPStore, wire
 from tests.store.helpers import python, server_process, started, stopped, until
 
 
@@ -45,12 +45,12 @@ async def test_a_port_is_in_use_until_its_store_is_closed(unused_port):
     ("answer", "message"),
     [
         (b"HTTP/1.1 400 Bad Request\r\n", "something else.*HTTP"),
-        (b"", "something else.*hangs up"),
+        (b"", "something else.*hangs up, as a proxy"),
         (None, "something else.*silent"),
         (wire.WRONG_VERSION, "another protocol version"),
     ],
 )
-async def test_something_else_is_listening(answer, message, monkeypatch):
+async def test_something_else_is_listening(answer, message):
     class Other(asyncio.Protocol):
         def connection_made(self, transport):
             self.transport = transport
@@ -62,11 +62,9 @@ async def test_something_else_is_listening(answer, message, monkeypatch):
                 self.transport.close()
 
     transports = []
-    if not answer:
-        monkeypatch.setattr(tcp, "PATIENCE", 0.1 if answer is None else 0.5)
     async with await asyncio.get_running_loop().create_server(Other, "127.0.0.1", 0) as server:
         with pytest.raises(RendezvousError, match=message):
-            await TCPStore.connect(*server.sockets[0].getsockname())
+            await TCPStore.connect(*server.sockets[0].getsockname(), timeout=30 if answer else 0.2)
         for transport in transports:
             transport.abort()
     await asyncio.sleep(0)

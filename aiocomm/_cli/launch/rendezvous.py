@@ -19,13 +19,12 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from aiocomm._control.store_manager import listening_host
 from aiocomm._diagnostics import name_ranks
 from aiocomm._errors import CommTimeoutError, Error, RendezvousError
-from aiocomm._net import Address, AddressInUseError, AddressNotLocalError, find_token
+from aiocomm._net import Address, find_token
 from aiocomm._net.tasks import TaskSet, within
 from aiocomm._runtime import cpus
-from aiocomm._store import PrefixStore, Store, StoreConnectionError, TCPStore
+from aiocomm._store import PrefixStore, Store, StoreConnectionError, TCPStore, hosting
 
 
 class HostRange(NamedTuple):
@@ -268,7 +267,8 @@ class HostGroup:
             if len(present) < hosts.least:
                 absent = f"node {name_ranks([node for node in range(hosts.least) if node not in present])}"
                 whom = f"{hosts.least} hosts, and {len(present)} came" if hosts.elastic else absent
-                return _JobRefused(f"waited {timeout:g} s for {whom}: start a launcher on each host")
+                advice = await hosting.why_unreachable(self._store.store)
+                return _JobRefused(f"waited {timeout:g} s for {whom}: start a launcher on each host.{advice}")
         ordered, run_id = [present[node] for node in sorted(present)], secrets.token_hex(8)
         *firsts, world_size = itertools.accumulate((each.local_size for each in ordered), initial=0)
         await self._store.multi_set([f"share/{run_id}/{each.nonce}" for each in ordered], map(str, firsts))
@@ -363,32 +363,29 @@ async def meet(plan: LaunchOptions) -> AsyncIterator[JobContext]:
 
 async def _open_first_store(plan: LaunchOptions, token: str) -> TCPStore:
     address = Address(plan.host, plan.port)
-    if plan.node_rank != 0 or plan.hosts.elastic:
-        # With no --node-rank, whoever can bind the address leads.
-        return await open_store(plan, address, token, may_serve=not plan.node_rank)
-    try:
-        return await _serve(plan, address, token)
-    except (AddressInUseError, AddressNotLocalError):
-        # This may be the replacement for a host 0 whose job is now served by others.
-        if plan.several_hosts:
-            with contextlib.suppress(Error), contextlib.ExitStack() as undo:
-                store = await TCPStore.connect(*address, token=token, timeout=_PING_SECONDS, retry=False)
-                undo.callback(store.close_now)
-                if await HostGroup(store, plan.job, plan.hosts).is_started(_LAST_CALL_SECONDS):
-                    store.timeout = plan.timeout
-                    undo.pop_all()
-                    return store
-        raise
+    if plan.node_rank:
+        return await TCPStore.connect(*address, token=token, timeout=plan.timeout)
+    if plan.node_rank is None or plan.hosts.elastic:
+        # With no --node-rank, whoever has the address leads.
+        return await open_store(plan, address, token, designated=plan.node_rank == 0)
+    # This may be the replacement for a host 0 whose job is now served by others.
+    if plan.several_hosts:
+        with contextlib.suppress(Error), contextlib.ExitStack() as undo:
+            store = await TCPStore.connect(*address, token=token, timeout=_PING_SECONDS, retry=False)
+            undo.callback(store.close_now)
+            if await HostGroup(store, plan.job, plan.hosts).is_started(_LAST_CALL_SECONDS):
+                store.timeout = plan.timeout
+                undo.pop_all()
+                return store
+    store = await hosting.serve_at(address, token, one_host=not plan.several_hosts)
+    store.timeout = plan.timeout
+    return store
 
 
-async def open_store(plan: LaunchOptions, address: Address, token: str, *, may_serve: bool) -> TCPStore:
-    """Serve the store if that is allowed and possible, or else connect. Cancelling leaves nothing open."""
-    if may_serve:
-        with contextlib.suppress(AddressInUseError, AddressNotLocalError):
-            return await _serve(plan, address, token)
-    return await TCPStore.connect(*address, token=token, timeout=plan.timeout)
-
-
-async def _serve(plan: LaunchOptions, address: Address, token: str) -> TCPStore:
-    host = await listening_host(address.host, token) if plan.several_hosts else address.host
-    return await TCPStore.serve(host, address.port, token=token, timeout=plan.timeout)
+async def open_store(plan: LaunchOptions, address: Address, token: str, *, designated: bool) -> TCPStore:
+    """Serve the store if it falls to this host, or else connect. Cancelling leaves nothing open."""
+    store = await hosting.serve_or_connect(
+        address, token, plan.timeout, designated=designated, one_host=not plan.several_hosts
+    )
+    store.timeout = plan.timeout
+    return store

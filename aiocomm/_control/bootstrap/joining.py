@@ -90,13 +90,18 @@ async def join(
         _check_position(rank, world_size)
     hosts = False if served or join or rank else (rank == 0 or None)
     rank_0_hosts = bool(rank) and not served and store is None and (url or "").startswith("tcp://")
+    if found is not None and found.hosts is not None and not join:
+        hosts, rank_0_hosts = found.hosts, False
     options = JoinOptions(
         name, folder, rank, world_size, deadline, Recorder(), hosts, supervised, rank_0_hosts
     )
+    one_host = world_size == 1 or environment.on_one_host()
     secret = _find_token(token, store, found)
 
     async def start_agent() -> Agent:
-        stores = StoreManager(url, secret, timeout, given=store, tokenless=served and launcher != "aiocomm")
+        stores = StoreManager(
+            url, secret, timeout, given=store, tokenless=served and launcher != "aiocomm", one_host=one_host
+        )
         try:
             await _open(stores, options)
             if replacement:
@@ -214,7 +219,7 @@ async def _open(stores: StoreManager, options: JoinOptions) -> None:
         if not options.rank_0_hosts:
             raise
         message = f"joining group {options.name!r} waited for rank 0, which hosts its store: {error}"
-        raise CommTimeoutError(message, ranks=[0]) from None
+        raise type(error)(message, ranks=[0]) from None
 
 
 async def _replace(options: JoinOptions, stores: StoreManager) -> Agent:

@@ -13,7 +13,6 @@ import contextlib
 import logging
 import math
 import os
-import socket
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,18 +21,19 @@ import msgspec
 
 from aiocomm import _net as net
 from aiocomm._control import directory, messages, timeouts
-from aiocomm._control.agent import Agent, GenerationAgent
+from aiocomm._control.agent import Agent
 from aiocomm._control.bootstrap import environment
+from aiocomm._control.bootstrap.negotiation import LinkFailure, Negotiation, Standing, remedy
 from aiocomm._control.directory import wrong_token
-from aiocomm._control.mesh import endpoint
+from aiocomm._control.mesh import binding, endpoint
 from aiocomm._control.mesh.endpoint import visit
-from aiocomm._control.store_manager import LOOPBACK, StoreManager
+from aiocomm._control.store_manager import StoreManager
 from aiocomm._control.view import Configuration, PeerInfo, assign_first_ranks
-from aiocomm._diagnostics import Recorder, name_ranks, printable
+from aiocomm._diagnostics import Cause, Recorder, name_ranks, printable
 from aiocomm._errors import CommTimeoutError, Error, PeerLostError, RendezvousError
 from aiocomm._net import SHARE_A_TOKEN
 from aiocomm._net.tasks import within
-from aiocomm._store import PrefixStore, Store, StoreConnectionError
+from aiocomm._store import Store, StoreConnectionError
 
 #: A roll call takes a socket for each rank, so in a larger group each knows only of its neighbours.
 _LARGEST_ROLL_CALL = 256
@@ -51,6 +51,7 @@ class RoundEntry(msgspec.Struct, frozen=True, rename={"fingerprint": "seal", "in
     info: PeerInfo
     #: With no token, the only user of its host that it will link with.
     user: int | None = None
+    standing: Standing = Standing()
 
 
 class RoundOutcome(msgspec.Struct, frozen=True):
@@ -100,11 +101,12 @@ def other_user(name: str) -> RendezvousError:
     return RendezvousError(f"group {name!r} belongs to another user: {SHARE_A_TOKEN}")
 
 
-def loopback_only(name: str) -> RendezvousError:
-    return RendezvousError(
-        f"the ranks of group {name!r} are on several hosts, and some listen on loopback only: "
-        "set AIOCOMM_SOCKET_IFNAME on each host to an interface that the others can reach"
-    )
+def _broken_link(cause: Cause | None, config: Configuration) -> LinkFailure:
+    if cause is None:
+        return LinkFailure("their links closed")
+    rank, detail = cause.ranks[0], cause.detail or "it closed"
+    addresses = ", ".join(map(str, config.peers[rank].addresses))
+    return LinkFailure(f"rank {cause.origin} lost its link with rank {rank} at {addresses} ({detail})")
 
 
 @dataclass(frozen=True)
@@ -136,13 +138,13 @@ class Rendezvous:
         self._options, self._stores, self._size = options, stores, options.world_size
         self._round: int | None = None
         self._absent: set[int] | None = None
-        self._elsewhere: list[PeerInfo] = []
-        self._rounds_on_loopback = self._rounds_out_of_reach = 0
+        self._config: Configuration | None = None
         self._own_ids: set[str] = set()
         self._user = None if stores.token or net.trusted_network() else os.geteuid()
 
     async def run(self) -> Agent:
         """The store manager must be open. Cancelling gives the round up, so that the others start another."""
+        self._negotiation = Negotiation(self._options.name, self._stores)
         try:
             while True:
                 try:
@@ -154,6 +156,8 @@ class Rendezvous:
                 except StoreConnectionError as error:
                     if not self._stores.is_tcp or self._stores.given is not None:
                         raise
+                    if self._negotiation.exhausted:  # Its host has come to the same verdict.
+                        raise self._negotiation.error() from None
                     log.debug("starting over: %s", error)
                     await self._withdraw()
                     await self._stores.open(self._options.remaining, host=self._options.hosts)
@@ -164,6 +168,8 @@ class Rendezvous:
             if isinstance(error, Error):
                 await self._stores.let_clients_go(timeouts.GIVING_UP)
             raise
+        finally:
+            self._negotiation.close()
 
     @property
     def _store(self) -> Store:
@@ -175,15 +181,21 @@ class Rendezvous:
     async def _take_part(self) -> bool:
         options, store = self._options, self._store
         salt = await store.compare_set(directory.salt_key(options.folder), b"", os.urandom(32))
-        ip = listening_ip(self._stores, self._elsewhere)
-        agent = self.agent = Agent(options.name, options.folder, self._stores, salt, ip, top_level=True)
+        place = await self._negotiation.binding(options.remaining - timeouts.GIVING_UP)
+        agent = self.agent = Agent(options.name, options.folder, self._stores, salt, place, top_level=True)
         self._fingerprint = directory.fingerprint_of(agent.endpoint.secret)
         self._own_ids.add(agent.info.id)
         number = await store.add(f"{options.folder}/round", 0)
         if number and options.rank is not None:
             await self._check_rank_is_free(agent, number - 1)
         mine = RoundEntry(
-            messages.PROTOCOL_VERSION, self._fingerprint, options.rank, self._size, agent.info, self._user
+            messages.PROTOCOL_VERSION,
+            self._fingerprint,
+            options.rank,
+            self._size,
+            agent.info,
+            self._user,
+            self._negotiation.standing,
         )
         log.debug("joining group %r as rank %s in round %d", options.name, options.rank, number)
         await store.append(self._key("entries", number), messages.encode(mine))
@@ -197,7 +209,8 @@ class Rendezvous:
         elif len(entries) >= entries[0].world_size:
             outcome = await self._settle(RoundOutcome(full=True))
         else:
-            outcome = await self._await_outcome()
+            with self._stores.following_address(directory.salt_key(options.folder), salt, options.hosts):
+                outcome = await self._await_outcome()
         if outcome.conflict:
             raise RendezvousError(printable(outcome.conflict))
         if outcome.absent is not None:
@@ -208,37 +221,28 @@ class Rendezvous:
             entries = self._ours(await self._read_entries(number))
         self._round = self._absent = None
         entries = entries[: entries[0].world_size]
-        return mine in entries and await self._link(
-            agent, assign_first_ranks([(e.rank, e.info) for e in entries])
-        )
+        return mine in entries and await self._link(agent, entries)
 
-    async def _link(self, agent: Agent, peers: list[PeerInfo]) -> bool:
-        elsewhere = [info for info in peers if info.host != agent.info.host]
-        if elsewhere and any(net.is_loopback(info.ip) for info in peers):
-            self._rounds_on_loopback += 1
-            if (self._elsewhere and net.is_loopback(agent.info.ip)) or self._rounds_on_loopback > 4:
-                raise loopback_only(self._options.name)
-            # Stale entries are no reason to listen more widely, and they do not come twice.
-            self._elsewhere = elsewhere if self._rounds_on_loopback > 1 else []
+    async def _link(self, agent: Agent, entries: Sequence[RoundEntry]) -> bool:
+        negotiation, members = self._negotiation, [(entry.standing, entry.info) for entry in entries]
+        if not negotiation.proceed(members):
             return False
-        config = Configuration.first(peers)
-        current = agent.install(config.id, config, self._options.recorder, tentative=True)
-        await agent.open()
-        if current.barrier.released is not None:
-            return True
-        if current.barrier.obstacle is not None:
-            raise current.barrier.obstacle
+        config = self._config = Configuration.first(assign_first_ranks([(e.rank, e.info) for e in entries]))
+        failure = await negotiation.check(agent.endpoint, members, config.peers)
+        if failure is None:
+            current = agent.install(config.id, config, self._options.recorder, tentative=True)
+            await agent.open()
+            if current.barrier.released is not None:
+                return True
+            if current.barrier.obstacle is not None:
+                raise current.barrier.obstacle
+            failure = _broken_link(current.cause, config)
+        # It is noted before this rank withdraws, which would make others fail too.
+        noted = await self._store.compare_set(
+            self._key("failure", config.id), b"", msgspec.msgpack.encode(failure)
+        )
+        negotiation.failed(directory.parse(noted, LinkFailure))
         self._absent = await self._silent_in(config)
-        cause = current.cause
-        if cause is not None and cause.kind == "unreachable":
-            self._rounds_out_of_reach += 1
-            if self._rounds_out_of_reach == 1:  # It may be the stale entry of a host that is gone.
-                return False
-            raise RendezvousError(
-                f"rank {cause.origin} of group {agent.name!r} cannot reach {name_ranks(cause.ranks)} at "
-                f"{peers[cause.ranks[0]].ip} ({cause.detail or 'no answer'}): check the firewall, "
-                "or set AIOCOMM_SOCKET_IFNAME to an interface that all hosts share"
-            )
         return False
 
     async def _read_entries(self, number: int) -> list[RoundEntry]:
@@ -249,12 +253,13 @@ class Rendezvous:
             raise RendezvousError(f"the store holds something else under our keys: {error}") from None
 
     def _ours(self, entries: Sequence[RoundEntry]) -> list[RoundEntry]:
-        host = endpoint.this_host()
+        host = binding.this_host()
         # One person may have different ids on different hosts.
         return [
             e
             for e in entries
-            if e.fingerprint == self._fingerprint and (e.user == self._user or e.info.host != host)
+            if e.fingerprint == self._fingerprint
+            and (e.user == self._user or not binding.may_be_here(e.info, host))
         ]
 
     async def _settle(self, outcome: RoundOutcome) -> RoundOutcome:
@@ -300,9 +305,10 @@ class Rendezvous:
         """The latecomer is the one refused, and the others pass over its entry."""
         if earlier and not self._ours(earlier):
             for entry in earlier:
-                with contextlib.suppress(OSError):
-                    async with within(timeouts.RANK_PROBE):
-                        (await endpoint.connect(entry.info, entry.info.host == endpoint.this_host())).close()
+                afar = not binding.may_be_here(entry.info, binding.this_host())
+                if endpoint.is_here(entry.info) or (
+                    afar and await endpoint.accepts(entry.info.addresses[:1], timeouts.RANK_PROBE)
+                ):
                     raise (other_user if entry.fingerprint == self._fingerprint else wrong_token)(
                         self._options.name
                     )
@@ -325,6 +331,7 @@ class Rendezvous:
 
     async def _withdraw(self) -> None:
         agent, self.agent, self._round = self.agent, None, None
+        self._config = None
         if agent is not None:
             await asyncio.shield(agent.close(0))
 
@@ -342,9 +349,10 @@ class Rendezvous:
             return None
         return directory.parse(await self._store.get(key), set[int])
 
-    async def _call_roll(self, current: GenerationAgent) -> set[int]:
+    async def _call_roll(self, config: Configuration) -> set[int]:
         """Who holds up a full round. It is noted for the others, lest they blame this rank for going."""
-        config, silent = current.config, set(current.barrier.awaited())
+        current = self.agent and self.agent.current
+        silent = set(current.barrier.awaited() if current else ())
         if len(config.peers) <= _LARGEST_ROLL_CALL:
             alive = await asyncio.gather(*(self._is_alive(info, timeouts.GIVING_UP) for info in config.peers))
             silent = {rank for rank, answered in enumerate(alive) if not answered}
@@ -355,8 +363,8 @@ class Rendezvous:
         return silent
 
     async def _find_absent(self) -> set[int]:
-        if self.agent is not None and self.agent.current is not None:
-            return await self._call_roll(self.agent.current)
+        if self._config is not None:
+            return await self._call_roll(self._config)
         known = self._absent or set()
         try:
             async with within(timeouts.GIVING_UP):
@@ -373,44 +381,27 @@ class Rendezvous:
 
     async def _time_out(self) -> CommTimeoutError:
         options, size, ranks = self._options, self._size, tuple(sorted(await self._find_absent()))
+        advice = await self._advice(ranks)
         await self._give_up(ranks)
         await self._stores.let_clients_go(timeouts.GIVING_UP / 2)
         return CommTimeoutError(
             f"joining group {options.name!r} of {size} ranks at {self._stores.url or 'its store'} waited "
-            f"{self._stores.timeout:g} s for {name_ranks(ranks) if ranks else 'the others'}. "
-            "Check that every rank has started, with the same address, name and world size.",
+            f"{self._stores.timeout:g} s for {name_ranks(ranks) if ranks else 'the others'}. {advice}",
             ranks=ranks,
         )
 
-
-def listening_ip(stores: StoreManager, others: Sequence[PeerInfo] = ()) -> str:
-    """The address for a member to listen on. `others` are on other hosts, and must reach it."""
-    if chosen := net.chosen_interface_address():
-        return chosen
-    # torchrun's store is open to the network even then, and would give the group's secret away.
-    if environment.on_one_host() and not (others or stores.token or net.trusted_network()):
-        return LOOPBACK
-    store = stores.store
-    while isinstance(store, PrefixStore):
-        store = store.store
-    ip: str = getattr(store, "local_address", LOOPBACK)
-    if not (net.is_loopback(ip) or net.is_wildcard(ip)):
-        return ip
-    if others:
-        return _outward_ip(others)
-    return LOOPBACK if net.is_wildcard(ip) else ip
-
-
-def _outward_ip(others: Sequence[PeerInfo]) -> str:
-    for info in others:
-        if not net.is_loopback(info.ip):
-            family = socket.AF_INET6 if ":" in info.ip else socket.AF_INET
-            # Connecting a datagram socket sends nothing, and picks the route.
-            with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect((info.ip, info.port))
-                return str(probe.getsockname()[0])
-    for _, interface in socket.if_nameindex():
-        with contextlib.suppress(RendezvousError):
-            if not net.is_loopback(ip := net.interface_address(interface)):
-                return ip
-    return LOOPBACK
+    async def _advice(self, absent: Sequence[int]) -> str:
+        config, failure = self._config, self._negotiation.failure
+        if config is not None and absent and not config.on_one_host:
+            addresses = printable(", ".join(map(str, config.peers[absent[0]].addresses)), 2000)
+            return (
+                f"Rank {absent[0]} came to the store, but does not answer at {addresses}: it is stopped, "
+                f"gone, or out of reach. {remedy(self._stores)}"
+            )
+        if failure is not None and not failure.untried and self._negotiation.across_hosts:
+            return (
+                f"All had come to the store, but {printable(failure.reason, 2000)}: it is gone, or out of "
+                f"reach. {remedy(self._stores)}"
+            )
+        advice = "Check that every rank has started, with the same address, name and world size."
+        return advice if environment.on_one_host() else advice + await self._stores.why_unreachable()

@@ -9,20 +9,22 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import enum
+import errno
 import functools
-import os
+import math
 import secrets
 import socket
 import struct
-from collections.abc import AsyncIterator, Callable
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple, Self
 
 from aiocomm import _net as net
 from aiocomm._control import messages, timeouts
+from aiocomm._control.mesh.binding import Binding, may_be_here, this_host
 from aiocomm._control.messages import Message
 from aiocomm._control.view import PeerInfo
 from aiocomm._errors import RendezvousError
+from aiocomm._net.tasks import finished, within
 from aiocomm._runtime import cpus, forking, memfd, variables
 
 #: At most this many connections may be proving themselves. The oldest makes way for a new one.
@@ -53,11 +55,6 @@ class Hello(NamedTuple):
 
 class GoneError(ConnectionRefusedError):
     """The connection was refused: the member has died or left, or a firewall rejects."""
-
-
-def this_host() -> str:
-    boot = net.with_room(Path("/proc/sys/kernel/random/boot_id").read_text)
-    return f"{boot[:18]}/{os.stat('/proc/thread-self/ns/net').st_ino}"
 
 
 def this_process() -> str:
@@ -136,19 +133,29 @@ class Endpoint:
 
     def __init__(
         self,
-        ip: str,
+        binding: Binding,
         secret: bytes,
         on_connection: Callable[[Hello, socket.socket], None],
         on_starved: Callable[[RendezvousError], None],
     ) -> None:
-        self.secret, self._encrypt = secret, _wants_encryption(secret, ip)
+        self.binding, self.secret, self._encrypt = binding, secret, _wants_encryption(secret, binding.ip)
         self._on_connection = on_connection
-        host, resources = this_host(), (cpus.affinity(), cpus.quotas(), memfd.find_obstacles())
+        #: By host, which of its IP addresses leads there.
+        self._routes: dict[str, str] = {}
         with contextlib.ExitStack() as undo:
-            tcp = undo.enter_context(net.listen(ip))
-            port = tcp.getsockname()[1]
+            tcp = undo.enter_context(net.listen_on_any_port(binding.ip))
+            first, *others = binding.addresses(tcp.getsockname()[1])
             self.info = PeerInfo(
-                secrets.token_hex(8), host, this_process(), ip, port, this_worker(), *resources
+                secrets.token_hex(8),
+                binding.host,
+                this_process(),
+                first.host,
+                first.port,
+                this_worker(),
+                cpus.affinity(),
+                cpus.quotas(),
+                memfd.find_obstacles(),
+                tuple(others),
             )
             unix = undo.enter_context(net.new_socket(socket.AF_UNIX))
             unix.bind(_unix_address(self.info))
@@ -157,9 +164,43 @@ class Endpoint:
         self._acceptor = net.Acceptor([tcp, unix], _POLICY, self._greet, self._admit, on_starved)
         self.close, self.stop_reading = self._acceptor.close, self._acceptor.stop_reading
 
-    async def dial(self, info: PeerInfo, hello: Hello) -> socket.socket:
-        """Connect the quickest way. See `dial`."""
-        return await dial(info, self.secret, hello, local=info.host == self.info.host)
+    async def dial(
+        self, info: PeerInfo, hello: Hello, *, tcp: bool = False, timeout: float = math.inf
+    ) -> socket.socket:
+        """Connect the quickest way, or by `tcp` even within this host. See `dial`."""
+        if info.host == self.info.host and not tcp:
+            return await dial(info, self.secret, hello, None)
+        address = self.known_route(info) or await self._find_route(info, timeout)
+        return await dial(info, self.secret, hello, address, timeout)
+
+    async def probe(self, info: PeerInfo, seconds: float) -> str:
+        """What came of each of a member's addresses, or nothing if one works. Cancelling is harmless."""
+        with contextlib.suppress(TimeoutError):  # A host has accepted, so the member may only be stopped.
+            async with within(seconds + timeouts.GIVING_UP + len(info.alternates) * timeouts.NEXT_ADDRESS):
+                try:
+                    await self._find_route(info, seconds)
+                except OSError as error:
+                    return str(error)
+        return ""
+
+    async def is_listening(self, info: PeerInfo, seconds: float) -> bool:
+        """The kernel answers for a stopped process too, so this tests the network and not the peer."""
+        route = self.known_route(info)
+        return await accepts([route] if route else info.addresses, seconds)
+
+    def known_route(self, info: PeerInfo) -> net.Address | None:
+        """The member's only address, or the one that has worked for its host."""
+        if not info.alternates:
+            return info.addresses[0]
+        return next((each for each in info.addresses if each.host == self._routes.get(info.host)), None)
+
+    async def _find_route(self, info: PeerInfo, timeout: float) -> net.Address:
+        addresses = info.addresses
+        if info.host == self.info.host:  # An advertised address would be a detour.
+            addresses = tuple(sorted(addresses, key=lambda each: each.host == self.binding.advertised))
+        address = await find_route(info, self.secret, addresses, timeout)
+        self._routes[info.host] = address.host
+        return address
 
     def _greet(self, sock: socket.socket) -> net.Handshake[tuple[net.Session, bytes]]:
         vet = functools.partial(check_user, sock, self.secret)
@@ -175,51 +216,110 @@ class Endpoint:
         self._on_connection(Hello(purpose, config.hex(), *numbers), _sealed(sock, session))
 
 
-async def dial(info: PeerInfo, secret: bytes, hello: Hello, *, local: bool) -> socket.socket:
-    """Connect to a member, waiting for as long as its process is stopped.
+async def dial(
+    info: PeerInfo, secret: bytes, hello: Hello, address: net.Address | None, timeout: float = math.inf
+) -> socket.socket:
+    """Connect to a member at `address`, or else on this host, waiting for as long as its process is stopped.
 
-    Over TCP it gives a SealedSocket. If `local`, GoneError proves that it is gone; nothing else does.
-    Cancelling closes the socket.
+    `timeout` is for its host to accept. Over TCP it gives a SealedSocket. An OSError begins with the address.
+    On this host GoneError proves that it is gone; nothing else does. Cancelling closes the socket.
     """
     claim = _CLAIM.pack(hello.purpose, bytes.fromhex(hello.config), *hello[2:])
-    delay, encrypt = 0.0, _wants_encryption(secret, info.ip)
+    delay, encrypt, where = 0.0, _wants_encryption(secret, info.ip), address or info.addresses[0]
     while True:
         try:
             with contextlib.ExitStack() as undo:
-                sock = undo.enter_context(await connect(info, local, bulk=hello.purpose == Purpose.DATA))
+                if address is None:
+                    sock = undo.enter_context(net.new_socket(socket.AF_UNIX))
+                    sock.connect(_unix_address(info))
+                else:
+                    bulk = hello.purpose == Purpose.DATA
+                    sock = undo.enter_context(await net.dial(*address, bulk=bulk, timeout=timeout))
                 vet = functools.partial(check_user, sock, secret)
                 session = await net.shake_hands(
                     sock, net.give_proof(secret, info.id.encode(), net.Markers(), claim, vet, encrypt=encrypt)
                 )
                 undo.pop_all()
                 return _sealed(sock, session)
-        except (ConnectionRefusedError, net.AuthenticationError) as error:
+        except ConnectionRefusedError as error:
+            own = address is not None and net.is_own(where.host) and not net.is_loopback(where.host)
+            raise GoneError(f"{where} (refused{', by the caller itself' if own else ''})") from error
+        except net.AuthenticationError as error:
             # With the secret in hand, a rejection means that somebody else has the port now.
-            raise GoneError(f"nobody answers for it at {net.Address(info.ip, info.port)}") from error
+            raise GoneError(f"{where} (another process answers)") from error
         except (ConnectionError, BlockingIOError) as error:
             # It is dying, and will refuse the next attempt, or is crowded, and will accept a later one.
-            if delay > timeouts.HANDSHAKE:
-                raise ConnectionResetError(f"{net.Address(info.ip, info.port)} keeps hanging up") from error
+            if delay > min(timeouts.HANDSHAKE, timeout / 4):
+                raise ConnectionResetError(f"{where} (it keeps hanging up)") from error
             await asyncio.sleep(delay)
             delay = 2 * delay or 0.001
+        except net.OtherUserError:
+            raise
+        except OSError as error:
+            reason = "no answer" if isinstance(error, TimeoutError) else error.strerror or error
+            raise OSError(f"{where} ({reason})") from error
+
+
+async def find_route(
+    info: PeerInfo, secret: bytes, addresses: Sequence[net.Address], timeout: float = math.inf
+) -> net.Address:
+    """The first of `addresses` at which the member proves itself. They are tried together, in a stagger.
+
+    GoneError means that all refused. Cancelling leaves nothing open.
+    """
+
+    async def attempt(index: int, address: net.Address) -> net.Address:
+        if index:
+            await finished(attempts[index - 1], index * timeouts.NEXT_ADDRESS)
+        (await dial(info, secret, Hello(Purpose.VISIT), address, timeout)).close()
+        return address
+
+    attempts = [asyncio.ensure_future(attempt(*each)) for each in enumerate(addresses)]
+    try:
+        pending = set(attempts)
+        while pending:
+            done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            for each in attempts:
+                if each in done and not isinstance(each.exception(), OSError):
+                    return each.result()
+    finally:
+        for each in attempts:
+            if not each.cancel() and not each.cancelled():
+                each.exception()
+    errors = [each.exception() for each in attempts]
+    raise (GoneError if all(isinstance(each, GoneError) for each in errors) else OSError)(
+        ", ".join(map(str, errors))
+    )
 
 
 @contextlib.asynccontextmanager
 async def visit(info: PeerInfo, secret: bytes) -> AsyncIterator[ControlStream]:
     """A conversation with a member, which begins with its `MemberState` and ends when it leaves."""
-    sock = await dial(info, secret, Hello(Purpose.VISIT), local=info.host == this_host())
-    with ControlStream(sock) as conversation:
+    address: net.Address | None = info.addresses[0]
+    if may_be_here(info, this_host()) and (net.is_loopback(info.ip) or is_here(info)):
+        address = None
+    elif info.alternates:
+        address = await find_route(info, secret, info.addresses)
+    with ControlStream(await dial(info, secret, Hello(Purpose.VISIT), address)) as conversation:
         yield conversation
 
 
-async def connect(info: PeerInfo, local: bool, *, bulk: bool = False) -> socket.socket:
-    """A connection to a member's listener, with nothing proved yet. Cancelling closes it."""
-    if not local:
-        return await net.dial(info.ip, info.port, bulk=bulk)
-    sock = net.new_socket(socket.AF_UNIX)
-    try:
-        sock.connect(_unix_address(info))
-    except OSError:
-        sock.close()
-        raise
-    return sock
+def is_here(info: PeerInfo) -> bool:
+    """Whether the member is open, and on this very host."""
+    with net.new_socket(socket.AF_UNIX) as sock:
+        return sock.connect_ex(_unix_address(info)) in (0, errno.EAGAIN)
+
+
+async def accepts(addresses: Sequence[net.Address], seconds: float) -> bool:
+    """Whether anything listens at one of them. Cancelling leaves nothing open."""
+
+    async def attempt(address: net.Address) -> bool:
+        try:
+            (await net.dial(*address, timeout=seconds)).close()
+        except OSError:
+            return False
+        except RendezvousError:  # No descriptor is left, which is no fault of the network's.
+            pass
+        return True
+
+    return any(await asyncio.gather(*map(attempt, addresses)))

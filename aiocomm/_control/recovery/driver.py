@@ -86,7 +86,7 @@ class Recovery:
         self._agreement.silence += 6 * round_trip(control)
         peers = counterparts(hosts, rank) | neighbours(rank, len(hosts)) | dialled
         afar = {peer: self._config.peers[peer] for peer in peers if hosts[peer] != hosts[rank]}
-        self._probes = Probes(afar, self.advance_soon)
+        self._probes = Probes(agent.endpoint, afar, self.advance_soon)
         self._agreement.set_newcomers(agent.newcomers.values())
         agent.ballot_box.collect(self._config.generation)  # Anyone on the host can fill it with rubbish.
         self._call: RecoveryCall | None = None

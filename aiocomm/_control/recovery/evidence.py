@@ -27,23 +27,14 @@ _READ_SIZE = 1 << 16
 _ATTEMPTS = 3
 
 
-async def is_listening(info: PeerInfo, seconds: float) -> bool:
-    """The kernel answers for a stopped process too, so this tests the network and not the peer."""
-    try:
-        (await net.dial(info.ip, info.port, timeout=seconds)).close()
-    except OSError:
-        return False
-    except RendezvousError:  # No descriptor is left, which is no fault of the network's.
-        pass
-    return True
-
-
 class Probes:
     """Tries to connect to each peer until it is reached, and then calls `on_reached`."""
 
-    def __init__(self, peers: Mapping[int, PeerInfo], on_reached: Callable[[], None]) -> None:
+    def __init__(
+        self, endpoint: Endpoint, peers: Mapping[int, PeerInfo], on_reached: Callable[[], None]
+    ) -> None:
         self.unreached = dict(peers)
-        self._on_reached = on_reached
+        self._endpoint, self._on_reached = endpoint, on_reached
         self._tasks = TaskSet()
         if peers:
             self._tasks.start(self._keep_trying())
@@ -58,7 +49,8 @@ class Probes:
             await asyncio.sleep(timeouts.LINK_PROBE_PERIOD)
 
     async def _try(self, peer: int, info: PeerInfo) -> None:
-        if await is_listening(info, timeouts.LINK_PROBE) and self.unreached.pop(peer, None) is not None:
+        listening = await self._endpoint.is_listening(info, timeouts.LINK_PROBE)
+        if listening and self.unreached.pop(peer, None) is not None:
             self._on_reached()
 
 
@@ -199,7 +191,7 @@ class Witnesses:
     async def _confirm(self, history: _History) -> None:
         """A proxy closes connections in good order too, but then something still answers for the member."""
         try:
-            if await is_listening(history.info, timeouts.DEATH_PROBE):
+            if await self._endpoint.is_listening(history.info, timeouts.DEATH_PROBE):
                 (await self._endpoint.dial(history.info, Hello(Purpose.VISIT))).close()
                 self._ended.pop(history.info.id, None)
                 return

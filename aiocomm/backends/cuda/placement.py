@@ -32,7 +32,8 @@ class RankInfo(msgspec.Struct, frozen=True):
 
 def this_host() -> str:
     """As NCCL tells hosts apart. It takes processes that differ in this for strangers, even on one GPU."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    boot_id = Path("/proc/sys/kernel/random/boot_id")
+    boot = boot_id.read_text() if boot_id.exists() else ""
     return os.environ.get("NCCL_HOSTID") or f"{socket.gethostname()}/{boot}"
 
 

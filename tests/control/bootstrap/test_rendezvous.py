@@ -14,7 +14,7 @@ import pytest
 from aiocomm import _net as net
 from aiocomm._control import directory, join, messages, outside
 from aiocomm._control.bootstrap.rendezvous import RoundEntry
-from aiocomm._control.store_manager import StoreManager, listening_host
+from aiocomm._control.store_manager import StoreManager
 from aiocomm._control.view import PeerInfo
 from aiocomm._errors import CommTimeoutError, PeerLostError, RendezvousError
 from aiocomm._runtime import monitor
@@ -325,7 +325,16 @@ async def test_bad_arguments_are_explained(arguments, error, words):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("WORLD_SIZE", "two"), ("AIOCOMM_JOIN", "maybe"), ("AIOCOMM_SOCKET_IFNAME", "none0")]
+    ("name", "value"),
+    [
+        ("WORLD_SIZE", "two"),
+        ("AIOCOMM_JOIN", "maybe"),
+        ("AIOCOMM_SOCKET_IFNAME", "none0"),
+        ("AIOCOMM_PORT_RANGE", "9-3"),
+        ("AIOCOMM_ADVERTISE_ADDR", "a:b"),
+        ("AIOCOMM_ADVERTISE_ADDR", "10.0.0.1:80"),
+        ("AIOCOMM_ADVERTISE_ADDR", "localhost"),
+    ],
 )
 async def test_a_malformed_variable_is_named(name, value, monkeypatch):
     monkeypatch.setenv(name, value)
@@ -366,17 +375,3 @@ async def test_a_group_of_one_inside_a_larger_job_keeps_to_itself(store, monkeyp
     members = [await join(world_size=1), await join(rank=0, world_size=1)]
     assert len({store.url, *(member.address for member in members)}) == 3
     await leave(members)
-
-
-@pytest.mark.parametrize(
-    ("host", "token", "bound"),
-    [
-        ("node0", "secret", "0.0.0.0"),
-        ("node0", "", "node0"),
-        ("localhost", "secret", "localhost"),
-        ("127.0.1.1", "secret", "127.0.1.1"),
-    ],
-)
-async def test_only_a_token_widens_a_host_name_that_resolves_to_loopback(host, token, bound, monkeypatch):
-    monkeypatch.setattr(net, "resolves_to_loopback", lambda _: asyncio.sleep(0, True))
-    assert await listening_host(host, token) == bound

@@ -88,7 +88,9 @@ async def test_a_link_without_the_secret_is_turned_away(local):
         events = Events(session)
         hello = Hello(Purpose.DATA, session.view.group_id, 0, 1)
         with pytest.raises(GoneError):
-            await endpoint.dial(session.view.peers[0], b"not the secret", hello, local=local)
+            await endpoint.dial(
+                info := session.view.peers[0], b"not the secret", hello, None if local else info.addresses[0]
+            )
         await session.diagnose()
         assert events.links.empty()
         assert session.cause is None

@@ -8,7 +8,7 @@ import pytest
 
 from aiocomm import _net as net
 from aiocomm._control import join
-from aiocomm._control.mesh import endpoint
+from aiocomm._control.mesh import binding
 from aiocomm._runtime import monitor
 from tests.control.support import agent_of, crash, group
 from tests.helpers import until
@@ -17,7 +17,7 @@ from tests.helpers import until
 @pytest.fixture(autouse=True)
 def separate_hosts(monkeypatch):
     numbers = itertools.count()
-    monkeypatch.setattr(endpoint, "this_host", lambda: f"host {next(numbers)}")
+    monkeypatch.setattr(binding, "this_host", lambda: f"host {next(numbers)}")
     monkeypatch.setattr(net, "is_loopback", lambda _: False)
 
 
