@@ -11,14 +11,15 @@ import _thread
 import asyncio
 import concurrent.futures
 import enum
+import gc
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from contextvars import Context
-from types import FrameType
+from types import CoroutineType, FrameType, FunctionType, GeneratorType
 from typing import Any, TypeVar, TypeVarTuple
 
 T = TypeVar("T")
@@ -26,6 +27,46 @@ Args = TypeVarTuple("Args")
 
 #: Whether this thread holds an `RLock`.
 is_held: Callable[[Any], bool] = _thread.RLock._is_owned  # type: ignore[attr-defined]
+
+
+if sys.version_info >= (3, 14):
+
+    class RLock(_thread.RLock):
+        """Here `with` runs signal handlers after an `__enter__` written in C, before its block is guarded.
+
+        A handler's exception would leave the lock held. None runs after reading an attribute, or returning.
+        """
+
+        __slots__ = ()
+        _acquired = property(_thread.RLock.acquire)
+
+        def __enter__(self) -> bool:
+            return self._acquired
+
+else:
+    RLock = _thread.RLock
+
+
+def has_gil() -> bool:
+    """A free-threaded interpreter takes one when it imports an extension that needs it."""
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
+def awaited_functions(coroutine: object) -> Iterator[FunctionType]:
+    """The function of `coroutine`, and those of all that it awaits, from any thread.
+
+    Without the GIL, asking for the frame of a coroutine that another thread resumes can crash the
+    interpreter. The collector's view is safe, since it stops the other threads.
+    """
+    while isinstance(coroutine, CoroutineType | GeneratorType):
+        # The function comes before the variables, and what it awaits is on top of its stack.
+        code = coroutine.cr_code if isinstance(coroutine, CoroutineType) else coroutine.gi_code
+        referents = gc.get_referents(coroutine)
+        function = next((f for f in referents if isinstance(f, FunctionType) and f.__code__ is code), None)
+        if function is None:
+            return
+        yield function
+        coroutine = referents[-1]
 
 
 class Canceller(enum.Enum):
@@ -117,7 +158,7 @@ def wake_the_rest(future: asyncio.Future[Any], callbacks: Iterable[tuple[Any, Co
                 loop.call_soon(callback, future, context=context)
 
 
-class _Guard(_thread.RLock):  # type: ignore[misc]
+class _Guard(RLock):  # type: ignore[misc]
     """Stands in for a future's condition, which Ctrl-C can leave locked, and its setter stuck behind it."""
 
     __slots__ = ()

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import socket
-import threading
 from collections import deque
 from typing import Literal, Protocol
 
+from aiocomm._compat import RLock
 from aiocomm._diagnostics import Cause, Report
 from aiocomm._runtime import monitor
 
@@ -31,7 +31,7 @@ class Mailbox:
     def __init__(self) -> None:
         self._events: Events | None = None
         self._waiting: deque[tuple[str, tuple[object, ...]]] = deque()
-        self._lock = threading.RLock()
+        self._lock = RLock()
 
     def attach(self, events: Events) -> None:
         self._events = events

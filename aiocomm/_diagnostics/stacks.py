@@ -12,16 +12,19 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Collection, Iterator
-from types import CodeType, FrameType
-from typing import Any
+from collections.abc import Callable, Collection
+from types import CodeType, FrameType, SimpleNamespace
+from typing import Any, TypeVar
 
 import msgspec
 
+from aiocomm._compat import awaited_functions, has_gil
 from aiocomm._diagnostics.evidence import Frame, LoopState, TaskState
 from aiocomm._diagnostics.recorder import Recorder
 from aiocomm._diagnostics.text import printable
 from aiocomm._runtime import monitor
+
+T = TypeVar("T")
 
 #: A turn of the loop that has lasted this many seconds counts as blocked.
 _LONG_TURN = 0.05
@@ -50,15 +53,19 @@ async def inspect_loop(recorder: Recorder, issuers: Collection[str], *, shared: 
     loop, thread = recorder.loop, recorder.thread_id
     if not loop.is_running():
         return LoopState("stopped", stack=_users_stack(frames_of(thread)))
-    tasks = _tasks(loop, issuers) or _calling_thread(recorder)
-    if shared:  # an occupied task could be any rank's
-        tasks = tuple(msgspec.structs.replace(task, occupied=False) for task in tasks)
-    plainly_blocked = asyncio.current_task(loop) is not None and _turn_age(loop, thread) > _LONG_TURN
-    if plainly_blocked or not await _answers(loop):
+    tasks = _tasks(loop, issuers) if _can_read_frames(loop) else None
+    # Without the GIL, a loop's frames are read only once it has stood still for a while.
+    blocked = has_gil() and asyncio.current_task(loop) is not None and _turn_age(loop, thread) > _LONG_TURN
+    answer = None if blocked else await _ask(loop, lambda: _tasks(loop, issuers) if tasks is None else tasks)
+    if answer is None:
         age, frames = _turn_age(loop, thread), frames_of(thread)
         # A loop that is merely short of a core is still in its own code, with a stale clock.
         if age > _LONG_TURN and frames and package_of(frames[0]) not in _LOOP_PACKAGES:
             return LoopState("blocked", age, _users_stack(frames))
+        answer = _tasks(loop, issuers) if tasks is None else tasks
+    tasks = answer or _calling_thread(recorder)
+    if shared:  # an occupied task could be any rank's
+        tasks = tuple(msgspec.structs.replace(task, occupied=False) for task in tasks)
     return LoopState(tasks=tasks, main=_main_task(loop) if recorder.caller is None else MAIN_THREAD)
 
 
@@ -73,12 +80,13 @@ def _main_task(loop: asyncio.AbstractEventLoop) -> str:
     return printable(getattr(oldest and oldest.get_coro(), "__qualname__", ""), 100)
 
 
-async def _answers(loop: asyncio.AbstractEventLoop) -> bool:
+async def _ask(loop: asyncio.AbstractEventLoop, question: Callable[[], T]) -> T | None:
+    """What `question` gives on `loop`, or None if that does not come to it at once."""
     here = asyncio.get_running_loop()
-    answer = here.create_future()
-    monitor.notify(loop, monitor.notify, here, answer.set_result, None)
+    answer: asyncio.Future[T] = here.create_future()
+    monitor.notify(loop, lambda: monitor.notify(here, answer.set_result, question()))
     await asyncio.wait([answer], timeout=_PING_TIMEOUT)
-    return answer.done()
+    return answer.result() if answer.done() else None
 
 
 def _turn_age(loop: asyncio.AbstractEventLoop, thread: int) -> float:
@@ -144,20 +152,34 @@ def _users_stack(frames: list[FrameType]) -> tuple[Frame, ...]:
     return tuple(frame_at(frame.f_code, frame.f_lineno) for frame in chosen[:_MOST_FRAMES])
 
 
-def awaiting(coroutine: Any) -> Iterator[FrameType]:
-    """The frames of a suspended coroutine and of all that it awaits, outermost first."""
+def awaiting(task: asyncio.Task[Any]) -> list[FrameType]:
+    """The frames of a suspended task's coroutine and of all that it awaits, outermost first.
+
+    Where those cannot be read from this thread, stand-ins give each function and its first line.
+    """
+    coroutine: Any = task.get_coro()
+    frames: list[Any] = []
+    if not _can_read_frames(task.get_loop()):
+        for function in awaited_functions(coroutine):
+            code, names = function.__code__, function.__globals__
+            frames.append(SimpleNamespace(f_code=code, f_globals=names, f_lineno=code.co_firstlineno))
+        return frames
     while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
-        yield frame
+        frames.append(frame)
         coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
+    return frames
+
+
+def _can_read_frames(loop: asyncio.AbstractEventLoop) -> bool:
+    return has_gil() or loop is asyncio._get_running_loop()
 
 
 def _tasks(loop: asyncio.AbstractEventLoop, issuers: Collection[str]) -> tuple[TaskState, ...]:
-    coroutines = [task.get_coro() for task in asyncio.all_tasks(loop)]
-    named = [(getattr(coroutine, "__qualname__", ""), coroutine) for coroutine in coroutines]
+    named = [(getattr(task.get_coro(), "__qualname__", ""), task) for task in asyncio.all_tasks(loop)]
     named.sort(key=lambda pair: (pair[0] not in issuers, pair[0]))
     tasks: dict[TaskState, None] = {}
-    for name, coroutine in named[:_MOST_TASKS_INSPECTED]:
-        frames = list(awaiting(coroutine))[::-1]
+    for name, task in named[:_MOST_TASKS_INSPECTED]:
+        frames = awaiting(task)[::-1]
         if stack := _users_stack(frames):
             callee = frames[0].f_code.co_qualname
             occupied = package_of(frames[0]) == "asyncio" and callee.startswith(_OCCUPATIONS)

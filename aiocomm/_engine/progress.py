@@ -12,10 +12,10 @@ import math
 import os
 import select
 from collections.abc import Callable
-from threading import RLock, get_ident
+from threading import get_ident
 from time import monotonic
 
-from aiocomm._compat import uninterrupted
+from aiocomm._compat import RLock, uninterrupted
 from aiocomm._engine.reactor import SLICE, Reactor
 from aiocomm._runtime.daemon import DaemonLoop
 from aiocomm._runtime.wakeups import EventFd, TimerFd

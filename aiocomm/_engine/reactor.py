@@ -7,12 +7,12 @@ import heapq
 import itertools
 import math
 import select
-import threading
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
 from typing import TypeAlias
 
+from aiocomm._compat import RLock
 from aiocomm._runtime.wakeups import EventFd, TimerFd
 
 Callback: TypeAlias = Callable[[], object]
@@ -40,7 +40,7 @@ class Reactor:
 
     def __init__(self, on_error: Callable[[BaseException], None]) -> None:
         #: Guards the whole engine, and the operations in it.
-        self.lock = threading.RLock()
+        self.lock = RLock()
         self.ready: deque[Callback] = deque()
         #: Called when `ready` gains a callback, so that some driver will come.
         self.on_demand: Callback = lambda: None
@@ -49,7 +49,7 @@ class Reactor:
         self.closed = False
         self._on_error = on_error
         self._epoll, self._posted, self._clock = select.epoll(), EventFd(), TimerFd()
-        self._posting = threading.RLock()
+        self._posting = RLock()
         self._watchers: dict[int, Callback] = {}
         self._timers: list[tuple[float, int, Timer]] = []
         self._serials = itertools.count()

@@ -81,7 +81,7 @@ class Caller:
         """Those that it is inside now."""
         task, frames = self._runner(), []
         if isinstance(task, asyncio.Task):
-            frames = list(awaiting(task.get_coro()))
+            frames = awaiting(task)
         if not isinstance(task, asyncio.Task) or task is asyncio.current_task(task.get_loop()):
             frames += frames_of(self.thread or threading.get_ident())
         return {frame.f_code.co_qualname for frame in frames}
@@ -102,7 +102,7 @@ class Caller:
         task = self._runner()
         if not isinstance(task, asyncio.Task) or (found := _waiter_of(task)) is None:
             return None, False
-        in_wait_for = any(frame.f_code is asyncio.wait_for.__code__ for frame in awaiting(found.get_coro()))
+        in_wait_for = any(frame.f_code is asyncio.wait_for.__code__ for frame in awaiting(found))
         waiter = of_task(found)
         return (waiter if waiter.function else None), in_wait_for
 
@@ -201,7 +201,7 @@ def of_task(task: asyncio.Task[Any] | None) -> Caller:
     calling = loop is asyncio._get_running_loop() and task is asyncio.current_task(loop)
     if known is not None and known.begun and not calling:
         return known
-    frames = list(awaiting(coroutine))
+    frames = awaiting(task)
     if calling and frames and not is_users(frames[0]):  # a running coroutine does not show what it awaits
         inner = itertools.takewhile(lambda frame: frame is not frames[0], stack_from(sys._getframe()))
         frames += reversed(list(inner))

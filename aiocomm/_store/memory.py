@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import re
-import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
+from aiocomm._compat import RLock
 from aiocomm._net.tasks import within
 from aiocomm._runtime import monitor
 from aiocomm._store.base import DEFAULT_TIMEOUT, Store, Timeout
@@ -219,7 +219,7 @@ class MemoryStore(Store):
         super().__init__(timeout)
         self._table = StoreTable()
         # Reentrant, because a finalizer that closes the store can run while its thread holds this.
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._waits: set[asyncio.Future[Any]] = set()
 
     async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable
 
 import torch
 from torch.autograd import profiler
 
+from aiocomm._compat import RLock
 from aiocomm.torch.work import Work
 
 #: Completing one of these ends its event, from any thread.
 _open: set[torch.futures.Future[None]] = set()
-_lock = threading.RLock()
+_lock = RLock()
 
 
 def record(event: str, inputs: list[torch.Tensor], start: Callable[[], Work], *, synchronous: bool) -> Work:

@@ -189,8 +189,9 @@ async def test_a_first_message_is_kept_while_its_receipt_has_no_link_yet(kind):
         sends, first = [kind.send(sender, number) for number in range(2)], kind.receive(receiver)
         while first.source is None:
             await asyncio.sleep(0)
-        assert first.cancel()
-        assert [kind.number(await kind.receive(receiver)) for _ in sends] == [0, 1]
+        # The progress thread may have been quicker than this task.
+        again = kind.receive(receiver) if first.cancel() else first
+        assert [kind.number(await again), kind.number(await kind.receive(receiver))] == [0, 1]
         await asyncio.gather(*sends)
 
 

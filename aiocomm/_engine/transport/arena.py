@@ -9,7 +9,6 @@ import errno
 import math
 import mmap
 import os
-import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from aiocomm._arrays.view import host_address
+from aiocomm._compat import RLock
 from aiocomm._engine.transport.link import Array
 from aiocomm._errors import RendezvousError
 from aiocomm._runtime import forking, memfd
@@ -42,7 +42,7 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 Span: TypeAlias = tuple[int, int]
 
 # Held across a fork too, so that no array is made after the child's copies are. Signal handlers re-enter.
-_allocating = threading.RLock()
+_allocating = RLock()
 _blocks: weakref.WeakSet[SharedFile] = weakref.WeakSet()
 #: During a fork, the address of the child's copy of each array.
 _copies: dict[tuple[SharedFile, Span], int] = {}
