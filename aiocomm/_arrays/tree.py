@@ -58,6 +58,7 @@ class Tree(msgspec.Struct, eq=False):
     dtypes: Sequence[DType]
     #: Elements in all.
     size: int
+    nbytes: int
     #: 63 bits that cover structure, keys, ties, dtypes, shapes, and CPU or GPU, alike in every process.
     digest: int
     text: str
@@ -265,6 +266,7 @@ class _TreePlan(msgspec.Struct, frozen=True):
 
     dtypes: list[DType]
     size: int
+    nbytes: int
     digest: int
     text: str
 
@@ -281,8 +283,8 @@ def _plan(structure: _TreeStructure, root: _Container, leaves: list[View], views
         shown.append(f"... digest {hashed[:3].hex()}")
     tied = f", {len(leaves) - len(views)} tied" if structure.slots else ""
     text = f"{len(leaves)} array{'s' * (len(leaves) != 1)}{tied}: {', '.join(shown) or 'none'}"
-    size = sum([view.size for view in views])
-    return _TreePlan(list(dict.fromkeys(structure.dtypes)), size, int.from_bytes(hashed[:8]) >> 1, text)
+    sizes = sum([view.size for view in views]), sum([view.nbytes for view in views])
+    return _TreePlan(list(dict.fromkeys(structure.dtypes)), *sizes, int.from_bytes(hashed[:8]) >> 1, text)
 
 
 def flatten(x: Any) -> Tree:
@@ -307,4 +309,6 @@ def flatten(x: Any) -> Tree:
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
         plan = _plans[structure] = _plan(structure, root, leaves, views)
-    return Tree(views, plan.dtypes, plan.size, plan.digest, plan.text, root, leaves, writable, slots)
+    return Tree(
+        views, plan.dtypes, plan.size, plan.nbytes, plan.digest, plan.text, root, leaves, writable, slots
+    )

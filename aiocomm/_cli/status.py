@@ -1,4 +1,4 @@
-"""Show what each rank of a job is doing, who keeps the others waiting, and for how long.
+"""Show what each rank of a job is doing, how fast, and who keeps the others waiting.
 
 The ranks answer from a thread of their own, so this works while their event loops are blocked.
 """
@@ -6,6 +6,7 @@ The ranks answer from a thread of their own, so this works while their event loo
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import sys
 import time
@@ -14,8 +15,9 @@ import msgspec
 from tabulate import tabulate
 
 from aiocomm._cli import jobs
-from aiocomm._diagnostics import ReportBundle, printable
+from aiocomm._diagnostics import PATIENCE, ReportBundle, printable
 from aiocomm._diagnostics.diagnosis import FaultAnalysis
+from aiocomm._diagnostics.evidence import Pace
 from aiocomm._diagnostics.formatter import ReportFormatter
 from aiocomm._diagnostics.text import duration
 from aiocomm._errors import Error
@@ -51,7 +53,7 @@ def seconds(text: str) -> float:
 
 def run(args: argparse.Namespace) -> int:
     source = jobs.find(args.subject)
-    bundles = source.bundles(history=0)
+    bundles = _look(source)
     while True:
         if args.json:
             print(msgspec.json.encode({"format": FORMAT, "version": VERSION, "groups": bundles}).decode())
@@ -66,10 +68,20 @@ def run(args: argparse.Namespace) -> int:
         sys.stdout.flush()
         time.sleep(args.interval)
         try:
-            bundles = source.bundles(history=0)
+            bundles = _look(source)
         except (Error, OSError) as error:
             print(f"aiocomm status: the job no longer answers: {error}", file=sys.stderr)
             return 0
+
+
+def _look(source: jobs.SavedReport | jobs.RunningJob) -> list[ReportBundle]:
+    """A wait that has only just begun may be a hang, or the ranks' usual jitter."""
+    bundles = source.bundles(history=0)
+    if any(bundle.report.cause is None and not bundle.report.conclusive for bundle in bundles):
+        time.sleep(PATIENCE)
+        with contextlib.suppress(Error, OSError):  # the job has just ended
+            return source.bundles(history=0)
+    return bundles
 
 
 def _show(bundle: ReportBundle, every_rank: bool) -> str:
@@ -85,15 +97,31 @@ def _show(bundle: ReportBundle, every_rank: bool) -> str:
 def _table(bundle: ReportBundle) -> str:
     report = bundle.report
     analysis = FaultAnalysis(report.world_size, report.cause, bundle.snapshots, bundle.absences)
-    formatter, blamed = ReportFormatter(analysis, analysis.diagnosis()), set(report.culprits)
+    formatter, blamed = (
+        ReportFormatter(analysis, analysis.diagnosis()),
+        {*report.culprits, *report.stragglers},
+    )
     rows = []
     for rank in range(report.world_size):
-        figures = [""] * 4
+        figures = [""] * 7
         if snapshot := analysis.snapshots.get(rank):
             waited = duration(max(op.elapsed for op in snapshot.pending)) if snapshot.pending else ""
-            figures = [printable(snapshot.host), str(snapshot.pid), str(snapshot.issued), waited]
+            figures = [
+                printable(snapshot.host),
+                str(snapshot.pid),
+                *_pace(snapshot.pace),
+                str(snapshot.issued),
+                waited,
+            ]
         state = "\n".join(map(printable, formatter.lines(rank)))
         rows.append([f"{'*' * (rank in blamed)}{rank}", *figures, state])
-    headers = ["rank", "host", "pid", "issued", "waited", "state"]
-    alignment = ["right", "left", "right", "right", "right", "left"]
+    headers = ["rank", "host", "pid", "waiting", "ops/s", "MB/s", "issued", "waited", "state"]
+    alignment = ["right", "left", *["right"] * 6, "left"]
     return tabulate(rows, headers, tablefmt="plain", disable_numparse=True, colalign=alignment)
+
+
+def _pace(pace: Pace | None) -> list[str]:
+    if pace is None or pace.seconds <= 0:
+        return [""] * 3
+    rates = (pace.operations / pace.seconds, pace.bytes / pace.seconds / 1e6)
+    return [f"{pace.waiting:.0%}", *(f"{rate:.0f}" if rate >= 100 else f"{rate:.1f}" for rate in rates)]

@@ -1,6 +1,7 @@
 """The flight recorder, snapshots of it, and the diagnosis of whose fault a failure is."""
 
 from aiocomm._diagnostics.cause import Cause, CauseKind, Subject
+from aiocomm._diagnostics.diagnosis import PATIENCE
 from aiocomm._diagnostics.evidence import Absence, Place, Snapshot
 from aiocomm._diagnostics.formatter import diagnose, error_for
 from aiocomm._diagnostics.recorder import Entry, Recorder, Signature
@@ -14,6 +15,7 @@ judge = diagnose
 
 __all__ = [
     "INTERRUPT",
+    "PATIENCE",
     "Absence",
     "Cause",
     "CauseKind",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -17,6 +18,11 @@ from aiocomm._diagnostics.waits import HERE, Node, Wait, WaitGraph, shortest_pat
 _AT_ONCE = 0.005
 #: Snapshots are not simultaneous, so differences in time below this many seconds show nothing.
 _SKEW = 0.1
+#: In a working group, a wait shows that somebody is late only once it has lasted this many seconds.
+PATIENCE = 0.1
+#: A straggler waits at most half as much as is usual among the ranks, and this share of the time less.
+_STRAGGLER_GAP = 0.15
+_SHORTEST_PACE = 1.0
 
 
 class Diagnosis(msgspec.Struct, frozen=True):
@@ -154,13 +160,28 @@ class FaultAnalysis:
         waits = self._waits()
         # A receive from any rank is how a server idles: it is only a problem if nobody can ever send.
         definite = [w for w in waits if w.operation.direction == "collective" or w.operation.peer is not None]
-        if diagnosis := self._follow(definite):
+        old = [wait for wait in definite if wait.operation.age >= PATIENCE]
+        if diagnosis := self._follow(old):
             return diagnosis
         if (diagnosis := self._follow(waits)) and diagnosis.finding == "deadlock":
             return diagnosis
         if missing := self._absent("died", "silent", "unreachable"):
             return Diagnosis(self._state_of(missing), _sorted(missing))
-        return Diagnosis("healthy", wait=next(iter(definite), None))
+        return Diagnosis("healthy", wait=next(iter(old), None), conclusive=not self._follow(definite))
+
+    def stragglers(self) -> tuple[int, ...]:
+        """Those who steadily arrive last, and so wait least."""
+        shares = {
+            rank: pace.steady_waiting
+            for rank, snapshot in self.snapshots.items()
+            if (pace := snapshot.pace) and pace.steady_waiting is not None and pace.seconds >= _SHORTEST_PACE
+        }
+        if self.cause is not None or not shares:
+            return ()
+        usual = statistics.median_high(shares.values())
+        return _sorted(
+            rank for rank, share in shares.items() if share <= min(usual / 2, usual - _STRAGGLER_GAP)
+        )
 
     def _follow(self, waits: list[Wait]) -> Diagnosis | None:
         """The diagnosis of the ranks at which the chains from `waits` end, if they lead anywhere."""

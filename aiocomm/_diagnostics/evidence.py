@@ -125,6 +125,18 @@ class OtherGroup(GroupProgress, frozen=True, omit_defaults=True):
     members: tuple[tuple[int, int, int], ...] = ()
 
 
+class Pace(msgspec.Struct, frozen=True):
+    """What a rank has done in the last `seconds`."""
+
+    seconds: float
+    operations: int
+    bytes: int
+    #: The share of that time, from 0 to 1, in which it waited for peers.
+    waiting: float
+    #: The same without its longest waits and its shortest. None if it has issued no collective.
+    steady_waiting: float | None = None
+
+
 class Snapshot(GroupProgress, frozen=True, omit_defaults=True):
     """One rank's state in one group."""
 
@@ -135,3 +147,4 @@ class Snapshot(GroupProgress, frozen=True, omit_defaults=True):
     waiting_for: tuple[int, ...] = ()
     elsewhere: tuple[OtherGroup, ...] = ()
     loop: LoopState = LoopState()
+    pace: Pace | None = None

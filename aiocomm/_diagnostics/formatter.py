@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable, Iterable
 
 import msgspec
@@ -50,6 +51,7 @@ def diagnose(
         cause=cause,
         operation=diagnosis.wait.operation if diagnosis.wait else None,
         conclusive=diagnosis.conclusive,
+        stragglers=analysis.stragglers(),
     )
 
 
@@ -76,7 +78,7 @@ def summarize(name: str, analysis: FaultAnalysis, diagnosis: Diagnosis) -> str:
     group, cause = f'group "{printable(name, 100)}"', analysis.cause
     what = f"{diagnosis.wait.operation} in {group}" if diagnosis.wait else group
     if cause is None:
-        return _progress(group, what, diagnosis)
+        return _progress(group, what, diagnosis, _straggling(analysis))
     if cause.kind == "mismatch":
         return _mismatch(group, cause, diagnosis)
     if cause.kind in _FAILURES:
@@ -127,15 +129,27 @@ def _overdue(what: str, cause: Cause, diagnosis: Diagnosis) -> str:
     return f"{what} waited{time} {_holdup(diagnosis)}{ending}"
 
 
-def _progress(group: str, what: str, diagnosis: Diagnosis) -> str:
-    if diagnosis.wait is None:
-        if diagnosis.culprits:
-            return f"{group} gets no answer from {name_ranks(diagnosis.culprits)}."
-        return f"{group} is healthy, and no rank keeps another waiting."
-    time = duration(diagnosis.wait.operation.elapsed)
-    if diagnosis.culprits:
-        return f"{what} has waited {time} {_holdup(diagnosis)}."
-    return f"{what} has been under way for {time}, and no rank keeps another waiting."
+def _progress(group: str, what: str, diagnosis: Diagnosis, straggling: str) -> str:
+    time = diagnosis.wait and duration(diagnosis.wait.operation.elapsed)
+    if not diagnosis.culprits:
+        state = f"{what} has been under way for {time}" if time else f"{group} is healthy"
+        return f"{state}, but {straggling}." if straggling else f"{state}, and no rank keeps another waiting."
+    state = (
+        f"{what} has waited {time} {_holdup(diagnosis)}"
+        if time
+        else f"{group} gets no answer from {name_ranks(diagnosis.culprits)}"
+    )
+    return f"{state}; {straggling}." if straggling else f"{state}."
+
+
+def _straggling(analysis: FaultAnalysis) -> str:
+    if not (stragglers := set(analysis.stragglers())):
+        return ""
+    paces = {rank: snapshot.pace for rank, snapshot in analysis.snapshots.items() if snapshot.pace}
+    own = statistics.median(paces[rank].waiting for rank in stragglers)
+    others = statistics.median(pace.waiting for rank, pace in paces.items() if rank not in stragglers)
+    are = "is a straggler: it waits" if len(stragglers) == 1 else "are stragglers: they wait"
+    return f"{name_ranks(stragglers)} {are} {own:.0%} of the time, and the others {others:.0%}"
 
 
 def _mismatch(group: str, cause: Cause, diagnosis: Diagnosis) -> str:

@@ -17,6 +17,10 @@ import msgspec
 from aiocomm._runtime.states import Machine
 
 CAPACITY = 2048
+#: The gaps between the pieces of a transfer are shorter than this many seconds, even on a slow network.
+LONG_PAUSE = 0.05
+#: Up to this many bytes travel in one piece.
+_ONE_PIECE = 1 << 16
 
 Tag: TypeAlias = "str | int | tuple[str | int, ...]"
 
@@ -46,6 +50,7 @@ class Signature(msgspec.Struct, frozen=True):
     shapes: tuple[tuple[int, ...], ...]  # a tree's first few
     elements_in: int
     elements_out: int
+    nbytes: int = 0  # of the arrays or object given
 
 
 class Entry(msgspec.Struct, gc=False):
@@ -70,6 +75,22 @@ class Entry(msgspec.Struct, gc=False):
     undecodable: bool = False
     #: It is an untagged collective on the GPU, and so is launched at the call.
     orders_streams: bool = False
+    #: When a message or a tagged collective was found to have been issued by its peers too.
+    matched: float = 0.0
+    #: Since when a collective's lane has been asleep, with nothing to move.
+    paused_since: float = 0.0
+    longest_pause: float = 0.0
+    #: Seconds spent waiting for peers: in pauses, and once it has ended in all.
+    waited: float = 0.0
+
+    def resume(self, now: float) -> None:
+        """End a pause. Of a large transfer's short ones, only the longest is taken for a late peer."""
+        pause, self.paused_since = now - self.paused_since, 0.0
+        if pause >= LONG_PAUSE or self.signature.nbytes <= _ONE_PIECE:
+            self.waited += pause
+        elif pause > self.longest_pause:
+            self.waited += pause - self.longest_pause
+        self.longest_pause = max(self.longest_pause, pause)
 
 
 class Recorder:

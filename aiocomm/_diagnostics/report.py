@@ -49,6 +49,8 @@ class Report(msgspec.Struct, frozen=True):
     operation: OperationRecord | None = None  # the one that failed, or has waited longest
     #: False when asking again shortly could name the culprit better.
     conclusive: bool = True
+    #: The ranks of a working group that have steadily kept the others waiting.
+    stragglers: tuple[int, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data, ready for `json.dumps`."""

@@ -14,6 +14,7 @@ from aiocomm._diagnostics.cause import Subject
 from aiocomm._diagnostics.evidence import Frame, OperationRecord, OtherGroup, Place, Snapshot, direction_of
 from aiocomm._diagnostics.recorder import Entry, Recorder
 from aiocomm._diagnostics.stacks import frame_at, inspect_loop
+from aiocomm._diagnostics.stats import pace_of
 from aiocomm._diagnostics.text import printable
 
 _MOST_QUEUES = 64
@@ -58,6 +59,7 @@ async def take_snapshot(
         recent=_operations(recent, now),
         waiting_for=recorder.waiting_for[:_MOST_QUEUES],
         elsewhere=() if shared else _other_groups(place, others, now),
+        pace=pace_of(finished + unfinished, now),
         loop=await inspect_loop(recorder, {entry.task for entry in pending + recent}, shared=shared),
     )
 

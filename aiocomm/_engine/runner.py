@@ -12,7 +12,9 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import TypeAlias
 
+from aiocomm._diagnostics import Entry
 from aiocomm._engine.network import Placement
+from aiocomm._engine.op import Op
 from aiocomm._engine.transport.link import Link, Sender
 
 #: What a step reports: None after progress, or else the links that it is waiting for.
@@ -50,6 +52,7 @@ class Runner(ABC):
         self._waiting_since = 0.0
         self._scheduled = False
         self._until = 0.0
+        self._paused: Entry | None = None
 
     @abstractmethod
     def _step(self) -> Blocked:
@@ -58,6 +61,10 @@ class Runner(ABC):
     @abstractmethod
     def _broke(self, error: BaseException) -> None:
         """A step raised `error`, and we have halted."""
+
+    def current(self) -> Op | None:
+        """The operation that all else here waits for, if there is such a one."""
+        return None
 
     def _sleeping(self) -> None:  # noqa: B027
         """We are about to sleep on `armed`."""
@@ -118,6 +125,8 @@ class Runner(ABC):
                     if waited >= _SPIN or now > self._until:
                         return self._schedule()
                 elif self.armed.issuperset(blocked):
+                    if self._paused is None and (op := self.current()) is not None:
+                        self._paused, op.entry.paused_since = op.entry, self._waiting_since
                     return self._sleeping()
                 else:
                     for link in blocked:
@@ -155,5 +164,8 @@ class Runner(ABC):
         self.run(self.reactor.until)
 
     def _disarm(self) -> None:
+        paused, self._paused = self._paused, None
+        if paused is not None and paused.paused_since and not paused.ended:
+            paused.resume(monotonic())
         while self.armed:
             self.armed.pop().disarm()

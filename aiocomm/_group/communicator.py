@@ -20,6 +20,7 @@ from aiocomm._compat import Canceller, is_held
 from aiocomm._control import ControlClient
 from aiocomm._diagnostics import INTERRUPT, Cause, Entry, Report, interrupted, quote
 from aiocomm._diagnostics.recorder import State, Tag
+from aiocomm._diagnostics.stats import NOTICEABLE, Stats
 from aiocomm._engine.engine import Engine
 from aiocomm._engine.lane import Lane, Program
 from aiocomm._engine.network import Placement
@@ -75,6 +76,7 @@ class Communicator:
         control: ControlClient,
         settings: Settings,
         handlers: Handlers,
+        stats: Stats,
         on_failure: Callable[[Communicator, CommError], None],
     ) -> None:
         self.control, self.handlers = control, handlers
@@ -94,6 +96,7 @@ class Communicator:
         self.progress = Progress(self._reactor, None if settings.blocking else self.loop)
         placement = Placement(control, settings.arena, self._reactor, share_memory=settings.backend != "tcp")
         self.engine = Engine(placement, self, settings.timeout)
+        self.traffic, self._totals = placement.tcp.traffic, stats.operations
         self.planner = Planner(self.rank, self.size, plugin=settings.plugin is not None)
         self.variable = VariablePlanner(self.planner, settings)
         self.order = OrderChecker(control, settings.joiner)
@@ -272,6 +275,7 @@ class Communicator:
         self.control.watch(peer)
 
     def _start_on(self, lane: Lane, op: CollectiveOp, key: int) -> None:
+        op.entry.matched = monotonic()
         if op.operation is not None and not op.variable_size:
             self.start_backend(op, "tagged")
         stamp = (op.signature.digest ^ key >> TASK_BITS) << TASK_BITS
@@ -409,6 +413,12 @@ class Communicator:
         if scope is not None and not scope.may_succeed(op):
             return None
         entry.ended, entry.state = monotonic(), entry.state.to(_SUCCEEDED)
+        totals = self._totals[entry.signature.op]
+        totals.count += 1
+        totals.bytes += entry.signature.nbytes
+        totals.seconds += (elapsed := entry.ended - entry.started)
+        if elapsed > NOTICEABLE:
+            totals.add_waiting(entry)
         if scope is not None:
             scope.remove(op)
         elif type(op) is CollectiveOp:
@@ -449,6 +459,7 @@ class Communicator:
         with self.lock:
             if not (entry := op.entry).ended:
                 op.error, entry.ended, entry.state = error, monotonic(), entry.state.to(state)
+                self._totals[entry.signature.op].add_waiting(entry)
                 op.forget_arrays()
                 if op.scope is not None:
                     op.scope.remove(op)

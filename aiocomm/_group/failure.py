@@ -9,16 +9,21 @@ from __future__ import annotations
 import asyncio
 import copy
 import itertools
+import logging
 import threading
 from collections.abc import Callable
+from time import monotonic
 from typing import Protocol
 
 from aiocomm._control import ControlClient
 from aiocomm._diagnostics import Cause, CauseKind, Report, Subject, error_for, judge
 from aiocomm._diagnostics.recorder import State
+from aiocomm._diagnostics.text import duration
 from aiocomm._engine.op import Op
 from aiocomm._errors import CommError
 from aiocomm._group.state import Health
+
+_log = logging.getLogger("aiocomm")
 
 # A rank may finish a collective and then die or abort while its peers are still finishing the same
 # one. They get this long, or longer where the cause shows that the collective can be finished.
@@ -58,6 +63,8 @@ class Failure:
         self.error: CommError | None = None
         self.settled = asyncio.Event()
         self.seen = False
+        #: When this rank's work stopped, by `time.monotonic()`.
+        self.stopped_at = 0.0
         #: Whether any operation of this rank has failed with it.
         self.failed_work = False
         self._health = Health.RUNNING
@@ -130,6 +137,7 @@ class Failure:
 
     def stop(self) -> None:
         if self._health is Health.RUNNING:
+            self.stopped_at = monotonic()
             self._look_later()
             if self._grace is not None:
                 self._grace.cancel()
@@ -184,6 +192,7 @@ class Failure:
                 if self.error is None or type(self.error) is not type(final):
                     self.error = final
                 self._health = self._health.to(Health.FAILING)
+            self._warn(final, self._report)
         if self._health is not Health.FAILING:
             return
         if not self.fail_pending():
@@ -195,6 +204,11 @@ class Failure:
             self._next_look.cancel()
         assert self.error is not None
         self._on_settled(self.error)
+
+    def _warn(self, error: CommError, report: Report) -> None:
+        began = self.stopped_at if self._first is None else self._first.entry.started
+        rank, time = self._control.view.rank, duration(monotonic() - began)
+        _log.warning("%s on rank %d after %s: %s", type(error).__name__, rank, time, report.summary)
 
     def _error_from(self, report: Report) -> CommError:
         error = error_for(report)

@@ -17,6 +17,7 @@ from aiocomm._errors import AbortedError, CommError, CommTimeoutError, Error
 from aiocomm._group import exiting
 from aiocomm._group.communicator import CLOSED, Communicator
 from aiocomm._group.handlers import Handlers
+from aiocomm._group.history import GroupHistory
 from aiocomm._group.settings import Settings
 from aiocomm._group.state import GroupState, LoopAffinity
 from aiocomm._runtime import monitor, shutdown
@@ -42,6 +43,7 @@ class Lifecycle:
         self.member = member
         self.settings = settings
         self.handlers = Handlers(settings.timeout)
+        self.history = GroupHistory()
         self.left = False
         self.affinity = LoopAffinity()
         self._on_generation = on_generation
@@ -88,8 +90,11 @@ class Lifecycle:
         failure.fail_pending()
 
     def _begin_generation(self) -> None:
-        communicator = Communicator(self.member.session, self.settings, self.handlers, self._on_failure)
+        communicator = Communicator(
+            self.member.session, self.settings, self.handlers, self.history.stats, self._on_failure
+        )
         self.communicator = communicator
+        self.history.begin(communicator)
         if self._closing is not None:
             communicator.enter(GroupState.CLOSING)
         if self.settings.error_mode == "exit":
@@ -176,7 +181,7 @@ class Lifecycle:
         communicator.enter(GroupState.CHANGING)
         communicator.retire(AbortedError("admit() changed the group's members during this operation"))
         try:
-            return await self._replace(communicator, self.member.admit(progress, leaving))
+            return await self._replace(communicator, self.member.admit(progress, leaving), leaving)
         except Error as error:
             self.abort("timeout" if isinstance(error, CommTimeoutError) else "abort", str(error))
             raise
@@ -200,15 +205,22 @@ class Lifecycle:
         if not task.cancelled():
             task.exception()  # its callers get it, unless they have all been cancelled
 
-    async def _replace(self, communicator: Communicator, agreeing: Awaitable[None]) -> Membership:
+    async def _replace(
+        self, communicator: Communicator, agreeing: Awaitable[None], leaving: Sequence[int] = ()
+    ) -> Membership:
+        began = monotonic()
         freeing = self.affinity.loop.create_task(communicator.close_backend())
         try:
             await agreeing
+        except Error as error:
+            self.history.could_not_change(communicator, error, began)
+            raise
         finally:
             await freeing
         communicator.close_engine()
         self._succeeded_before += communicator.succeeded
         self._begin_generation()
+        self.history.changed(communicator, self.communicator, self.member.membership, leaving, began)
         return self.member.membership
 
     def progress(self, given: int | None) -> int:

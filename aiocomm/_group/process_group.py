@@ -100,6 +100,15 @@ class ProcessGroup(Operations):
         """
         return Scope(self._life, self, tag)
 
+    def stats(self) -> dict[str, Any]:
+        """This rank's totals since it joined, as plain data. Any thread may ask, and nothing is sent.
+
+        "operations" has each method's "count", "bytes" and "seconds". "waiting_seconds" is the time spent
+        waiting for peers to arrive, and "wire" the bytes that crossed TCP links. Among the rest are
+        "failures" and "recoveries".
+        """
+        return self._life.history.to_dict(closed=self._life.left)
+
     def on_error(self, handler: Handler) -> Handler:
         """Run `await handler(error)` for each generation's first failure. Also a decorator."""
         self._life.affinity.check()

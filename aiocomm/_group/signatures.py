@@ -23,9 +23,10 @@ def _signature(
     dtype: str,
     shapes: tuple[tuple[int, ...], ...],
     counts: tuple[int, int],
+    nbytes: int = 0,
 ) -> Signature:
     digest = digest_of((MESSAGES.get(op, op), facts), _DIGEST_BITS)
-    return Signature(op, text, digest, dtype, shapes, *counts)
+    return Signature(op, text, digest, dtype, shapes, *counts, nbytes)
 
 
 def _details(reduction: ReduceOp | None, root: int | None) -> str:
@@ -55,7 +56,9 @@ def array_signature(
     if splits is not None:
         text += f", splits {list(splits[:16])}"
     size = math.prod(shape)
-    return _signature(op, text, (text, splits), dtype.name, (shape,), counts or (size, size))
+    counts = counts or (size, size)
+    nbytes = counts[op == "scatter"] * dtype.itemsize  # only the root of a scatter has its input
+    return _signature(op, text, (text, splits), dtype.name, (shape,), counts, nbytes)
 
 
 def tree_signature(
@@ -64,7 +67,9 @@ def tree_signature(
     details, size = _details(reduction, root), tree.size
     dtype = "mixed" if len(tree.dtypes) > 1 else "".join(each.name for each in tree.dtypes)
     shapes = tuple(view.shape for view in tree.views[:_SHAPES_RECORDED])
-    return _signature(op, tree.text + details, (tree.digest, details), dtype, shapes, (size, size))
+    return _signature(
+        op, tree.text + details, (tree.digest, details), dtype, shapes, (size, size), tree.nbytes
+    )
 
 
 def compressed(signature: Signature, compress: Compression | None) -> Signature:

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from aiocomm import _arrays as arrays
@@ -76,7 +77,8 @@ class VariablePlanner:
             if encoded is None:
                 host, gpu = self._allocate(on_host, host_bytes, on_gpu, gpu_bytes, place)
                 decoding = decode_steps(host, gpu, 0, allow_pickle)
-            planned = self._planner.on_host(signature, on_host, beside=on_gpu if gpu_bytes else None)
+            sized = _sized(signature, host_bytes + gpu_bytes)
+            planned = self._planner.on_host(sized, on_host, beside=on_gpu if gpu_bytes else None)
             planned.result, planned.steps = obj, decoding
             return planned
 
@@ -86,8 +88,8 @@ class VariablePlanner:
         )
 
     def allgather_object(self, obj: object, allow_pickle: bool, op: str = "allgather_object") -> Op:
-        signature = bare_signature(op)
         encoded = encode_object(obj, allow_pickle)
+        signature = _sized(bare_signature(op), encoded.host_bytes + encoded.device_bytes)
         on_host, on_gpu = Operation("allgather", encoded.host, ()), Operation("allgather", encoded.device, ())
         place = current_place(encoded.device[0].device if encoded.device else self._settings.device)
 
@@ -116,7 +118,8 @@ class VariablePlanner:
         dst = rank_in(self._size, dst, "dst")
         encoded = encode_object(obj, allow_pickle)
         on_gpu = encoded.device if encoded.device_bytes else ()
-        return self._planner.message_to(bare_signature("send_object"), dst, encoded.host, on_gpu)
+        signature = _sized(bare_signature("send_object"), encoded.host_bytes + encoded.device_bytes)
+        return self._planner.message_to(signature, dst, encoded.host, on_gpu)
 
     def recv_object(self, src: Any, allow_pickle: bool) -> Op:
         src = None if src is None else rank_in(self._size, src, "src")
@@ -128,6 +131,7 @@ class VariablePlanner:
             host, gpu = self._allocate(on_host, host_bytes, on_gpu, gpu_bytes, place)
             op.target, op.operation = arrays.bytes_of(on_host.targets), None if gpu is None else on_gpu
             op.steps = decode_steps(host, gpu, 0, allow_pickle)
+            op.entry.signature = _sized(signature, host_bytes + max(gpu_bytes, 0))
 
         return RecvOp(signature, None, src, NOTHING, allocate)
 
@@ -165,6 +169,7 @@ class VariablePlanner:
             op.algorithm = None  # this refers back to it
             yield from first_phase(lane, data)
             rest = second_phase(sizes)
+            op.entry.signature = rest.signature
             op.result, op.finish, op.steps, op.operation = (
                 rest.result,
                 rest.finish,
@@ -176,3 +181,7 @@ class VariablePlanner:
 
         op.algorithm = both_phases
         return op
+
+
+def _sized(signature: Signature, nbytes: int) -> Signature:
+    return msgspec.structs.replace(signature, nbytes=nbytes)

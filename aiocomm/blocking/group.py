@@ -204,6 +204,10 @@ class ProcessGroup(_Operations):
         """
         return Scope(self._group, self._thread, tag)
 
+    def stats(self) -> dict[str, Any]:
+        """This rank's totals since it joined, as `aiocomm.ProcessGroup.stats` gives them."""
+        return self._group.stats()
+
     def on_error(self, handler: Handler) -> Handler:
         """Run `handler(error)`, on a thread of its own, for each generation's first failure."""
         self._thread.call(self._group.on_error, off_loop(handler))

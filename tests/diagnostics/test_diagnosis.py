@@ -258,7 +258,7 @@ def test_a_working_group():
 
 
 def test_a_busy_group_caught_at_different_moments_is_no_deadlock():
-    assert report_on([rank(0, recv(1, age=0.001)), rank(1, recv(0, age=0.002))], None).finding == "late"
+    assert report_on([rank(0, recv(1, age=0.001)), rank(1, recv(0, age=0.2))], None).finding == "late"
 
 
 def test_ranges():

@@ -139,6 +139,12 @@ class SnapshotCollector:
 
     async def survey(self) -> Report:
         """The report on a group that works. Cancelling is harmless."""
+        if (report := await self._survey()).conclusive:
+            return report
+        await asyncio.sleep(diagnostics.PATIENCE)  # a wait that has just begun may be the usual jitter
+        return await self._survey()
+
+    async def _survey(self) -> Report:
         with self._requesting(None) as (answers, changed):
             await self._hear_all(answers, changed, self._loop.time() + timeouts.SNAPSHOTS, patient=True)
         return self._judge(None, answers, self._absences(None, answers, blame_silence=True))

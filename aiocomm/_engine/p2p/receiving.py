@@ -232,6 +232,7 @@ class Receiving:
         if message.payload is not None:
             receive.target[0 : message.host_bytes] = message.payload
             return self._acknowledge(receive, message)
+        receive.entry.matched = monotonic()
         self._ask_for(message, receive)
         if message.backend_bytes >= 0:
             receive.awaits_backend = True

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import struct
 from collections import defaultdict
+from time import monotonic
 
 from aiocomm._engine.op import EngineListener, SendOp
 from aiocomm._engine.p2p.engine import Frame, P2PEngine
@@ -76,7 +77,7 @@ class Sending:
         link.release()
         if (send := self._sends.get(number)) is None:
             return
-        send.fetched = True
+        send.fetched, send.entry.matched = True, monotonic()
         if send.data.nbytes:
             self._p2p.stream(peer, number, fetch, send.data)
         if send.backend_bytes >= 0:
