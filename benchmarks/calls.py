@@ -75,6 +75,7 @@ async def latency(pg):
     import torch
     import torch.distributed as dist
 
+    import aiocomm.torch  # noqa: F401
     from aiocomm import blocking
 
     kinds = [lambda shape: np.zeros(shape, np.float32), torch.zeros]
