@@ -150,6 +150,17 @@ async def test_a_running_job(command):
         assert watcher.returncode == 0
 
 
+async def test_a_straggler_is_named_with_each_ranks_pace(command, monkeypatch):
+    async with job(2, "straggles") as ranks:
+        await ranks.hear("started")
+        monkeypatch.setenv("AIOCOMM_TOKEN", TOKEN)
+        while "rank 1 is a straggler" not in (text := (await command("status", ranks.address))[1]):
+            await asyncio.sleep(0.1)
+    first, second = re.findall(r"[ *][01] +\S+ +\d+ +(\d+)% +([\d.]+) ", text)
+    assert int(first[0]) > int(second[0]) and all(0 < float(rate) < 25 for _, rate in (first, second))
+    assert re.search(r"\*1 ", text)
+
+
 async def test_a_failure_saves_one_report_that_both_commands_read(command, tmp_path):
     directory = tmp_path / "reports"
     async with job(3, "trains", env={"AIOCOMM_REPORT_DIR": str(directory)}) as ranks:

@@ -229,6 +229,13 @@ async def trains(pg):
     await work
 
 
+async def straggles(pg):
+    say("started")
+    while True:
+        await asyncio.sleep(0.05 if pg.rank == 1 else 0)
+        await check_sum(pg)
+
+
 async def ends_without_closing(options, state):
     pg = await aiocomm.init_process_group(**options)
     say("joined")

@@ -1,5 +1,6 @@
 """Each kind of fault, in real processes, must give every other rank the right error and culprit."""
 
+import re
 import signal
 
 import pytest
@@ -20,7 +21,8 @@ async def assert_all_blame(ranks, kind, culprits, *phrases):
         assert (got, blamed) == (kind, culprits), text
         assert [phrase for phrase in phrases if phrase not in text] == [], text
     for rank in ranks:
-        assert await rank.exits() == (0, "")
+        status, log = await rank.exits()
+        assert status == 0 and re.fullmatch(rf"{kind} on rank \d+ after [\d.]+ m?s: .*\n", log), log
 
 
 async def issue(ranks):

@@ -96,5 +96,6 @@ def test_a_leaver_that_goes_on_to_save_is_neither_killed_nor_restarted(tmp_path)
     """
     command = [*AIOCOMM, "run", "-n", 3, "--on-failure", "respawn", script(tmp_path, body), tmp_path / "done"]
     with Launch(command, env=environment(tmp_path)) as job:
-        assert (job.finish().returncode, job.err) == (0, "")
+        assert job.finish().returncode == 0
+    assert job.err.count("\n") == 1 and "lost ranks 0-1 (left); rank 2 is now rank 0 of 1" in job.err
     assert sorted(job.out.splitlines()) == ["[0] (0, 1)", "[0] saved", "[1] saved"]
