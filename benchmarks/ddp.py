@@ -1,12 +1,13 @@
-"""A DDP training step on our torch.distributed backend and on Gloo, and the latency of one allreduce.
+"""A training step with DDP on our backend, with DDP on Gloo and with `Elastic`, and one allreduce.
 
     python benchmarks/ddp.py [--ranks 2] [--seconds 3]
 
-Both run in the same processes and take turns, so they meet the same noise. "Alone" is the same step
+All run in the same processes and take turns, so they meet the same noise. "Alone" is the same step
 in groups of one rank: what it would cost if moving data were free.
 """
 
 import argparse
+import contextlib
 import functools
 import itertools
 import os
@@ -19,19 +20,22 @@ from tabulate import tabulate
 ROUNDS = 6
 
 
-def workloads():
-    """For each name, a function from a process group to a step."""
+def workloads(stack):
+    """For each name, a function from a process group, or None for `Elastic`, to a step."""
     import torch
     import torch.distributed as dist
     from torch import nn
 
+    from aiocomm.torch import Elastic
+
     def training(make_model, batch_shape, group):
         torch.manual_seed(0)
-        model = nn.parallel.DistributedDataParallel(
-            make_model(), process_group=group, gradient_as_bucket_view=True
-        )
+        model, batch = make_model(), torch.randn(batch_shape)
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-        batch = torch.randn(batch_shape)
+        if group is None:
+            job = stack.enter_context(Elastic(model, optimizer))
+            return functools.partial(elastic_step, job, job.steps(10**9), model, optimizer, batch)
+        model = nn.parallel.DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
 
         def step():
             optimizer.zero_grad(set_to_none=False)
@@ -39,6 +43,13 @@ def workloads():
             optimizer.step()
 
         return step
+
+    def elastic_step(job, steps, model, optimizer, batch):
+        next(steps)
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        if job.sync():
+            optimizer.step()
 
     def mlp(width, depth):
         return nn.Sequential(*itertools.chain(*((nn.Linear(width, width), nn.Tanh()) for _ in range(depth))))
@@ -83,8 +94,8 @@ def measure(seconds):
 
     dist.init_process_group("aiocomm")
     groups = [dist.group.WORLD, dist.new_group(backend="gloo"), dist.new_subgroups(1)[0]]
-    for name, make in workloads().items():
-        steps = [make(group) for group in groups]
+    for name, make in workloads(stack := contextlib.ExitStack()).items():
+        steps = [make(group) for group in groups] + ([] if "8 B" in name else [make(None)])
         # DDP sorts its buckets after the first step, so the warm-up takes three.
         cost = torch.tensor(sum(times_of(step, 3)[-1] for step in steps))
         dist.broadcast(cost, 0)
@@ -93,6 +104,7 @@ def measure(seconds):
         for _, side in itertools.product(range(ROUNDS), range(len(steps))):
             dist.barrier()
             times[side] += times_of(steps[side], count)
+        stack.close()
         if dist.get_rank() == 0:
             harness.report([name, *map(statistics.median, times)])
     dist.destroy_process_group()
@@ -109,13 +121,12 @@ def main():
         return measure(options.seconds)
     results = harness.run("aiocomm", options.ranks, __file__, "--seconds", options.seconds)
     rows = [
-        (name, ours * 1e3, gloo * 1e3, f"{gloo / ours:.2f}x", alone * 1e3)
-        for name, ours, gloo, alone in results
+        (name, ours * 1e3, gloo * 1e3, f"{gloo / ours:.2f}x", alone * 1e3, *(each * 1e3 for each in elastic))
+        for name, ours, gloo, alone, *elastic in results
     ]
     print(f"{harness.hardware()}, {options.ranks} ranks; medians")
-    print(
-        tabulate(rows, ["", "aiocomm (ms)", "Gloo (ms)", "speed-up", "alone (ms)"], "github", floatfmt=".3f")
-    )
+    headers = ["", "aiocomm (ms)", "Gloo (ms)", "speed-up", "alone (ms)", "Elastic (ms)"]
+    print(tabulate(rows, headers, "github", floatfmt=".3f"))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,6 @@ import torch
 
 from aiocomm import blocking
 from aiocomm._errors import AbortedError, CommError, MismatchError, RendezvousError
-from aiocomm.torch.gradients import TAG
 from aiocomm.torch.replica import Replica, Stateful, optimized_by
 
 _log = logging.getLogger("aiocomm")
@@ -81,7 +80,7 @@ class Elastic:
         self._failure: CommError | None = None
         self._attempts = 0
         self._started = self._checked_in = self._stopping = self._stopped = self._last_to_leave = False
-        self._abandoned = False
+        self._must_undo = False
         self._stepped: set[int] = set()
         self._known = set(map(id, replica.parameters))
         device = next((each.device for each in replica.parameters if each.is_cuda), None)
@@ -188,7 +187,6 @@ class Elastic:
             self._failure = error
         finally:
             replica.averager.end()
-        replica.undo_step()
         return False
 
     def stop(self) -> None:
@@ -265,10 +263,11 @@ class Elastic:
         replica, phase, self._phase = self._replica, self._phase, StepPhase.BETWEEN
         if phase is StepPhase.SYNCED:
             replica.keeps_gradients = len(self._stepped) < len(replica.optimizers)
-        elif phase is StepPhase.OPEN:
+            return
+        self._must_undo = True
+        if phase is StepPhase.OPEN:
             # The ranks may have sent different numbers of buckets, which only a recovery clears.
             self._failure = AbortedError("the loop over steps() was left in the middle of a step")
-            self._abandoned = True
             replica.averager.end()
 
     def _between_steps(self) -> None:
@@ -278,6 +277,9 @@ class Elastic:
             try:
                 if self._failure is not None:
                     self._recover(self._failure)
+                if self._must_undo:  # Only now has a GPU surely stopped writing the gradients.
+                    self._replica.undo_step()
+                    self._must_undo = False
                 if first and self.world_size == 1:
                     self._replica.check_sendable(self._group, self._allow_pickle)
                 if self._restored != (generation := self._group.generation):
@@ -294,7 +296,7 @@ class Elastic:
     def _check_in(self) -> None:
         group, stopping = self._group, self._stopping
         own = np.array([stopping, group.newcomers_waiting, self._replica.updates])
-        leaving, waiting, updates = zip(*group.allgather(own, tag=TAG).result().tolist(), strict=True)
+        leaving, waiting, updates = zip(*group.allgather(own).result().tolist(), strict=True)
         if min(updates) != max(updates):
             raise RuntimeError(
                 f"rank {updates.index(max(updates))} has called optimizer.step() more often than rank "
@@ -315,12 +317,6 @@ class Elastic:
             ) from failure
         membership = self._group.recover(progress=self.step).result()
         self._failure, self._attempts = None, 0 if membership.lost else self._attempts + 1
-        if self._abandoned:
-            self._abandoned = False
-            self._replica.undo_step()
-        if self.rank == 0:
-            reason = str(failure).partition("\n")[0]
-            _log.warning("going on at step %d with %d ranks: %s", self.step, self.world_size, reason)
 
     def _rejoin(self, error: RendezvousError) -> None:
         """The others have gone on without this rank, which was stopped or cut off."""

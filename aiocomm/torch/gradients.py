@@ -1,13 +1,14 @@
 """Averaging a step's gradients in buckets, while `backward()` still runs.
 
-Every rank reduces the same buckets in the same order, whichever of its parameters got gradients. A
-bucket holds copies, so one whose gradients change after it has left, as in a second `backward()`, can
-be reduced again.
+Each gradient is weighted and added into its bucket as soon as it is made, and its memory is freed. Every
+rank reduces the same buckets in the same order, whichever of its parameters got gradients. One that comes
+after its bucket has left, as in a second `backward()`, is reduced in a second round.
 """
 
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ import torch
 
 from aiocomm import blocking
 
-#: With a tag, neither the user's own collectives nor autograd's threads can cross ours.
+#: For what ranks issue at different points, or from autograd's threads, so that it crosses no other call.
 TAG = "Elastic"
 # What a parameter's gradient is. Where ranks differ, the highest counts.
 _ABSENT, _SPARSE, _DENSE = range(3)
@@ -27,57 +28,76 @@ def _dtype_of(parameter: torch.Tensor) -> torch.dtype:
     return getattr(parameter, "grad_dtype", None) or parameter.dtype
 
 
-class Bucket:
-    """One flat tensor, with a view for the gradient of each of `indices`."""
+class GradientSlot:
+    """One parameter's place in a bucket, and what the present step has put there."""
 
-    def __init__(self, indices: Sequence[int], parameters: Sequence[torch.Tensor]) -> None:
-        self.indices = list(indices)
-        self.parameters = [parameters[index] for index in indices]
-        sizes = [-(-each.numel() // _ALIGNMENT) * _ALIGNMENT for each in self.parameters]
-        self.flat = torch.zeros(
-            sum(sizes), dtype=_dtype_of(self.parameters[0]), device=self.parameters[0].device
-        )
-        self.views = [
-            part.as_strided(each.shape, torch.empty_like(each, device="meta").stride())
-            for each, part in zip(self.parameters, self.flat.split(sizes), strict=True)
-        ]
-        #: The parameters whose gradients it waits for in this step.
-        self.awaited: set[int] = set()
-        self._packed: list[tuple[torch.Tensor | None, int]] = []
+    def __init__(self, index: int, parameter: torch.Tensor) -> None:
+        self.index, self.parameter = index, parameter
+        self.bucket: Bucket | None = None
+        self.view: torch.Tensor = None
+        #: The same memory as the parameter's `grad`. Its version counter shows only others' writes.
+        self.alias: torch.Tensor = None
+        self.kind = _ABSENT
+        self.filled = False
+        #: Once filled, what `grad` is, and its version, unless the program has changed it.
+        self._expected: tuple[torch.Tensor | None, int] = None, 0
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
-    def pack(self, weight: float, earlier: dict[int, torch.Tensor]) -> None:
-        """Fill it with `weight` times each gradient, plus the weighted ones in `earlier`."""
-        self._packed = []
-        for index, parameter, view in zip(self.indices, self.parameters, self.views, strict=True):
-            if (gradient := parameter.grad) is view:
-                gradient = parameter.grad = view.clone()
-            self._packed.append((gradient, 0 if gradient is None else gradient._version))
-            # The gradients of an empty share may be NaN.
-            if gradient is None or not weight:
-                view.zero_()
+    def place(self, bucket: Bucket, view: torch.Tensor) -> None:
+        self.bucket, self.view, self.alias = bucket, view, view.data
+
+    def add(self, weight: float) -> None:
+        """Move `weight` times the parameter's gradient into the bucket."""
+        gradient = self.parameter.grad
+        # The gradients of an empty share may be NaN.
+        if gradient is None or not weight:
+            if not self.filled:
+                self.view.zero_()
+        else:
+            self.note(gradient)
+            gradient = gradient.detach() if gradient.requires_grad else gradient
+            if self.filled:
+                self.view.add_(gradient, alpha=weight)
             elif gradient.is_sparse:
-                view.zero_().add_(gradient, alpha=weight)
+                self.view.zero_().add_(gradient, alpha=weight)
             else:
-                torch.mul(gradient, weight, out=view)
-            if index in earlier:
-                view.add_(earlier[index])
+                torch.mul(gradient, weight, out=self.view)
+        self.filled = True
+        self.show(None if gradient is None else self.alias)
 
-    def is_stale(self) -> bool:
-        return any(
-            parameter.grad is not gradient or (gradient is not None and gradient._version != version)
-            for parameter, (gradient, version) in zip(self.parameters, self._packed, strict=True)
-        )
+    def note(self, gradient: torch.Tensor) -> None:
+        self.kind = max(self.kind, _SPARSE if gradient.is_sparse else _DENSE)
 
-    def unpack(self, kinds: Sequence[int]) -> None:
-        self._packed = []
-        for index, parameter, view in zip(self.indices, self.parameters, self.views, strict=True):
-            kind = kinds[index]
-            parameter.grad = view if kind == _DENSE else view.to_sparse(1) if kind == _SPARSE else None
+    def show(self, gradient: torch.Tensor | None) -> None:
+        self.parameter.grad = gradient
+        self._expected = gradient, 0 if gradient is None else gradient._version
+
+    def check_untouched(self) -> None:
+        gradient, version = self._expected
+        if self.parameter.grad is not gradient or (gradient is not None and gradient._version != version):
+            raise RuntimeError(
+                "a gradient was changed between backward() and job.sync(), while it was being averaged: "
+                "clip and unscale under `if job.sync():`, and call zero_grad() before backward()"
+            )
+
+
+class Bucket:
+    """One flat tensor that holds the gradients of `slots`."""
+
+    def __init__(self, slots: Sequence[GradientSlot]) -> None:
+        self.slots, first = slots, slots[0].parameter
+        sizes = [-(-slot.parameter.numel() // _ALIGNMENT) * _ALIGNMENT for slot in slots]
+        self.flat = torch.zeros(sum(sizes), dtype=_dtype_of(first), device=first.device)
+        self.views = [
+            part.as_strided(slot.parameter.shape, torch.empty_like(slot.parameter, device="meta").stride())
+            for slot, part in zip(slots, self.flat.split(sizes), strict=True)
+        ]
+        #: The slots that it waits for in this step.
+        self.awaited: set[GradientSlot] = set()
+        self.sent = False
 
 
 class GradientAverager:
-    """The buckets of `parameters`, which start as those of `trained`, and one step's work on them."""
+    """The buckets of `parameters`, at first only of those in `trained`, and one step's work on them."""
 
     def __init__(
         self,
@@ -88,145 +108,206 @@ class GradientAverager:
     ) -> None:
         #: While set, `backward()` sends nothing.
         self.accumulating = False
-        self._parameters, self._capacity, self._compress = parameters, capacity, compress
+        self._slots = [GradientSlot(*each) for each in enumerate(parameters)]
+        self._capacity, self._compress = capacity, compress
         self._buckets: list[Bucket] = []
-        self._bucket_of: dict[int, Bucket] = {}
-        self._hooks: dict[int, Any] = {}
-        #: The parameters that have had a gradient on this rank. Buckets wait for no others.
-        self._seen: set[int] = set()
+        #: The slots that have had a gradient on this rank. Buckets wait for no others.
+        self._seen: set[GradientSlot] = set()
         self._group: blocking.ProcessGroup | None = None
-        self._weight, self._rows, self._ran_backward = 1.0, 0, False
-        self._earlier: dict[int, torch.Tensor] = {}
+        self._weight, self._rows, self._carrying = 1.0, 0, False
+        #: Weighted gradients that have no bucket, or have missed it.
+        self._late: dict[GradientSlot, torch.Tensor] = {}
         self._works: list[blocking.Work[Any]] = []
         self._sent = 0
-        self._install(self._new_buckets(trained))
+        self._lock = threading.Lock()  # Autograd has a thread for each device.
+        self._hooks: list[Any] = []
+        for slot in self._slots:
+            if slot.parameter.is_floating_point() or slot.parameter.is_complex():
+                self._hook(slot)
+        self._install(self._new_buckets(self._slots[index] for index in trained))
 
     def state_dict(self) -> dict[str, Any]:
-        layout = [bucket.indices for bucket in self._buckets]
+        layout = [[slot.index for slot in bucket.slots] for bucket in self._buckets]
         return {"layout": layout, "capacity": self._capacity, "compress": self._compress}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._capacity, self._compress = state["capacity"], state["compress"]
-        same = state["layout"] == [bucket.indices for bucket in self._buckets]
-        self._install(self._buckets if same else [Bucket(each, self._parameters) for each in state["layout"]])
+        if state["layout"] != self.state_dict()["layout"]:
+            self._buckets = []
+            for slot in self._slots:
+                slot.bucket = slot.view = slot.alias = None
+            self._install([Bucket([self._slots[index] for index in each]) for each in state["layout"]])
+
+    def set_gradients(self, gradients: Sequence[torch.Tensor | bool]) -> None:
+        """True stands for zeros, and False for None. No operation may be pending."""
+        for slot, gradient in zip(self._slots, gradients, strict=True):
+            if gradient is False or slot.bucket is None:
+                slot.parameter.grad = None
+            else:
+                slot.view.zero_().add_(0 if gradient is True else gradient)
+                slot.parameter.grad = slot.alias
 
     def close(self) -> None:
-        self._group = None
-        for hook in self._hooks.values():
-            hook.remove()
-        self._hooks.clear()
+        while self._hooks:
+            self._hooks.pop().remove()
 
-    def begin(self, group: blocking.ProcessGroup) -> None:
-        """Start a step, in which the ranks count equally until `weigh` is called."""
-        self._group, self._weight, self._rows, self._ran_backward = group, 1 / group.world_size, 0, False
-        self._earlier, self._works, self._sent = {}, [], 0
+    def begin(self, group: blocking.ProcessGroup, *, carrying: bool) -> None:
+        """Start a step, in which the ranks count equally until `weigh` is called.
+
+        With `carrying`, it may add to the last step's gradients, which all ranks have alike.
+        """
+        self._group, self._weight, self._rows, self._carrying = group, 1 / group.world_size, 0, carrying
+        self._works, self._sent = [], 0
+        for slot in self._slots:
+            slot.kind, slot.filled = _ABSENT, False
         for bucket in self._buckets:
-            bucket.awaited = self._seen.intersection(bucket.indices) if self._seen else set(bucket.indices)
+            bucket.awaited = self._seen.intersection(bucket.slots) if self._seen else set(bucket.slots)
+            bucket.sent = False
 
     def weigh(self, own_rows: int, rows: int) -> None:
         """The gradients that follow are of `own_rows` in a batch of `rows`."""
-        weight = own_rows / max(rows, 1)
-        if self._ran_backward and weight != self._weight:
-            for index, parameter in enumerate(self._parameters):
-                if parameter.grad is not None and self._weight:
-                    weighted = parameter.grad.detach() * self._weight
-                    self._earlier[index] = (
-                        weighted + self._earlier[index] if index in self._earlier else weighted
-                    )
-                parameter.grad = None
-        self._weight, self._rows = weight, self._rows + rows
+        self._weight, self._rows = own_rows / max(rows, 1), self._rows + rows
 
     def finish(self, metrics: Sequence[torch.Tensor], also: Sequence[blocking.Work[Any]]) -> None:
         """Give each parameter its average gradient, and average `metrics`, if they and `also` succeed.
 
-        If it raises, no operation is pending and the gradients are undefined.
+        After a failure of the group, no operation is pending and the gradients are undefined.
         """
-        assert self._group is not None
-        stale = [bucket.is_stale() for bucket in self._buckets[: self._sent]]
+        group, slots = self._group, self._slots
+        assert group is not None
+        for slot in slots:
+            if slot.filled:
+                slot.check_untouched()
+            elif slot.bucket is None and slot.parameter.grad is not None:
+                self._add_late(slot)
         for bucket in self._buckets[self._sent :]:
             self._send(bucket)
-            stale.append(False)
-        notes = np.array([*map(self._kind, range(len(self._parameters))), *stale, self._rows, -self._rows])
+        late = [slot in self._late for slot in slots]
+        notes = np.array([*(slot.kind for slot in slots), *late, self._rows, -self._rows])
         averages = [
             each.detach() * self._weight if self._weight else torch.zeros_like(each) for each in metrics
         ]
         if averages:
-            self._works.append(self._group.allreduce(averages, tag=TAG))
-        self._works += [self._group.allreduce(notes, "max", tag=TAG), *also]
-        self.wait()
+            self._works.append(group.allreduce(averages))
+        self._works += [group.allreduce(notes, "max"), *also]
+        self._wait()
         *agreed, most_rows, fewest_rows = notes.tolist()
-        kinds, stale = agreed[: len(self._parameters)], agreed[len(self._parameters) :]
+        kinds, late = agreed[: len(slots)], agreed[len(slots) :]
         if most_rows != -fewest_rows:
             raise ValueError(
                 f"the ranks gave share() from {-fewest_rows} to {most_rows} rows in this step: "
                 "every rank must give it the size of the whole batch"
             )
-        added = self._new_buckets(i for i, kind in enumerate(kinds) if kind and i not in self._bucket_of)
-        for bucket in [*(each for each, again in zip(self._buckets, stale, strict=True) if again), *added]:
-            self._send(bucket)
-        self.wait()
-        # Only now, so that ranks at the same step always have the same buckets.
-        if added:
-            self._install(self._buckets + added)
-        for bucket in self._buckets:
-            bucket.unpack(kinds)
+        if any(late):
+            self._reduce_late([slot for slot, is_late in zip(slots, late, strict=True) if is_late])
+        for slot, kind in zip(slots, kinds, strict=True):
+            gradient = slot.alias if kind == _DENSE else slot.view.to_sparse(1) if kind == _SPARSE else None
+            if slot.parameter.grad is not gradient:
+                slot.parameter.grad = gradient
         for metric, average in zip(metrics, averages, strict=True):
             metric.detach().copy_(average)
 
-    def wait(self) -> None:
-        """Wait for all the operations under way, and raise the first one's failure."""
-        works, self._works = self._works, []
-        errors: list[BaseException | None] = [work.exception() for work in works]
-        for error in filter(None, errors):
-            raise error
-
     def end(self) -> None:
-        """`backward()` sends nothing until the next step."""
-        self._group, self._earlier = None, {}
+        """`backward()` is left alone until the next step."""
+        self._group, self._late = None, {}
 
-    def _kind(self, index: int) -> int:
-        gradient = self._parameters[index].grad if self._weight else None
-        if gradient is None and (gradient := self._earlier.get(index)) is None:
-            return _ABSENT
-        return _SPARSE if gradient.is_sparse else _DENSE
+    def _hook(self, slot: GradientSlot) -> None:
+        # A frozen parameter takes no hooks, but keeps them for when it is unfrozen.
+        parameter, requires_grad = slot.parameter, slot.parameter.requires_grad
+        parameter.requires_grad_(True)
+        self._hooks += [
+            parameter.register_hook(functools.partial(self._before_gradient, slot)),
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._after_gradient, slot)),
+        ]
+        parameter.requires_grad_(requires_grad)
 
-    def _new_buckets(self, indices: Iterable[int]) -> list[Bucket]:
-        """In reverse, which is roughly the order in which `backward()` reaches the parameters."""
-        layout: list[list[int]] = []
-        filling: dict[tuple[torch.dtype, torch.device], tuple[list[int], int]] = {}
-        for index in sorted(indices, reverse=True):
-            parameter = self._parameters[index]
-            key = _dtype_of(parameter), parameter.device
-            members, size = filling.pop(key, ([], 0))
-            members.append(index)
-            if (size := size + parameter.nbytes) < self._capacity:
-                filling[key] = members, size
-            else:
-                layout.append(members)
-        layout += (members for members, _ in filling.values())
-        return [Bucket(members, self._parameters) for members in layout]
-
-    def _install(self, buckets: list[Bucket]) -> None:
-        self._buckets = buckets
-        self._bucket_of = {index: bucket for bucket in buckets for index in bucket.indices}
-        for index in self._bucket_of.keys() - self._hooks.keys():
-            if (parameter := self._parameters[index]).requires_grad:
-                hook = functools.partial(self._on_gradient, index)
-                self._hooks[index] = parameter.register_post_accumulate_grad_hook(hook)
-
-    def _on_gradient(self, index: int, _: torch.Tensor) -> None:
-        self._ran_backward = True
-        if self._group is None or self.accumulating or (bucket := self._bucket_of.get(index)) is None:
+    def _before_gradient(self, slot: GradientSlot, _: torch.Tensor) -> None:
+        """Keep autograd from adding an unweighted gradient to what the bucket has already."""
+        if self._group is None:
             return
-        self._seen.add(index)
-        bucket.awaited.discard(index)
-        while self._sent < len(self._buckets) and not self._buckets[self._sent].awaited:
-            self._send(self._buckets[self._sent])
-            self._sent += 1
+        if slot.filled:
+            slot.check_untouched()
+            slot.show(None)
+        elif self._is_carried(slot):
+            slot.add(1 / self._group.world_size)
+            slot.show(None)
+
+    def _after_gradient(self, slot: GradientSlot, _: torch.Tensor) -> None:
+        if self._group is None:
+            return
+        with self._lock:
+            self._seen.add(slot)
+            if (bucket := slot.bucket) is None or bucket.sent:
+                return self._add_late(slot)
+            slot.add(self._weight)
+            if not self.accumulating:
+                bucket.awaited.discard(slot)
+                # Nothing is left to overlap with the last bucket, so `finish` sends that.
+                while self._sent < len(self._buckets) - 1 and not self._buckets[self._sent].awaited:
+                    self._send(self._buckets[self._sent])
+
+    def _is_carried(self, slot: GradientSlot) -> bool:
+        return self._carrying and slot.bucket is not None and slot.parameter.grad is slot.alias
+
+    def _add_late(self, slot: GradientSlot) -> None:
+        if self._weight and (gradient := slot.parameter.grad) is not None:
+            slot.note(gradient)
+            weighted = gradient.detach().to_dense() * self._weight
+            self._late[slot] = self._late[slot].add_(weighted) if slot in self._late else weighted
+        slot.filled = True
+        slot.show(slot.alias)
 
     def _send(self, bucket: Bucket) -> None:
         assert self._group is not None
-        bucket.pack(self._weight, self._earlier)
+        for slot in bucket.slots:
+            if not slot.filled:
+                slot.add(1 / self._group.world_size if self._is_carried(slot) else self._weight)
+        bucket.sent, self._sent = True, self._sent + 1
+        self._reduce(bucket, None if bucket is self._buckets[-1] else TAG)
+
+    def _reduce(self, bucket: Bucket, tag: str | None) -> None:
+        assert self._group is not None
         compress = self._compress if bucket.flat.is_floating_point() else None
         options: dict[str, Any] = {"compress": compress} if compress else {}
-        self._works.append(self._group.allreduce(bucket.flat, tag=TAG, **options))
+        self._works.append(self._group.allreduce(bucket.flat, tag=tag, **options))
+
+    def _reduce_late(self, slots: list[GradientSlot]) -> None:
+        extra = self._new_buckets(slot for slot in slots if slot.bucket is not None)
+        added = self._new_buckets(slot for slot in slots if slot.bucket is None)
+        for bucket in extra + added:
+            for slot, view in zip(bucket.slots, bucket.views, strict=True):
+                if slot in self._late:
+                    view.copy_(self._late[slot])
+            self._reduce(bucket, None)
+        self._wait()
+        for bucket in extra:
+            for slot, view in zip(bucket.slots, bucket.views, strict=True):
+                slot.view.add_(view)
+        # Only now, so that ranks at the same step always have the same buckets.
+        self._install(added)
+
+    def _wait(self) -> None:
+        works, self._works = self._works, []
+        for error in [work.exception() for work in works]:
+            if error is not None:
+                raise error
+
+    def _new_buckets(self, slots: Iterable[GradientSlot]) -> list[Bucket]:
+        """In reverse, which is roughly the order in which `backward()` reaches the parameters."""
+        full: list[list[GradientSlot]] = []
+        filling: dict[tuple[torch.dtype, torch.device], tuple[list[GradientSlot], int]] = {}
+        for slot in reversed(list(slots)):
+            key = _dtype_of(slot.parameter), slot.parameter.device
+            members, size = filling.pop(key, ([], 0))
+            members.append(slot)
+            if (size := size + slot.parameter.nbytes) < self._capacity:
+                filling[key] = members, size
+            else:
+                full.append(members)
+        return [Bucket(members) for members in (*full, *(members for members, _ in filling.values()))]
+
+    def _install(self, buckets: list[Bucket]) -> None:
+        self._buckets += buckets
+        for bucket in buckets:
+            for slot, view in zip(bucket.slots, bucket.views, strict=True):
+                slot.place(bucket, view)

@@ -65,21 +65,20 @@ class Replica:
     def begin_step(self, group: blocking.ProcessGroup) -> None:
         self._buffers_before = [buffer.detach().clone() for buffer in self._buffers()]
         self._gradients_before = self._gradients()
-        self.averager.begin(group)
+        self.averager.begin(group, carrying=self.keeps_gradients)
 
     def finish_step(self, group: blocking.ProcessGroup, metrics: Sequence[torch.Tensor]) -> None:
         """Average the gradients and take rank 0's buffers, or raise."""
         buffers = self._buffers()
-        # It has a tag of its own, since the ranks may have sent different numbers of buckets so far.
         copies = [each.detach() if group.rank == 0 else torch.empty_like(each) for each in buffers]
-        self.averager.finish(metrics, [group.broadcast(copies, tag=f"{TAG} buffers")] if buffers else [])
+        self.averager.finish(metrics, [group.broadcast(copies)] if buffers else [])
         if group.rank != 0:
             _copy(buffers, copies)
         self.step += 1
 
     def undo_step(self) -> None:
         _copy(self._buffers(), self._buffers_before)
-        self._set_gradients(self._gradients_before)
+        self.averager.set_gradients(self._gradients_before)
 
     def _buffers(self) -> list[torch.Tensor]:
         return _unique(each for module in self._buffer_owners for each in module.buffers(recurse=False))
@@ -90,20 +89,13 @@ class Replica:
             return [each.grad is not None and each.grad.detach().clone() for each in self.parameters]
         return [each.grad is not None and not each.grad.is_sparse for each in self.parameters]
 
-    def _set_gradients(self, gradients: Sequence[torch.Tensor | bool]) -> None:
-        for parameter, gradient in zip(self.parameters, gradients, strict=True):
-            if isinstance(gradient, bool):
-                parameter.grad = torch.zeros_like(parameter) if gradient else None
-            else:
-                parameter.grad = gradient if gradient.is_sparse else _laid_out_as(parameter, gradient)
-
     # Catching up
 
     def restore(self, group: blocking.ProcessGroup, allow_pickle: bool) -> None:
         """Bring every rank to the most advanced one's state. A failure never leaves it half loaded."""
         has_state = self.origin is not None
         own = np.array([has_state, self.step * has_state, -(self.origin or 0), self._structure()])
-        rows = group.allgather(own, tag=TAG).result().tolist()
+        rows = group.allgather(own).result().tolist()
         best = max(rows, key=lambda row: row[:3])
         if not best[0]:
             raise RendezvousError(
@@ -178,8 +170,8 @@ class Replica:
                 _copy([tensor], [value])
         for parameter, requires_grad in zip(self.parameters, rest["requires_grad"], strict=True):
             parameter.requires_grad_(requires_grad)
-        self._set_gradients(rest["gradients"])
         self.averager.load_state_dict(rest["averager"])
+        self.averager.set_gradients(rest["gradients"])
         self.step, self.updates, self.origin, self.keeps_gradients = rest["counts"]
 
     def _unsaved(self) -> list[torch.Tensor]:
@@ -205,15 +197,10 @@ def _copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> N
             target.set_(source.to(target.device, copy=True))
 
 
-def _laid_out_as(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    if value.stride() == parameter.stride():
-        return value
-    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-
-
 def _match_layouts(optimizer: torch.optim.Optimizer) -> None:
     """Tensors arrive contiguous. Beside a channels-last parameter, kernels would round them differently."""
     for parameter, state in optimizer.state.items():
         for name, value in state.items() if isinstance(parameter, torch.Tensor) else ():
-            if isinstance(value, torch.Tensor) and value.shape == parameter.shape:
-                state[name] = _laid_out_as(parameter, value)
+            alike = isinstance(value, torch.Tensor) and value.shape == parameter.shape and not value.is_sparse
+            if alike and value.stride() != parameter.stride():
+                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

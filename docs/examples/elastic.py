@@ -1,9 +1,15 @@
-"""The model of train.py, trained by ranks that may be killed at any moment. There is no checkpoint file.
+"""Train a small transformer on ranks that may be killed, preempted or added at any moment.
 
-    aiocomm run -n 3 --on-failure respawn elastic.py
+    aiocomm run -n 2 --nnodes 1:4 --on-failure respawn elastic.py [--device cuda]
 
-Kill any of the processes that it lists. The others go on at once, and the replacement is let in
-between two steps. A batch does not depend on who shares it, so the result is that of an undisturbed run.
+While it runs:
+
+- Kill any of the processes that it lists. The others go on at once, and a replacement joins them.
+- Run the same command in another terminal, as if on another host. Two more ranks join.
+- Send SIGTERM to a process or a launcher. Its ranks finish their step and leave.
+
+A batch does not depend on who shares it, so the result is that of an undisturbed run. With --checkpoint,
+the last rank to leave saves, and the next run goes on from there.
 """
 
 import argparse
@@ -11,127 +17,93 @@ import os
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import numpy as np
-import uvloop
+import torch
+from torch import nn
 
-import aiocomm
+import aiocomm.torch
 
-CONTEXT = 8  # characters that the model sees before the one it predicts
-EMBEDDING = 16
-HIDDEN = 192
-ALPHABET = 256  # the most frequent characters; the rest share one more symbol
-MOMENTUM = 0.9
-BATCH_SIZE = 192
-LEARNING_RATE = 0.2
+CONTEXT = 32  # bytes that the model sees
+BATCH_SIZE = 24
 
 
-class Corpus:
-    """A text as numbers, one for each character."""
+class Transformer(nn.Module):
+    """Predicts each next byte of a text."""
 
-    def __init__(self, text):
-        points = np.frombuffer(text.encode("utf-32-le"), "<u4")
-        counts = np.bincount(points)
-        common = np.argsort(-counts, kind="stable")[: min(ALPHABET, np.count_nonzero(counts))]
-        table = np.full(len(counts), len(common), np.int16)
-        table[common] = range(len(common))
-        self.symbols = [*map(chr, common), "?"]
-        self.codes = table[points]
+    def __init__(self, width, layers):
+        super().__init__()
+        self.embedding = nn.Embedding(256, width)
+        self.positions = nn.Parameter(torch.randn(CONTEXT, width) * 0.02)
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
+            for _ in range(layers)
+        )
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, 256, bias=False)
+        self.embedding.weight = self.head.weight
+        self.register_buffer(
+            "mask", nn.Transformer.generate_square_subsequent_mask(CONTEXT), persistent=False
+        )
 
-    def batch(self, step, size):
-        """Windows of CONTEXT + 1 characters. They depend on the step alone, so all ranks draw the same."""
-        starts = np.random.default_rng(step).integers(len(self.codes) - CONTEXT, size=size)
-        return self.codes[starts[:, None] + np.arange(CONTEXT + 1)]
-
-
-def initial_weights(symbols):
-    rng = np.random.default_rng(0)
-    weights = {
-        "embedding": rng.normal(size=(symbols, EMBEDDING)),
-        "hidden": rng.normal(size=(CONTEXT * EMBEDDING, HIDDEN), scale=(CONTEXT * EMBEDDING) ** -0.5),
-        "hidden_bias": np.zeros(HIDDEN),
-        "output": rng.normal(size=(HIDDEN, symbols), scale=0.01),
-        "output_bias": np.zeros(symbols),
-    }
-    return {name: value.astype(np.float32) for name, value in weights.items()}
+    def forward(self, text):
+        x = self.embedding(text) + self.positions
+        for layer in self.layers:
+            x = layer(x, self.mask, is_causal=True)
+        return self.head(self.norm(x))
 
 
-def forward(weights, contexts):
-    """Each layer's input, and the log-probability of every next character."""
-    inputs = weights["embedding"][contexts].reshape(len(contexts), CONTEXT * EMBEDDING)
-    hidden = np.tanh(inputs @ weights["hidden"] + weights["hidden_bias"])
-    logits = hidden @ weights["output"] + weights["output_bias"]
-    logits -= logits.max(axis=1, keepdims=True)
-    return inputs, hidden, logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+def batch(corpus, step):
+    """Windows of CONTEXT + 1 bytes. They depend on the step alone, so all ranks draw the same."""
+    starts = torch.randint(
+        len(corpus) - CONTEXT, (BATCH_SIZE, 1), generator=torch.Generator().manual_seed(step)
+    )
+    return corpus[starts + torch.arange(CONTEXT + 1)].long()
 
 
-def loss_and_gradients(weights, windows, batch_size):
-    """What `windows` contribute to the mean loss of a batch of `batch_size`, and to its gradient."""
-    contexts = windows[:, :-1]
-    one_hot = np.eye(len(weights["embedding"]), dtype="float32")
-    targets = one_hot[windows[:, -1]]
-    inputs, hidden, log_probabilities = forward(weights, contexts)
-    loss = -(log_probabilities * targets).sum(keepdims=True) / batch_size
-
-    d_logits = (np.exp(log_probabilities) - targets) / batch_size
-    d_hidden = d_logits @ weights["output"].T * (1 - hidden**2)
-    d_inputs = d_hidden @ weights["hidden"].T
-    return loss, {
-        "embedding": one_hot[contexts.ravel()].T @ d_inputs.reshape(contexts.size, EMBEDDING),
-        "hidden": inputs.T @ d_hidden,
-        "hidden_bias": d_hidden.sum(axis=0),
-        "output": hidden.T @ d_logits,
-        "output_bias": d_logits.sum(axis=0),
-    }
-
-
-async def take_step(pg, corpus, state, steps):
-    """Changes `state` only after the allreduce has succeeded, so a failure leaves it valid."""
-    step, weights, velocity = state["step"] + 1, state["weights"], state["velocity"]
-    share = corpus.batch(step, BATCH_SIZE)[pg.rank :: pg.world_size]
-    loss, gradients = loss_and_gradients(weights, share, BATCH_SIZE)
-
-    await pg.allreduce([loss, gradients])
-
-    for name, gradient in gradients.items():
-        velocity[name] = MOMENTUM * velocity[name] + gradient
-        weights[name] -= LEARNING_RATE * (1 - (step - 1) / steps) * velocity[name]
-    state["step"] = step
-    if pg.rank == 0 and (step == 1 or step % max(steps // 20, 1) == 0):
-        print(f"step {step:5}/{steps}  loss {loss.item():.3f}  {pg.world_size} rank(s)", flush=True)
-
-
-async def train(pg, corpus, state, steps):
-    """All the recovery code is here."""
-    restored = None
-    while state["step"] < steps:
-        try:
-            if restored != pg.generation:
-                state = await pg.broadcast_object(state, root=pg.membership.most_advanced)
-                restored = pg.generation
-            else:
-                await take_step(pg, corpus, state, steps)
-                await pg.admit(progress=state["step"])
-        except aiocomm.CommError:
-            membership = await pg.recover(progress=state["step"])
-            print(f"lost {membership.lost} at step {state['step']}; this is now rank {pg.rank}", flush=True)
-    return state["weights"]
-
-
-async def main():
+def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=10_000, help="default: %(default)s")
-    parser.add_argument("--save", type=Path, metavar="FILE", help="write the final weights here, as .npz")
-    args = parser.parse_args()
-    corpus = Corpus("\n".join(topics.values()))
-    weights = initial_weights(len(corpus.symbols))
-    state = {"step": 0, "weights": weights, "velocity": {k: np.zeros_like(w) for k, w in weights.items()}}
-    # The timeout is how long a frozen rank can hold up the rest, and how long the first join may take.
-    async with aiocomm.init_process_group(timeout=30) as pg:
-        print(f"process {os.getpid()} is rank {pg.rank} of generation {pg.generation}", flush=True)
-        weights = await train(pg, corpus, state, args.steps)
-    if pg.rank == 0 and args.save:
-        np.savez(args.save, **weights)
+    parser.add_argument("--steps", type=int, default=3000, help="default: %(default)s")
+    parser.add_argument("--width", type=int, default=64, help="a multiple of 4 (default: %(default)s)")
+    parser.add_argument("--layers", type=int, default=2, help="default: %(default)s")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's own help topics")
+    parser.add_argument("--checkpoint", type=Path, metavar="FILE", help="resume from here, and save here")
+    return parser.parse_args()
+
+
+def main():
+    args = parse_arguments()
+    if args.device == "cuda":
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    text = args.text.read_bytes() if args.text else "\n".join(topics.values()).encode()
+    corpus = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+
+    torch.manual_seed(0)
+    model = Transformer(args.width, args.layers).to(args.device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
+
+    # The timeout is how long a frozen rank can hold up the rest, and how long joining may take.
+    with aiocomm.torch.Elastic(model, optimizer, scheduler, timeout=60) as job:
+        print(f"process {os.getpid()} is rank {job.rank} of {job.world_size}")
+        if args.checkpoint and args.checkpoint.exists():
+            job.load_state_dict(torch.load(args.checkpoint, map_location="cpu"))
+        for step in job.steps(args.steps):
+            windows = batch(corpus, step)[job.share(BATCH_SIZE)].to(args.device)
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+            loss.backward()
+            if job.sync(loss):
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                scheduler.step()
+                if job.rank == 0 and step % 50 == 0:
+                    print(f"step {step:5}/{args.steps}  loss {loss.item():.3f}  {job.world_size} rank(s)")
+        print(f"{'left' if job.stopped else 'finished'} after {job.step} steps")
+        if job.should_save and args.checkpoint:
+            # A kill in mid-write must not destroy the earlier checkpoint.
+            torch.save(job.state_dict(), draft := args.checkpoint.with_suffix(f".{os.getpid()}"))
+            draft.replace(args.checkpoint)
 
 
 if __name__ == "__main__":
-    uvloop.run(main())
+    main()

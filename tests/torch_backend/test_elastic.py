@@ -171,7 +171,9 @@ class ZeroedAfterTheUpdate(Recipe):
 
 class AccumulatedOverSteps(Recipe):
     def backward(self, job, step):
-        self.loss(job, step, 4).backward()
+        for rows in 1, 4:
+            if not (loss := self.loss(job, step, rows)).isnan():
+                loss.backward()
 
     def update(self, step):
         if step % 3 == 2:
@@ -189,6 +191,7 @@ class Unfrozen(Recipe):
         if step == 1:
             self.model.hidden.requires_grad_(True)
         super().backward(job, step)
+        self.loss(job, step, 2).backward()
 
 
 class LearnedScaleOutsideTheModel(Recipe):
@@ -422,6 +425,10 @@ def test_mistakes_on_one_rank():
             assert job.sync()
             with pytest.raises(RuntimeError, match="once in each step"):
                 job.sync()
+        with pytest.raises(RuntimeError, match=r"changed between backward\(\) and"):
+            for _ in job.steps(2):
+                model(torch.ones(2)).sum().backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         with pytest.raises(RuntimeError, match="before the first steps"):
             job.load_state_dict(job.state_dict())
         for _ in job.steps(2):
