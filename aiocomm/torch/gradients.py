@@ -28,6 +28,12 @@ def _dtype_of(parameter: torch.Tensor) -> torch.dtype:
     return getattr(parameter, "grad_dtype", None) or parameter.dtype
 
 
+@functools.lru_cache(64)
+def _factor(weight: float, dtype: torch.dtype) -> torch.Tensor:
+    """torch takes four times as long to multiply a small tensor by a Python number."""
+    return torch.tensor(weight, dtype=torch.promote_types(dtype, torch.float32), device="cpu")
+
+
 class GradientSlot:
     """One parameter's place in a bucket, and what the present step has put there."""
 
@@ -47,20 +53,17 @@ class GradientSlot:
 
     def add(self, weight: float) -> None:
         """Move `weight` times the parameter's gradient into the bucket."""
-        gradient = self.parameter.grad
+        gradient, view = self.parameter.grad, self.view
         # The gradients of an empty share may be NaN.
         if gradient is None or not weight:
             if not self.filled:
-                self.view.zero_()
-        else:
+                view.zero_()
+        elif self.filled or gradient.is_sparse or gradient.requires_grad:
             self.note(gradient)
-            gradient = gradient.detach() if gradient.requires_grad else gradient
-            if self.filled:
-                self.view.add_(gradient, alpha=weight)
-            elif gradient.is_sparse:
-                self.view.zero_().add_(gradient, alpha=weight)
-            else:
-                torch.mul(gradient, weight, out=self.view)
+            (view if self.filled else view.zero_()).add_(gradient.detach(), alpha=weight)
+        else:
+            self.kind = _DENSE
+            torch.mul(gradient, _factor(weight, gradient.dtype), out=view)
         self.filled = True
         self.show(None if gradient is None else self.alias)
 
@@ -182,8 +185,11 @@ class GradientAverager:
                 self._add_late(slot)
         for bucket in self._buckets[self._sent :]:
             self._send(bucket)
-        late = [slot in self._late for slot in slots]
-        notes = np.array([*(slot.kind for slot in slots), *late, self._rows, -self._rows])
+        notes = np.zeros(2 * len(slots) + 2, np.int64)
+        notes[: len(slots)] = [slot.kind for slot in slots]
+        notes[-2:] = self._rows, -self._rows
+        for slot in self._late:
+            notes[len(slots) + slot.index] = True
         averages = [
             each.detach() * self._weight if self._weight else torch.zeros_like(each) for each in metrics
         ]
@@ -228,7 +234,7 @@ class GradientAverager:
         if slot.filled:
             slot.check_untouched()
             slot.show(None)
-        elif self._is_carried(slot):
+        elif self._carrying and self._is_carried(slot):
             slot.add(1 / self._group.world_size)
             slot.show(None)
 
@@ -240,8 +246,10 @@ class GradientAverager:
             if (bucket := slot.bucket) is None or bucket.sent:
                 return self._add_late(slot)
             slot.add(self._weight)
-            if not self.accumulating:
-                bucket.awaited.discard(slot)
+            if self.accumulating:
+                return
+            bucket.awaited.discard(slot)
+            if not bucket.awaited:
                 # Nothing is left to overlap with the last bucket, so `finish` sends that.
                 while self._sent < len(self._buckets) - 1 and not self._buckets[self._sent].awaited:
                     self._send(self._buckets[self._sent])
