@@ -12,13 +12,14 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType, TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 import torch
 
 from aiocomm import blocking
 from aiocomm._errors import AbortedError, CommError, MismatchError, RendezvousError
+from aiocomm.torch.gradients import Compression
 from aiocomm.torch.replica import Replica, Stateful, optimized_by
 
 _log = logging.getLogger("aiocomm")
@@ -65,7 +66,7 @@ class Elastic:
         optimizer: Stateful | None = None,
         scheduler: Stateful | None = None,
         *others: Stateful | None,
-        compress: Literal["bfloat16", "int8"] | None = None,
+        compress: Compression | None = None,
         bucket_cap_mb: float = 25,
         allow_pickle: bool = False,
         **options: Any,
@@ -371,7 +372,7 @@ def _check(objects: list[Any], compress: object, bucket_cap_mb: object) -> None:
             raise TypeError(
                 f"Elastic needs state_dict and load_state_dict, which {type(each).__name__} lacks"
             )
-    if compress not in (None, "bfloat16", "int8"):
+    if compress not in (None, *get_args(Compression)):
         raise ValueError(f'compress must be None, "bfloat16" or "int8", not {compress!r}')
     if not (isinstance(bucket_cap_mb, numbers.Real) and float(bucket_cap_mb) > 0):
         raise ValueError(f"bucket_cap_mb must be a positive number, not {bucket_cap_mb!r}")

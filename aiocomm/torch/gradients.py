@@ -10,12 +10,14 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from aiocomm import blocking
+
+Compression = Literal["bfloat16", "int8"]
 
 #: For what ranks issue at different points, or from autograd's threads, so that it crosses no other call.
 TAG = "Elastic"
@@ -107,7 +109,7 @@ class GradientAverager:
         parameters: Sequence[torch.Tensor],
         trained: Iterable[int],
         capacity: float,
-        compress: str | None,
+        compress: Compression | None,
     ) -> None:
         #: While set, `backward()` sends nothing.
         self.accumulating = False
@@ -275,9 +277,11 @@ class GradientAverager:
 
     def _reduce(self, bucket: Bucket, tag: str | None) -> None:
         assert self._group is not None
-        compress = self._compress if bucket.flat.is_floating_point() else None
-        options: dict[str, Any] = {"compress": compress} if compress else {}
-        self._works.append(self._group.allreduce(bucket.flat, tag=tag, **options))
+        if self._compress and bucket.flat.is_floating_point():
+            # As a tree, so that no parameter's gradient is rounded on the scale of its neighbour's.
+            self._works.append(self._group.allreduce(bucket.views, tag=tag, compress=self._compress))
+        else:
+            self._works.append(self._group.allreduce(bucket.flat, tag=tag))
 
     def _reduce_late(self, slots: list[GradientSlot]) -> None:
         extra = self._new_buckets(slot for slot in slots if slot.bucket is not None)

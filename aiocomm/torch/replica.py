@@ -13,7 +13,7 @@ import torch
 
 from aiocomm import blocking
 from aiocomm._errors import RendezvousError
-from aiocomm.torch.gradients import TAG, GradientAverager
+from aiocomm.torch.gradients import TAG, Compression, GradientAverager
 
 
 class Stateful(Protocol):
@@ -33,7 +33,7 @@ def optimized_by(optimizer: torch.optim.Optimizer) -> Iterable[torch.Tensor]:
 class Replica:
     """The model, which is first among `objects`, and all that changes with it from step to step."""
 
-    def __init__(self, objects: Sequence[Stateful], capacity: float, compress: str | None) -> None:
+    def __init__(self, objects: Sequence[Stateful], capacity: float, compress: Compression | None) -> None:
         #: How many steps are done, and how often optimizers have stepped in them.
         self.step = self.updates = 0
         #: Which rank's initial state this descends from. None in a newcomer that has been sent none.

@@ -13,6 +13,7 @@ from aiocomm import blocking
 from aiocomm.torch import Elastic
 from benchmarks import elastic_chaos
 from benchmarks.elastic_chaos import FORKING, Job, OneProcess, Training, undisturbed
+from tests.helpers import pretend_hosts
 
 
 def assert_identical(results):
@@ -322,6 +323,27 @@ def without_shares(_, options):
 def test_ranks_count_equally_without_shares():
     with Job(2, without_shares) as job:
         assert job.results() == [(1.5, 1.5, True), (1.5, 1.5, False)]
+
+
+def compressed(_, options):
+    pretend_hosts(pytest.MonkeyPatch(), "ab"[options["rank"]])
+    generator = torch.Generator().manual_seed(0)
+    gradients = [
+        torch.randn(2, size, generator=generator) * scale for size, scale in [(90, 1e-4), (300_001, 1e4)]
+    ]
+    model = nn.ParameterList(torch.zeros_like(each[0]) for each in gradients)
+    # The second rank takes the first one's setting.
+    with Elastic(model, compress=None if options["rank"] else "int8", **options) as job:
+        for _ in job.steps(1):
+            sum(weights @ each[job.rank] for weights, each in zip(model, gradients, strict=True)).backward()
+    return [(weights.grad, each.mean(0)) for weights, each in zip(model, gradients, strict=True)]
+
+
+def test_compressed_gradients_are_each_rounded_on_their_own_scale():
+    with Job(2, compressed) as job:
+        assert_identical(results := job.results())
+    errors = [(rounded - exact).norm() / exact.norm() for rounded, exact in results[0]]
+    assert max(errors) < 0.015 and errors[1] > 1e-4
 
 
 def terminate_and_resume(_, options, checkpoint):
