@@ -161,6 +161,13 @@ class Device:
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         check(self._cuda.cuMemcpyAsync(target, source, nbytes, stream))
 
+    def upload(self, target: int, host: int, nbytes: int, stream: int) -> None:
+        """Copy from ordinary host memory. Like `download`, it may block until the stream gets there."""
+        call("cuMemcpyHtoDAsync_v2", target, host, nbytes, stream)
+
+    def download(self, host: int, source: int, nbytes: int, stream: int) -> None:
+        call("cuMemcpyDtoHAsync_v2", host, source, nbytes, stream)
+
     def kernels(self) -> Kernels:
         """The first call may compile them, and loading them can wait for running kernels."""
         with self._loading:

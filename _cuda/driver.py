@@ -59,6 +59,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuMemAllocAsync": (c_void_p, c_size_t, c_void_p),
     "cuMemFreeAsync": (c_void_p, c_void_p),
     "cuMemcpyAsync": (c_void_p, c_void_p, c_size_t, c_void_p),
+    "cuMemcpyHtoDAsync_v2": (c_void_p, c_void_p, c_size_t, c_void_p),
+    "cuMemcpyDtoHAsync_v2": (c_void_p, c_void_p, c_size_t, c_void_p),
     "cuIpcGetMemHandle": (c_void_p, c_void_p),
     "cuIpcOpenMemHandle_v2": (c_void_p, IpcHandle, c_int),
     "cuIpcCloseMemHandle": (c_void_p,),

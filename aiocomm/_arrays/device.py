@@ -150,6 +150,16 @@ def export_view(owner: object, library: Library, export: Export) -> View:
     return view
 
 
+def strided_layout(view: View) -> _cuda.Strided:
+    """A GPU array as the copying kernel takes it."""
+    bits = view.dtype.itemsize * 8
+    last_sign = 1 << bits - 1
+    flip = last_sign if view.conjugate else 0
+    if view.negative:
+        flip ^= last_sign | (1 << bits // 2 - 1 if view.dtype.category == "complex" else 0)
+    return _cuda.Strided(view.pointer, view.shape, view.strides, view.dtype.itemsize, flip)
+
+
 def allocate(shape: Shape, dtype: np.dtype[Any], place: Place) -> View:
     """An uninitialised CuPy array."""
     view = cupy_view(_cuda.empty(shape, dtype, place.device, place.cupy_stream))

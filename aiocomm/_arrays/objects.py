@@ -730,9 +730,32 @@ def decode_steps(host: Array, device: View | None, device_offset: int, allow_pic
 
 def decode_object(host: Array, device: View | None, device_offset: int, allow_pickle: bool) -> Any:
     """All of `decode_steps` at once."""
-    steps = decode_steps(host, device, device_offset, allow_pickle)
+    return _run(decode_steps(host, device, device_offset, allow_pickle))
+
+
+def _run(steps: Steps[Any]) -> Any:
     try:
         while True:
             next(steps)
     except StopIteration as done:
         return done.value
+
+
+def decode_outline(head: bytes) -> Any:
+    """The object whose host blob begins with `head`, with an `ArrayBlock` in place of each block."""
+    skeleton, blocks = _read_skeleton(np.frombuffer(head, np.uint8))
+    if skeleton.pickled:
+        raise TypeError(
+            "the sender pickled this object, so it cannot be written into arrays: leave out into="
+        )
+    decoder = _ObjectDecoder(blocks, None, 0)
+    decoder.blocks += skeleton.blocks
+    return _run(decoder.values([skeleton.root], 0))[0]
+
+
+def block_dtype(block: ArrayBlock) -> tuple[str, bool]:
+    """The name of a block's element type, and whether its bytes are in the other order than ours."""
+    if block.kind in ("torch", "parameter") or block.dtype.startswith("+"):
+        return block.dtype.removeprefix("+"), False
+    dtype = np.dtype(block.dtype) if block.kind == "array" else _parse_dtype(block.dtype)
+    return dtype_of(dtype).name, not dtype.isnative

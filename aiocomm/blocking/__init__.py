@@ -2,6 +2,16 @@
 
 from aiocomm.blocking.future import Future, Work
 from aiocomm.blocking.group import ProcessGroup, Scope, init_process_group
+from aiocomm.blocking.publishing import Publisher, Subscriber
 from aiocomm.blocking.store import Store
 
-__all__ = ["Future", "ProcessGroup", "Scope", "Store", "Work", "init_process_group"]
+__all__ = [
+    "Future",
+    "ProcessGroup",
+    "Publisher",
+    "Scope",
+    "Store",
+    "Subscriber",
+    "Work",
+    "init_process_group",
+]

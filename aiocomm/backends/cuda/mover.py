@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, TypeAlias
 
 import _cuda
-from aiocomm._arrays import View
+from aiocomm._arrays.device import strided_layout
 from aiocomm.backends.cuda import transfers
 from aiocomm.backends.cuda.job import Job
 from aiocomm.backends.cuda.transfers import Reduction, Window
@@ -185,7 +185,7 @@ class Mover:
                     segments = []
             else:
                 copy = self.device.kernels().copy_strided
-                self.touch(copy, _layout_of(view), start, nbytes, here, unpack, self.stream)
+                self.touch(copy, strided_layout(view), start, nbytes, here, unpack, self.stream)
         if segments:
             self._copy_segments(segments)
 
@@ -194,12 +194,3 @@ class Mover:
             self.touch(self.device.copy, *segments[0], self.stream)
         else:
             self.touch(self.device.kernels().copy_segments, segments, self.stream)
-
-
-def _layout_of(view: View) -> _cuda.Strided:
-    bits = view.dtype.itemsize * 8
-    last_sign = 1 << bits - 1
-    flip = last_sign if view.conjugate else 0
-    if view.negative:
-        flip ^= last_sign | (1 << bits // 2 - 1 if view.dtype.category == "complex" else 0)
-    return _cuda.Strided(view.pointer, view.shape, view.strides, view.dtype.itemsize, flip)

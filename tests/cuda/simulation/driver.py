@@ -172,6 +172,16 @@ class Driver:
         memory = self.machine.memory
         self.machine.stream_at(handle).copy(lambda: np.copyto(memory(target, nbytes), memory(source, nbytes)))
 
+    def cuMemcpyHtoDAsync_v2(self, target, host, nbytes, handle):
+        self.machine.may_block("copying from pageable memory")
+        staged, memory = _host_memory(host, nbytes).copy(), self.machine.memory
+        self.machine.stream_at(handle).copy(lambda: np.copyto(memory(target, nbytes), staged))
+
+    def cuMemcpyDtoHAsync_v2(self, host, source, nbytes, handle):
+        self.machine.may_block("copying to pageable memory")
+        target, memory = _host_memory(host, nbytes), self.machine.memory
+        self.machine.stream_at(handle).copy(lambda: np.copyto(target, memory(source, nbytes)))
+
     def cuMemAlloc_v2(self, result, nbytes):
         gpu = self.machine.current()
         path = self.machine.directory / f"memory-{gpu.index}-{os.getpid()}-{next(self.machine.numbers)}"
@@ -238,6 +248,10 @@ class Driver:
             raise CudaError(INVALID_HANDLE)
         argument = ctypes.string_at(c_uint64.from_address(arguments).value, 4096)
         stream.launch(lambda: kernel(int32(blocks), int32(rows), argument) and None)
+
+
+def _host_memory(pointer, nbytes):
+    return np.frombuffer((ctypes.c_char * nbytes).from_address(pointer), np.uint8)
 
 
 def _is_running(pid):

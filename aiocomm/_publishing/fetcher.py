@@ -1,0 +1,506 @@
+"""The subscriber's half in the background: it stays connected, fetches versions, and relays them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import secrets
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aiocomm import _net as net
+from aiocomm._arrays.dtypes import Array
+from aiocomm._control.mesh.binding import this_host
+from aiocomm._errors import RendezvousError
+from aiocomm._publishing import messages as m
+from aiocomm._publishing.background import BackgroundEnd, stop
+from aiocomm._publishing.channel import BROKEN, Channel, Credentials, serve_chunks
+from aiocomm._publishing.deltas import DeltaCache
+from aiocomm._publishing.extents import MovedError
+from aiocomm._publishing.replica import CallersTree, NewObject, Slot
+from aiocomm._publishing.snapshots import LARGEST_CHUNK, SMALLEST_CHUNK
+
+_log = logging.getLogger("aiocomm")
+
+_RETRY_SECONDS = 0.1
+_PARTING_SECONDS = 1.0
+#: For reaching another subscriber, beside some round trips. There is always another source.
+_RELAY_PATIENCE = 0.5
+#: Deltas are kept for relaying, up to this share of a version's size.
+_RELAYED_DELTAS = 1 / 20
+
+
+class Update(NamedTuple):
+    publisher: str
+    version: int
+    destination: NewObject | CallersTree
+    rebuilt: Any
+
+
+class _Restart(Exception):
+    """This version can no longer be had from this connection."""
+
+
+class _SourceLacks(Exception):
+    """The source does not have the right bytes."""
+
+
+@dataclass(eq=False)
+class _Fetch:
+    """One request for a version, and afterwards the holding of it."""
+
+    request: int
+    control: Channel
+    publisher: str
+    destination: NewObject | CallersTree | None
+    #: The publisher's answers. None says that the chunks known so far are done, or that their task failed.
+    inbox: asyncio.Queue[m.Message | None] = field(default_factory=asyncio.Queue)
+    version: int = 0
+    nbytes: int = 0
+    slots: list[Slot] = field(default_factory=list)
+    all_known: bool = False
+    done: set[int] = field(default_factory=set)
+    #: How many chunks, and bytes, are done from the start with no gap.
+    prefix: int = 0
+    position: int = 0
+    #: Chunks of arrays that are tied here and not at the publisher, and whether any had to be written.
+    repeats: set[int] = field(default_factory=set)
+    rewritten: bool = False
+    complete: bool = False
+    abandoned: bool = False
+
+
+class SubscriberEnd(BackgroundEnd):
+    def __init__(self, address: net.Address, name: str, credentials: Credentials, timeout: float) -> None:
+        super().__init__("Subscriber")
+        #: What the caller has. Any thread may read it.
+        self.version: int | None = None
+        self._address, self._subscriber, self._credentials, self._timeout = (
+            address,
+            name,
+            credentials,
+            timeout,
+        )
+        self._id = secrets.token_hex(8)
+        self._control: Channel | None = None
+        self._origin = address
+        self._publisher, self._newest = "", 0
+        #: The publisher and number of the last version handed over, and of the last that all chunks are of.
+        self._had = self._base = ("", 0)
+        #: By index, where the latest bytes of each chunk should be. The caller may have changed them since.
+        self._held: dict[int, Slot] = {}
+        self._cache = DeltaCache()
+        self._requests = itertools.count(1)
+        self._asking: _Fetch | None = None
+        self._holding: _Fetch | None = None
+        self._turn = asyncio.Lock()
+        #: It outlives a cancelled `receive`, unless it writes into the caller's arrays.
+        self._fetching: asyncio.Task[Update] | None = None
+        self._returned: deque[Update] = deque()
+        self._source: tuple[str, Channel] | None = None
+        self._scratch = np.empty(LARGEST_CHUNK, np.uint8)
+        #: The bytes that the source had sent when the present chunk began.
+        self._mark = 0
+
+    async def open(self) -> None:
+        self._start(self._stay_connected())
+
+    async def ready(self) -> None:
+        self.check()
+        await self.until(lambda: self._has_news() or self._returned or self._fetched())
+
+    async def receive(self, destination: NewObject | CallersTree) -> Update:
+        async with self._turn:
+            self.check()
+            if destination.in_place:
+                await self._forget_unclaimed()
+            elif self._returned:
+                return self._returned.popleft()
+            elif (
+                (update := self._fetched())
+                and self._has_news()
+                and update[:2] != (self._publisher, self._newest)
+            ):
+                self._fetching = None
+            task = self._fetching = self._fetching or asyncio.create_task(self._fetch(destination))
+            try:
+                await asyncio.wait([task])
+            except asyncio.CancelledError:
+                if destination.in_place or not (task.done() or self._has_news()):
+                    self._fetching = None
+                    await stop(task)
+                raise
+            self._fetching = None
+            if task.cancelled():
+                self.check()
+            update = task.result()
+            self._had = update[:2]
+            if self._control and self._publisher == update.publisher:
+                self._control.post(m.Received(update.version))
+            return update
+
+    async def give_back(self, update: Update) -> None:
+        """The caller was cancelled just as it got this."""
+        if not update.destination.in_place:
+            self._returned.append(update)
+        elif self._had == update[:2]:
+            self._had = update.publisher, update.version - 1
+        self.notify()
+
+    def _has_news(self) -> bool:
+        return self._newest > self._number_of(self._had)
+
+    def _number_of(self, version: tuple[str, int]) -> int:
+        return version[1] if version[0] == self._publisher else 0
+
+    def _fetched(self) -> Update | None:
+        task = self._fetching
+        return (
+            task.result() if task and task.done() and not task.cancelled() and not task.exception() else None
+        )
+
+    async def _forget_unclaimed(self) -> None:
+        while self._returned:
+            update = self._returned.pop()
+            self._had = update.publisher, update.version - 1
+        task, self._fetching = self._fetching, None
+        await stop(task)
+
+    # The connection to the publisher
+
+    async def _stay_connected(self) -> None:
+        warn_at = time.monotonic() + self._timeout
+        while True:
+            try:
+                control = await self._dial_publisher()
+            except net.AuthenticationError:
+                raise
+            except (*BROKEN, RendezvousError) as error:
+                if time.monotonic() > warn_at:
+                    _log.warning("no publisher at %s, still trying: %s", self._address, error)
+                    warn_at = time.monotonic() + max(self._timeout, 60)
+            else:
+                try:
+                    await self._subscribe(control)
+                    _log.info("the publisher at %s has closed", self._address)
+                except BROKEN as error:
+                    _log.warning("lost the publisher at %s, trying again: %s", self._address, error)
+                warn_at = time.monotonic() + self._timeout
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _dial_publisher(self) -> Channel:
+        *others, last = (net.Address(ip, self._address.port) for ip in await net.resolve(self._address.host))
+        # A host that is not up yet may not answer at all, and the kernel's own retries grow far apart.
+        patience = min(self._timeout, 5.0)
+        for self._origin in others:
+            with contextlib.suppress(*BROKEN):
+                return await self._credentials.dial(self._origin, m.ORIGIN, patience)
+        self._origin = last
+        return await self._credentials.dial(last, m.ORIGIN, patience)
+
+    async def _subscribe(self, control: Channel) -> None:
+        relay = heartbeat = None
+        try:
+            with contextlib.suppress(RendezvousError):  # It can do without serving others.
+                relay = self._credentials.listen_as_relay(control.local_ip, self._id, self._on_relay_channel)
+            # Clones of a machine agree in `this_host`, but not in their addresses.
+            host = this_host() + ("" if net.is_own(self._origin.host) else f"/{control.local_ip}")
+            publisher, version = self._had
+            control.post(
+                m.Subscribe(
+                    self._subscriber,
+                    self._id,
+                    host,
+                    relay.public if relay else None,
+                    publisher,
+                    self.version and version,
+                )
+            )
+            if not isinstance(reply := await control.receive(), m.Subscribed):
+                raise net.ProtocolError("it did not accept the subscription")
+            self._control, self._publisher, self._newest = control, reply.publisher, reply.newest or 0
+            heartbeat = asyncio.create_task(self._beat(control, reply.heartbeat))
+            self.notify()
+            while not isinstance(message := await control.receive(), m.Unsubscribe):
+                if isinstance(message, m.Announce):
+                    self._newest = message.newest or 0
+                    self.notify()
+                elif self._asking and getattr(message, "request", None) == self._asking.request:
+                    self._asking.inbox.put_nowait(message)
+        except asyncio.CancelledError:
+            if relay:
+                relay.close()
+            control.post(m.Unsubscribe())
+            await control.part(_PARTING_SECONDS)
+            raise
+        finally:
+            control.close()
+            self._control, self._newest = None, 0
+            if relay:
+                relay.close()
+            if heartbeat:
+                heartbeat.cancel()
+            if self._asking:
+                self._asking.inbox.put_nowait(m.Retract(self._asking.request))
+            self._hang_up()
+
+    async def _beat(self, control: Channel, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            # With a request, this counts the bytes of a long manifest as progress.
+            if self._asking and self._asking.control is control:
+                self._report(self._asking)
+            else:
+                control.post(m.FetchProgress(0))
+
+    def _report(self, fetch: _Fetch) -> None:
+        position, received = fetch.position, fetch.control.received
+        if self._source:
+            received += self._source[1].received
+            if fetch.prefix < len(fetch.slots):  # On a slow link, a chunk outlasts many reports.
+                position += min(
+                    self._source[1].received - self._mark, fetch.slots[fetch.prefix].chunk.nbytes - 1
+                )
+        fetch.control.post(m.FetchProgress(fetch.request, position, received, fetch.complete))
+
+    async def _keep_reporting(self, fetch: _Fetch) -> None:
+        while True:
+            await asyncio.sleep(m.REPORT_SECONDS)
+            self._report(fetch)
+
+    # Fetching
+
+    async def _fetch(self, destination: NewObject | CallersTree) -> Update:
+        while True:
+            await self.until(lambda: self._control)
+            assert self._control is not None
+            fetch = self._asking = _Fetch(next(self._requests), self._control, self._publisher, destination)
+            base = self._number_of(self._base) or None
+            fetch.control.post(m.Want(fetch.request, self._number_of(self._had), base))
+            try:
+                return Update(fetch.publisher, *await self._follow(fetch, destination))
+            except _Restart:
+                pass
+            except BaseException as error:
+                fetch.control.post(
+                    m.Withdraw(fetch.request, isinstance(error, Exception), self.version is None)
+                )
+                raise
+            finally:
+                self._asking = fetch.destination = None
+                if not fetch.complete:
+                    fetch.abandoned = True
+                    destination.restart()
+                    self.notify()
+
+    async def _follow(
+        self, fetch: _Fetch, destination: NewObject | CallersTree
+    ) -> tuple[int, NewObject | CallersTree, Any]:
+        """Do as the publisher says, until the version is whole."""
+        pulling: asyncio.Task[None] | None = None
+        reporting: asyncio.Task[None] | None = None
+        pairs = False
+        try:
+            while not (
+                fetch.all_known and fetch.prefix == len(fetch.slots) and (not pulling or pulling.done())
+            ):
+                match await fetch.inbox.get():
+                    case m.Manifest() as manifest:
+                        reporting = reporting or asyncio.create_task(self._keep_reporting(fetch))
+                        pairs = manifest.pairs
+                        await self._extend(fetch, destination, manifest)
+                    case m.UseSource() as route:
+                        await stop(pulling)
+                        pulling = asyncio.create_task(self._pull_from(fetch, route))
+                        pulling.add_done_callback(lambda _: fetch.inbox.put_nowait(None))
+                    case m.Retract():
+                        raise _Restart
+                    case None if pulling and pulling.done() and not pulling.cancelled():
+                        pulling.result()
+            if fetch.rewritten and not await self.in_worker(lambda: all(map(Slot.is_right, fetch.slots))):
+                raise ValueError(
+                    "arrays that share their memory in `into` were published with different values: untie "
+                    "them here, or tie them at the publisher"
+                )
+            self._held = dict(enumerate(fetch.slots))
+            self._base, fetch.complete = (fetch.publisher, fetch.version), True
+            self._report(fetch)
+            try:
+                return (
+                    fetch.version,
+                    destination,
+                    await self.copying(not destination.in_place, destination.rebuild, pairs),
+                )
+            except Exception:
+                self._had = self._base  # Trying again would only raise again.
+                raise
+        finally:
+            await stop(pulling, reporting)
+
+    async def _extend(
+        self, fetch: _Fetch, destination: NewObject | CallersTree, manifest: m.Manifest
+    ) -> None:
+        def place() -> list[tuple[Slot, bool]]:
+            return destination.place(
+                m.unpack_parts(manifest.parts), manifest.pairs, manifest.last, self.stager
+            )
+
+        for slot, is_repeat in await self.in_worker(place):
+            if is_repeat:
+                fetch.repeats.add(len(fetch.slots))
+            fetch.slots.append(slot)
+            fetch.nbytes += slot.chunk.nbytes
+        fetch.version, fetch.all_known, self._holding = manifest.version, manifest.last, fetch
+        self.notify()
+
+    async def _pull_from(self, fetch: _Fetch, route: m.UseSource) -> None:
+        """It returns when all is done, or when the publisher has been asked for another source."""
+        while not (fetch.all_known and fetch.prefix == len(fetch.slots)):
+            unreachable = False
+            try:
+                if self._source is None or self._source[0] != route.source:
+                    self._hang_up()
+                    unreachable = True
+                    self._source = route.source, await self._dial_source(fetch, route)
+                    unreachable = False
+                return await self._pull(fetch, self._source[1])
+            except (*BROKEN, RendezvousError, _SourceLacks) as error:
+                self._hang_up()
+                _log.debug(
+                    "cannot fetch version %d from %s: %r",
+                    fetch.version,
+                    route.address or "the publisher",
+                    error,
+                )
+                if route.source != m.ORIGIN or isinstance(error, _SourceLacks):
+                    return fetch.control.post(m.SourceFailed(fetch.request, route.source, unreachable))
+                await asyncio.sleep(_RETRY_SECONDS)
+            except BaseException:
+                self._hang_up()
+                raise
+
+    async def _dial_source(self, fetch: _Fetch, route: m.UseSource) -> Channel:
+        if route.address is None:
+            return await self._credentials.dial(self._origin, m.ORIGIN, self._timeout)
+        patience = _RELAY_PATIENCE + 8 * fetch.control.round_trip()
+        return await self._credentials.dial(net.Address(*route.address), route.source, patience)
+
+    def _hang_up(self) -> None:
+        if self._source is not None:
+            self._source[1].close()
+        self._source, self._mark = None, 0
+
+    def _base_for(self, fetch: _Fetch, index: int) -> Slot | None:
+        slot = fetch.slots[index]
+        base = slot if index in fetch.repeats else self._held.get(index)
+        return base if base and base.chunk.nbytes == slot.chunk.nbytes else None
+
+    async def _pull(self, fetch: _Fetch, source: Channel) -> None:
+        expected: deque[tuple[int, Slot | None]] = deque()
+
+        def ask(wanted: list[tuple[int, Slot | None]]) -> None:
+            expected.extend(wanted)
+            bases = [(index, base.chunk.digest if base else b"") for index, base in wanted]
+            if changed := [(index, base) for index, base in bases if base != fetch.slots[index].chunk.digest]:
+                source.post(m.Fetch(fetch.version, changed))
+
+        asked = fetch.prefix
+        while True:
+            if asked < len(fetch.slots):
+                new, asked = range(asked, len(fetch.slots)), len(fetch.slots)
+                ask([(index, self._base_for(fetch, index)) for index in new if index not in fetch.done])
+            if expected:
+                index, base = expected.popleft()
+                if not await self._fill(fetch, source, index, base):
+                    ask([(index, None)])
+                await asyncio.sleep(0)
+            elif fetch.all_known:
+                return
+            else:
+                self._report(fetch)
+                await self.until(lambda known=asked: fetch.all_known or len(fetch.slots) > known)  # type: ignore[misc]
+
+    async def _fill(self, fetch: _Fetch, source: Channel, index: int, base: Slot | None) -> bool:
+        """Make one chunk, and say whether it is right. If not, the base was not what we thought."""
+        slot, changes, data = fetch.slots[index], [], None
+        chunk = slot.chunk
+        if base is None or base.chunk.digest != chunk.digest:
+            if not isinstance(reply := await source.receive(), m.ChunkReply):
+                raise _SourceLacks
+            if not (changes := reply.deltas) or base is None:
+                await source.receive_into(data := self._scratch[: chunk.nbytes])
+            else:
+                self._cache.add(index, base.chunk.digest, chunk.digest, changes)
+                self._cache.trim(max(int(fetch.nbytes * _RELAYED_DELTAS), SMALLEST_CHUNK))
+        if fetch.destination and fetch.destination.in_place:
+            self.version = None
+        self._base = "", 0
+        on_gpu = slot.extents.on_gpu or (base is not None and base.extents.on_gpu)
+        if data is None:
+            assert base is not None
+            right = await self.copying(on_gpu, slot.derive, base, changes)
+        elif right := await self.copying(on_gpu, slot.store, data):
+            fetch.rewritten |= index in fetch.repeats
+        else:
+            raise _SourceLacks
+        self._mark = source.received
+        if not right:
+            self._held.pop(index, None)
+            return False
+        self._held[index] = slot
+        fetch.done.add(index)
+        while fetch.prefix in fetch.done:
+            fetch.position += fetch.slots[fetch.prefix].chunk.nbytes
+            fetch.prefix += 1
+        self.notify()
+        return True
+
+    # Relaying
+
+    def _on_relay_channel(self, channel: Channel) -> None:
+        self._start(serve_chunks(channel, self._chunk))
+
+    async def _chunk(self, version: int, index: int, base: bytes) -> list[bytes] | Array | None:
+        """It waits for a chunk that is on its way here. The publisher's word of it may be, too."""
+
+        def deltas() -> list[bytes] | None:
+            if self._holding is None or not 0 <= index < len(self._holding.slots):
+                return None
+            chunk = self._holding.slots[index].chunk
+            return self._cache.path(index, base, chunk.digest, chunk.nbytes)
+
+        def settled() -> bool:
+            fetch = self._holding
+            if (
+                fetch is None
+                or fetch.publisher != self._publisher
+                or fetch.version < version
+                or fetch.abandoned
+            ):
+                return self._asking is None
+            return fetch.version > version or fetch.complete or index in fetch.done or bool(deltas())
+
+        await self.until(settled)
+        fetch = self._holding
+        if fetch is None or (fetch.publisher, fetch.version) != (self._publisher, version):
+            return None
+        if (found := deltas()) or index not in fetch.done:
+            return found
+        try:
+            return await self.copying(fetch.slots[index].extents.on_gpu, fetch.slots[index].read)
+        except (MovedError, RuntimeError):  # The caller has freed the array's memory.
+            return None
+
+    async def _release(self) -> None:
+        await stop(self._fetching)
+        await super()._release()
+        self._hang_up()
+        self._fetching = self._holding = None
+        self._held, self._cache = {}, DeltaCache()
+        self._returned.clear()
