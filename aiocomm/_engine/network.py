@@ -14,7 +14,8 @@ from aiocomm._engine.transport import shm
 from aiocomm._engine.transport.arena import Arena
 from aiocomm._engine.transport.link import Link, LinkUser, Receiver, Sender
 from aiocomm._engine.transport.tcp import TcpReceiver, TcpSender, TcpTransport
-from aiocomm._runtime import forking
+from aiocomm._runtime import forking, memfd
+from aiocomm._runtime.descriptors import with_room
 
 _SPINS = 150  # about 3 µs
 
@@ -25,18 +26,32 @@ class Placement:
     def __init__(self, control: ControlClient, arena: Arena, reactor: Reactor, *, share_memory: bool) -> None:
         view = control.view
         self.control = control
-        self.arena = arena
+        self._arena = arena
         self.reactor = reactor
         self.tcp = TcpTransport(reactor.call_later)
         self.rank = view.rank
         self.topology = Topology([peer.host for peer in view.peers])
         neighbours = self.topology.neighbours(self.rank)
-        self.sharing = frozenset(neighbours if share_memory and shm.SUPPORTED else ())
+        self._obstacles = {rank: view.peers[rank].memory_obstacles for rank in neighbours}
+        obstacle = self._obstacles[self.rank].links
+        wanted = share_memory and shm.SUPPORTED
+        if wanted and obstacle and len(neighbours) > 1:
+            memfd.warn_once(
+                f"rank {self.rank} cannot share memory ({obstacle}), so it uses TCP within its host"
+            )
+        #: The ranks that this one links with through shared memory, which takes both ends.
+        self.sharing = frozenset(
+            rank for rank, theirs in self._obstacles.items() if wanted and not (obstacle or theirs.links)
+        )
         #: With more ranks than cores, the peer that we wait for may be waiting for our core.
         self.crowded = len(neighbours) > view.cores_on_host()
         #: A peer in this process cannot run while we spin.
         own = view.peers[self.rank].process
         self.may_spin = sum(view.peers[rank].process == own for rank in neighbours) == 1
+
+    def arena_for(self, peer: int) -> Arena:
+        """The arrays that `peer` may be sent by reference: none, if it has no room to map them."""
+        return Arena() if self._obstacles[peer].arrays else self._arena
 
 
 class Channel:
@@ -60,12 +75,12 @@ class Channel:
             return link
         place = self._placement
         if peer in place.sharing:
-            link = shm.ShmSender(peer, self._user, self._spares[peer], self._spins, place.arena)
+            link = shm.ShmSender(peer, self._user, self._spares[peer], self._spins, place.arena_for(peer))
         else:
             link = TcpSender(peer, self._user, place.tcp, partial(self._dial, peer))
         self.senders[peer] = link
         if peer == place.rank:
-            near, far = map(forking.keep_from_children, socket.socketpair())
+            near, far = map(forking.keep_from_children, with_room(socket.socketpair))
             near.setblocking(False)
             far.setblocking(False)
             link.connect(near)

@@ -18,6 +18,7 @@ from time import monotonic
 from aiocomm._compat import RLock, uninterrupted
 from aiocomm._engine.reactor import SLICE, Reactor
 from aiocomm._runtime.daemon import DaemonLoop
+from aiocomm._runtime.descriptors import with_room
 from aiocomm._runtime.wakeups import EventFd, TimerFd
 
 #: The progress thread takes over this long after the foreground last pushed its timer back.
@@ -40,7 +41,7 @@ class Progress:
         self._pushed_at = 0.0
         self._standby, self._closing = TimerFd(), RLock()
         # The progress thread's own copy, which stays valid until that thread has stopped watching it.
-        self._events = select.epoll.fromfd(os.dup(reactor.fileno()))
+        self._events = select.epoll.fromfd(with_room(os.dup, reactor.fileno()))
         self._background = _progress_thread.loop()
         self._background.call_soon_threadsafe(self._start_background)
         reactor.on_demand = self._demand

@@ -13,6 +13,7 @@ from time import monotonic
 from typing import TypeAlias
 
 from aiocomm._compat import RLock
+from aiocomm._runtime.descriptors import with_room
 from aiocomm._runtime.wakeups import EventFd, TimerFd
 
 Callback: TypeAlias = Callable[[], object]
@@ -48,7 +49,7 @@ class Reactor:
         self.until, self.may_spin = 0.0, True
         self.closed = False
         self._on_error = on_error
-        self._epoll, self._posted, self._clock = select.epoll(), EventFd(), TimerFd()
+        self._epoll, self._posted, self._clock = with_room(select.epoll), EventFd(), TimerFd()
         self._posting = RLock()
         self._watchers: dict[int, Callback] = {}
         self._timers: list[tuple[float, int, Timer]] = []

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import fcntl
 import logging
+import select
 import socket
 import struct
 import termios
@@ -252,7 +253,12 @@ class FramedConnection(abc.ABC):
         return Health(round_trip, self.written - self._queued(), retransmissions > 0)
 
     def _queued(self) -> int:
-        return int(struct.unpack("i", fcntl.ioctl(self._sock, termios.TIOCOUTQ, bytes(4)))[0])
+        try:
+            return int(struct.unpack("i", fcntl.ioctl(self._sock, termios.TIOCOUTQ, bytes(4)))[0])
+        except OSError:  # gVisor says only whether the buffer is full.
+            poller = select.poll()
+            poller.register(self._sock, select.POLLOUT)
+            return 0 if poller.poll(0) else self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
 
     def _start_sending(self) -> None:
         if not (self._closing or self._send()):

@@ -8,6 +8,8 @@ import math
 import os
 import time
 
+from aiocomm._runtime.descriptors import with_room
+
 _libc = ctypes.PyDLL(None, use_errno=True)  # none of these calls blocks, so they keep the GIL
 _FLAGS = os.O_NONBLOCK | os.O_CLOEXEC
 _LONGEST_SECONDS = 10**8
@@ -33,17 +35,22 @@ class _Descriptor:
 
 class EventFd(_Descriptor):
     def __init__(self) -> None:
-        self._descriptor = os.eventfd(0, _FLAGS)
+        self._descriptor = with_room(os.eventfd, 0, _FLAGS)
 
     def set(self) -> None:
         os.eventfd_write(self._descriptor, 1)
 
 
+def _create_timer() -> int:
+    descriptor: int = _libc.timerfd_create(time.CLOCK_MONOTONIC, _FLAGS)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 class TimerFd(_Descriptor):
     def __init__(self) -> None:
-        self._descriptor = _libc.timerfd_create(time.CLOCK_MONOTONIC, _FLAGS)
-        if self._descriptor < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._descriptor = with_room(_create_timer)
 
     def set(self, delay: float) -> None:
         """Be readable after `delay` and not before. With infinity, never."""

@@ -15,9 +15,11 @@ class Events:
 
     def __init__(self, session):
         self.links, self.causes, self.reports, self.departures = (asyncio.Queue() for _ in range(4))
-        self.on_link = lambda *link: self.links.put_nowait(link)
-        self.on_left = lambda *departure: self.departures.put_nowait(departure)
-        self.on_cause, self.on_report = self.causes.put_nowait, self.reports.put_nowait
+        post = asyncio.get_running_loop().call_soon_threadsafe  # They come on the monitor thread.
+        self.on_link = lambda *link: post(self.links.put_nowait, link)
+        self.on_left = lambda *departure: post(self.departures.put_nowait, departure)
+        self.on_cause = lambda cause: post(self.causes.put_nowait, cause)
+        self.on_report = lambda report: post(self.reports.put_nowait, report)
         session.attach(self)
 
 

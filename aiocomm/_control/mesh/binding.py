@@ -54,7 +54,9 @@ def this_host() -> str:
     with contextlib.suppress(OSError):  # A sandbox may show neither.
         boot = with_room(Path("/proc/sys/kernel/random/boot_id").read_text)
     with contextlib.suppress(OSError):
-        namespace = str(os.stat("/proc/thread-self/ns/net").st_ino)
+        # Old gVisor makes up a new number each time.
+        first, second = (os.stat("/proc/thread-self/ns/net").st_ino for _ in range(2))
+        namespace = str(first) if first == second else ""
     return f"{boot[:18]}/{namespace}"
 
 

@@ -78,6 +78,13 @@ _ONE_FILE, _PEEK = socket.CMSG_LEN(4), int(socket.MSG_PEEK | socket.MSG_CMSG_CLO
 _NO_RING = memoryview(bytes(8)).cast("q")
 
 
+def _refused(error: OSError) -> OSError:
+    return OSError(
+        f"shared memory worked when this rank joined, and is now refused ({error.strerror}): restrict the "
+        "process before it joins, or set AIOCOMM_BACKEND=tcp"
+    )
+
+
 class Spares:
     """The travelling buffers of the two links between a pair of ranks."""
 
@@ -193,14 +200,16 @@ class ShmSender(_ShmLink, Sender):
 
     def connect(self, sock: socket.socket) -> None:
         super().connect(sock)
-        descriptor = memfd.create("aiocomm-ring", _RING_SIZE)
-        try:
-            self._ring = memfd.map_whole(descriptor)
+        with contextlib.ExitStack() as stack:
+            try:
+                descriptor = memfd.create("aiocomm-ring", _RING_SIZE)
+                stack.callback(os.close, descriptor)
+                self._ring = memfd.map_whole(descriptor)
+            except OSError as error:
+                raise _refused(error) from error
             self._words = memoryview(self._ring).cast("q")
             self._spares.add(self._ring, ours=True)
             self.ended = not self._pass_file(descriptor)
-        finally:
-            os.close(descriptor)
 
     def put(self, data: Array, match_bits: int, header: bytes = b"", elsewhere: int = 0) -> bool:
         count, words = self._count, self._words
@@ -429,7 +438,7 @@ class ShmReceiver(_ShmLink, Receiver):
         try:
             memory = memfd.map_whole(descriptor, mmap.ACCESS_WRITE if is_ring else mmap.ACCESS_READ)
         except (OSError, RendezvousError) as error:
-            self._trouble = error
+            self._trouble = _refused(error) if isinstance(error, OSError) else error
             return
         finally:
             os.close(descriptor)
