@@ -12,8 +12,8 @@ from aiocomm._runtime import zstd
 NORMAL = np.random.default_rng(0).standard_normal(50_000)
 
 
-def unpacked(packed, room=1 << 20):
-    return Codec().unpack(memoryview(packed), np.empty(room, "u1"))
+def unpacked(packed):
+    return Codec(1 << 20).unpack(memoryview(packed), np.empty(1 << 20, "u1"))
 
 
 @pytest.mark.parametrize("offset", [0, 1, 6])
@@ -23,7 +23,7 @@ def unpacked(packed, room=1 << 20):
 def test_the_exponents_of_any_float_are_found_wherever_they_lie(dtype, share, offset):
     data = NORMAL.astype(dtype).view("u1")[offset:]
     mask, saving = survey(data)
-    packed = Codec().pack(data, mask)
+    packed = Codec(1 << 20).pack(data, mask)
     assert np.array_equal(unpacked(packed), data)
     assert len(packed) / len(data) < share
     assert 1 - len(packed) / len(data) == pytest.approx(saving, abs=0.02)
@@ -37,13 +37,13 @@ def test_any_bytes_come_back_under_any_mask():
     draw = random.Random(1)
     for mask in range(256):
         data = np.frombuffer(draw.randbytes(draw.choice([0, 1, 7, 8, 1001])), "u1")
-        assert np.array_equal(unpacked(Codec().pack(data, mask)), data)
+        assert np.array_equal(unpacked(Codec(1 << 20).pack(data, mask)), data)
 
 
 def test_damaged_frames_give_bytes_that_fit_or_a_protocol_error():
-    draw, codec, room, refused = random.Random(2), Codec(), np.empty(1000, "u1"), 0
+    draw, codec, room, refused = random.Random(2), Codec(1 << 20), np.empty(1000, "u1"), 0
     data = NORMAL.astype("f4").view("u1")[:999]
-    frames = [codec.pack(data, mask) for mask in (0, 0x88, 0xAA, 0xC0, 0xFF)]
+    frames = [bytes(codec.pack(data, mask)) for mask in (0, 0x88, 0xAA, 0xC0, 0xFF)]
     for _ in range(20_000):
         packed = bytearray(draw.choice(frames))
         for _ in range(draw.randint(1, 3)):
@@ -58,11 +58,15 @@ def test_damaged_frames_give_bytes_that_fit_or_a_protocol_error():
 
 def test_a_frame_cannot_expand_beyond_its_room():
     bomb = zstd.Compressor(1).compress(bytes(64 << 20))
+    codec, room = Codec(1000), np.empty(1000, "u1")
     tracemalloc.start()
     try:
         for size in (1000, 64 << 20):
             with pytest.raises(ProtocolError):
-                unpacked(size.to_bytes(4, "little") + b"\1\1" + len(bomb).to_bytes(4, "little") + bomb, 1000)
+                codec.unpack(
+                    memoryview(size.to_bytes(4, "little") + b"\1\1" + len(bomb).to_bytes(4, "little") + bomb),
+                    room,
+                )
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()

@@ -3,13 +3,12 @@
 A *plane* is one byte of every element, such as the one with a float's sign and exponent. A sample shows
 which planes are far from random. Those go through zstd's entropy coder, and the rest stay as they are.
 
-    size, width, mask of the coded planes;  the parts, lowest bytes first;  what is left of an element
+    size, width, mask of the coded planes;  the parts, highest bytes first;  what is left of an element
 """
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -47,20 +46,27 @@ def _halves(width: int, mask: int) -> tuple[int, int, int]:
 
 
 class Codec:
-    """For one thread at a time."""
+    """Packs up to `limit` bytes at a time, for one thread at a time.
 
-    def __init__(self) -> None:
+    Its buffers are its own, since new ones of this size would cost a page fault for every 4 KiB.
+    """
+
+    def __init__(self, limit: int) -> None:
         # Numbers seldom repeat, so the search for matches is cut to the least.
         self._compressor = zstd.Compressor(level=1, min_match=7, hash_log=6, chain_log=6)
+        self._packed, self._end = np.empty(limit + limit // 64 + 1024, np.uint8), 0
+        self._halves = {half: np.empty(limit // half // 2, _UNSIGNED[half]) for half in _WIDTHS[:-1]}
 
-    def pack(self, data: Array, mask: int) -> bytes:
-        """The bytes `data`, with the planes in `mask` coded. Rarely, that is longer."""
+    def pack(self, data: Array, mask: int) -> memoryview:
+        """The bytes `data` with the planes in `mask` coded, until the next call. Rarely, that is longer."""
         width = 8
         while width > 1 and (halves := _halves(width, mask))[1] == halves[2]:
             width, mask, _ = halves
-        whole = len(data) & -width
-        parts = self._split(data[:whole].view(_UNSIGNED[width]), mask)
-        return b"".join([_PREFIX.pack(len(data), width, mask), *parts, data[whole:].data])
+        whole, self._end = len(data) & -width, 0
+        self._append(_PREFIX.pack(len(data), width, mask))
+        self._split(data[:whole].view(_UNSIGNED[width]), mask)
+        self._append(data[whole:].data)
+        return self._packed.data[: self._end]
 
     def unpack(self, packed: memoryview, room: Array) -> Array:
         """The bytes that were packed, in `room`. Raises ProtocolError, also if they would not fit."""
@@ -68,44 +74,47 @@ class Codec:
             size, width, mask = _PREFIX.unpack_from(packed)
             if size > len(room) or width not in _WIDTHS or mask >> width:
                 raise ValueError(f"it claims {size} bytes, with planes {mask:#b} of {width}")
-            whole = size & -width
-            values, rest = self._merge(packed[_PREFIX.size :], whole // width, width, mask, room[:whole])
-            if width == 1 or not mask:
-                room[:whole] = values.view(np.uint8)
-            room.data[whole:size] = rest
+            target = room[: size & -width].view(_UNSIGNED[width])
+            values, rest = self._merge(packed[_PREFIX.size :], target, mask)
+            if values is not target:
+                target[:] = values
+            room.data[target.nbytes : size] = rest
         except (ValueError, struct.error) as error:
             raise ProtocolError(f"a compressed frame is malformed ({error})") from None
         return room[:size]
 
+    def _append(self, part: bytes | memoryview) -> None:
+        start, self._end = self._end, self._end + len(part)
+        self._packed.data[start : self._end] = part
+
     # NumPy narrows and widens whole vectors at a time, which is several times faster than a strided copy.
 
-    def _split(self, values: Array, mask: int) -> Iterator[bytes | memoryview]:
+    def _split(self, values: Array, mask: int) -> None:
         if not mask:
-            yield values.data
+            self._append(values.view(np.uint8).data)
         elif values.itemsize == 1:
             coded = self._compressor.compress(values.data)
-            yield from (_LENGTH.pack(len(coded)), coded)
+            self._append(_LENGTH.pack(len(coded)))
+            self._append(coded)
         else:
-            half, low_mask, high_mask = _halves(values.itemsize, mask)
-            yield from self._split(values.astype(_UNSIGNED[half]), low_mask)
-            high = np.empty(len(values), _UNSIGNED[half])
-            yield from self._split(np.right_shift(values, 8 * half, out=high, casting="unsafe"), high_mask)
+            width, low_mask, high_mask = _halves(values.itemsize, mask)
+            half = self._halves[width][: len(values)]
+            self._split(np.right_shift(values, 8 * width, out=half, casting="unsafe"), high_mask)
+            np.copyto(half, values, casting="unsafe")
+            self._split(half, low_mask)
 
-    def _merge(
-        self, packed: memoryview, count: int, width: int, mask: int, room: Array | None = None
-    ) -> tuple[Array, memoryview]:
-        """`count` elements from the front of `packed`, and the rest of it."""
+    def _merge(self, packed: memoryview, target: Array, mask: int) -> tuple[Array, memoryview]:
+        """The values for `target`, there or elsewhere, from the front of `packed`; and the rest of that."""
         if not mask:
-            return np.frombuffer(packed, _UNSIGNED[width], count), packed[count * width :]
-        if width == 1:
+            return np.frombuffer(packed, target.dtype, len(target)), packed[target.nbytes :]
+        if target.itemsize == 1:
             end = _LENGTH.size + _LENGTH.unpack_from(packed)[0]
-            plane = zstd.decompress(packed[_LENGTH.size : end], count)
-            return np.frombuffer(plane, np.uint8, count), packed[end:]
-        half, low_mask, high_mask = _halves(width, mask)
-        low, packed = self._merge(packed, count, half, low_mask)
-        high, packed = self._merge(packed, count, half, high_mask)
-        values = np.empty(count, _UNSIGNED[width]) if room is None else room.view(_UNSIGNED[width])
-        values[:] = high
-        values <<= 8 * half
-        values |= low
-        return values, packed
+            plane = zstd.decompress(packed[_LENGTH.size : end], len(target))
+            return np.frombuffer(plane, np.uint8, len(target)), packed[end:]
+        width, low_mask, high_mask = _halves(target.itemsize, mask)
+        half = self._halves[width][: len(target)]
+        target[:], packed = self._merge(packed, half, high_mask)
+        target <<= 8 * width
+        low, packed = self._merge(packed, half, low_mask)
+        target |= low
+        return target, packed

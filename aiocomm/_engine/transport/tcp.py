@@ -37,6 +37,9 @@ from aiocomm._net.records import TrailerClock
 # The padding keeps a body aligned.
 _META = struct.Struct(f"<q{HEADER}s??8s10x")
 _STRIPE = 64 << 10
+#: Several flows together leave the kernel this much to send, so that our backlogs show which are slow.
+_UNSENT = 1 << 20
+_FIRST_WINDOW = 2 << 20
 #: A shorter body may lie anywhere in a reader's buffer, so it is copied to where it is aligned.
 _IN_PLACE = 32 << 10
 _LEAST_SAVING = 0.04
@@ -65,7 +68,7 @@ class TcpTransport:
     def __init__(self, call_later: Callable[[float, Callback], Timer]) -> None:
         self.call_later = call_later
         self.traffic = Traffic()
-        self.codec = compression.Codec()
+        self.codec = compression.Codec(PIECE)
         self.uplink = Uplink()
         #: How many more flows its links may open, beyond the first of each.
         self.spare_flows = min(net.descriptor_limit() // 8, 512)
@@ -104,7 +107,7 @@ class TcpSender(Sender):
         self._turn = self._turn_bytes = 0
         self._backlogged: list[_OutgoingFlow] = []
         self._watched: list[_OutgoingFlow] | None = None
-        self._sealed = np.empty(PIECE + (PIECE // _STRIPE + 1) * net.TAG_SIZE, np.uint8).data
+        self._sealed = np.empty(PIECE + net.TAG_SIZE, np.uint8).data
         self._by_reference = False
         self._trailers = TrailerClock(transport.call_later, self._trail)
         self._tuning_timer: Timer | None = None
@@ -114,25 +117,31 @@ class TcpSender(Sender):
         self.sock = self.sock or sock
         self._by_reference |= not session.encrypted
         self._flows.append(_OutgoingFlow(sock, session))
-        if len(self._flows) == self._dialled:
-            self._width = min(self._tuner.flows, len(self._flows))
+        self._set_width()
 
     def put(self, data: Array, match_bits: int, header: bytes = b"") -> bool:
         if (self._backlogged or self.ended) and not self.flush():
-            return False
-        if self.sock is None:
+            # One full flow must not keep the others idle.
+            if len(self._backlogged) >= self._width:
+                return False
+        elif self.sock is None:
             return False
         payload = data.reshape(-1).view(np.uint8)
         large = len(payload) >= compression.SMALLEST
         packed = self._compress(payload) if large and self._tuner.slow else None
-        body = payload.data if packed is None else memoryview(packed)
+        body = payload.data if packed is None else packed
         self._traffic.payload_sent += len(payload)
-        self._queue(body, match_bits, header, packed is not None)
-        if not self.flush():
+        if self._width > 1 or self._turn:
+            self._queue_stripes(body, match_bits, header, packed is not None)
+            sent = self.flush()
+        else:
+            self._backlogged = [flow := self._flows[0]]
+            meta = _META.pack(match_bits, header, packed is not None, False, flow.name)
+            flow.unsent.add(flow.writer.seal(body, meta, self._sealed))
+            if not (sent := self.flush()) and self._by_reference:  # a copy frees the caller's array
+                flow.unsent.add([b"".join(flow.unsent.take(flow.unsent.size))])
+        if not sent:
             self.user.owing.add(self)
-            if packed is None and self._by_reference:  # a copy frees the caller to change its array
-                for flow in self._backlogged:
-                    flow.unsent.add([b"".join(flow.unsent.take(flow.unsent.size))])
             if self._watched is not None:
                 self.arm()
         self._trailers.sent()
@@ -178,7 +187,7 @@ class TcpSender(Sender):
         super().close()
         self._flows, self._backlogged, self._sealed = [], [], NOTHING.data
 
-    def _compress(self, payload: Array) -> bytes | None:
+    def _compress(self, payload: Array) -> memoryview | None:
         uplink = self._transport.uplink
         if uplink.codec_seconds <= 0:
             return None
@@ -190,22 +199,20 @@ class TcpSender(Sender):
         uplink.coded(len(payload), thread_time() - began)
         return packed if len(packed) < len(payload) else None
 
-    def _queue(self, body: memoryview, match_bits: int, header: bytes, compressed: bool) -> None:
-        flows, sealed, backlogged = self._flows, self._sealed, []
-        stripe = PIECE if self._width == 1 else _STRIPE
-        while True:
-            flow, part, body = flows[self._turn], body[:stripe], body[stripe:]
+    def _queue_stripes(self, body: memoryview, match_bits: int, header: bytes, compressed: bool) -> None:
+        flows = self._flows
+        for start in range(0, len(body) or 1, _STRIPE):
+            flow, part = flows[self._turn], body[start : start + _STRIPE]
             self._turn_bytes += len(part)
             if self._turn_bytes >= _STRIPE:
-                self._turn, self._turn_bytes = (self._turn + 1) % self._width, 0
-            meta = _META.pack(match_bits, header, compressed, bool(body), flows[self._turn].name)
-            if not flow.unsent.size:
-                backlogged.append(flow)
-            flow.unsent.add(flow.writer.seal(part, meta, sealed))
-            if not body:
-                break
-            sealed = sealed[stripe + net.TAG_SIZE :]
-        self._backlogged = backlogged
+                # The next in turn among those with the least waiting, so that a slow flow holds none back.
+                turns = [(self._turn + step) % self._width for step in range(1, self._width + 1)]
+                self._turn, self._turn_bytes = min(turns, key=lambda turn: flows[turn].unsent.size), 0
+            meta = _META.pack(
+                match_bits, header, compressed, start + _STRIPE < len(body), flows[self._turn].name
+            )
+            flow.unsent.add(flow.writer.seal(bytes(part) if self._by_reference else part, meta))
+        self._backlogged = [flow for flow in flows if flow.unsent.size]
 
     def _tune(self) -> None:
         tuner, transport = self._tuner, self._transport
@@ -216,8 +223,16 @@ class TcpSender(Sender):
             transport.spare_flows -= 1
             self._dialled += 1
             self._dial()
-        if len(self._flows) == self._dialled:
-            self._width = min(tuner.flows, len(self._flows))
+        self._set_width()
+
+    def _set_width(self) -> None:
+        width = min(self._tuner.flows, len(self._flows))
+        if width != self._width and len(self._flows) == self._dialled:
+            self._width = width
+            for flow in self._flows:
+                with contextlib.suppress(OSError):  # a sandbox may lack it
+                    limit = _UNSENT // width if width > 1 else 0
+                    flow.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, limit)
 
     def _trail(self) -> bool:
         if self in self.user.owing:
@@ -250,6 +265,11 @@ class TcpReceiver(Receiver):
         name = _flow_name(session.receiving.marker)
         if not self._flows:
             self.sock, self._turn = sock, name
+        # The kernel grows a window only as it is read, but a flow lies unread until its turn. Raising this
+        # mark grows the buffer now and, unlike SO_RCVBUF, lets it grow further by itself.
+        with contextlib.suppress(OSError):
+            for mark in (_FIRST_WINDOW, 1):
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, mark)
         self._flows[name] = sock, net.RecordReader(session, PIECE, _META.size)
 
     def take(self, layout: PayloadLayout | None = None) -> Array | None:

@@ -21,6 +21,8 @@ _BACKLOG = 16 << 10
 _SHORTEST_LOOK, _LONGEST_LOOK = 0.001, 0.05
 #: The codec may have this share of the time spent waiting for the network, and save up so many seconds.
 _CODEC_SHARE, _MOST_SAVED = 1 / 3, 0.05
+#: Flows whose windows are the limit are made enough to have this much in flight.
+_LEAST_WINDOW = 4 << 20
 #: More flows stay after a trial if the rate has grown by this share of their own growth.
 _WORTHWHILE = 0.15
 
@@ -164,7 +166,8 @@ class LinkTuner:
         # While a flow starts, the peer's window is still growing.
         if by_buffer or (by_peer and self._window_bound):
             self._before_trial = None
-            self._add_flows()
+            # New flows are slow at first, so one long step is better than several.
+            self._add_flows(int(self.flows * _LEAST_WINDOW / in_flight))
         self._window_bound = by_buffer or by_peer
 
     def _try_more_flows(self, rate: float) -> None:
@@ -179,6 +182,6 @@ class LinkTuner:
             self._before_trial = self.flows, rate
             self._add_flows()
 
-    def _add_flows(self) -> None:
-        self.flows = min(max(2 * self.flows, 4), MOST_FLOWS)
+    def _add_flows(self, least: int = 0) -> None:
+        self.flows = min(max(2 * self.flows, 4, least), MOST_FLOWS)
         self._epoch, self._epochs_to_wait = _Period(), 1  # They take a while to reach their speed.
