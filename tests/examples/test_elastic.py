@@ -32,7 +32,7 @@ def test_the_transformer_is_extended_killed_preempted_and_resumed(tmp_path, monk
     assert saved["objects"][2]["last_epoch"] == saved["step"] >= 50
 
     monkeypatch.setattr(sys, "argv", [*map(str, arguments), "--steps", str(saved["step"] + 50)])
-    runpy.run_path(EXAMPLE, run_name="__main__")
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
     (progress,) = (line.split() for line in capsys.readouterr().out.splitlines() if "loss" in line)
     assert float(progress[3]) < 4  # It starts above 5.5.
     assert torch.load(tmp_path / "saved.pt")["step"] == saved["step"] + 50
