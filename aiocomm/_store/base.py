@@ -17,7 +17,7 @@ from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 from aiocomm import _net as net
-from aiocomm._errors import CommTimeoutError, Error, RendezvousError
+from aiocomm._errors import CommError, CommTimeoutError, Error, RendezvousError
 from aiocomm._net.tasks import pauses as pauses
 from aiocomm._net.tasks import within as within
 from aiocomm._runtime.shielding import shielded
@@ -40,6 +40,10 @@ _putting_back: dict[asyncio.Task[None], Store] = {}
 
 class StoreConnectionError(RendezvousError, ConnectionError):
     """The store is out of reach: its connection was lost, or it has been closed."""
+
+
+class CorruptStoreLinkError(StoreConnectionError, CommError):
+    """A request or a reply was damaged on the way, which has ended the connection."""
 
 
 class NoStoreError(StoreConnectionError):

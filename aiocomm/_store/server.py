@@ -316,7 +316,10 @@ class Server:
         except BlockingIOError:
             return
         except (OSError, ProtocolError) as error:
-            level = logging.WARNING if isinstance(error, net.CorruptionError) else logging.DEBUG
+            level = logging.DEBUG
+            if isinstance(error, net.CorruptionError):
+                level = logging.WARNING
+                outbox.add(wire.encode_corruption(error))
             log.log(level, "the store dropped the connection from %s: %s", net.peer_name(sock), error)
             with contextlib.suppress(OSError):
                 outbox.send(sock)

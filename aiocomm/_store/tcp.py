@@ -26,6 +26,7 @@ from aiocomm._store import wire
 from aiocomm._store.base import (
     DEFAULT_TIMEOUT,
     LAST_LOOK,
+    CorruptStoreLinkError,
     NoStoreError,
     Store,
     StoreConnectionError,
@@ -74,6 +75,7 @@ class ServerConnection:
             self._asked: deque[tuple[int, int, int]] = deque()
             self._replies = wire.read_torch_replies(self._inbox, self._asked)
         self._failure: str | None = None
+        self._failure_class: type[StoreConnectionError] = StoreConnectionError
         self._flush_due = self._writing = False
         self._watchdog = net.SocketWatchdog.of(self._loop)
         self._resumed_at = 0.0
@@ -96,7 +98,7 @@ class ServerConnection:
                 "use `await store.clone()` on another loop, and TCPStore.connect in a forked child"
             )
         if self._failure is not None:
-            raise StoreConnectionError(self._failure)
+            raise self._failure_class(self._failure)
 
     async def request(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
         self.check_usable()
@@ -212,7 +214,10 @@ class ServerConnection:
 
     def _lost(self, error: Exception) -> None:
         reason = f"lost the connection to the store at {self._address}: {error}"
-        if not self.numbered:
+        if isinstance(error, net.CorruptionError):
+            reason = f"the link with the store at {self._address} is corrupt: {error}"
+            self._failure_class = CorruptStoreLinkError
+        elif not self.numbered:
             reason += " (torch's server also hangs up on a request that it cannot serve)"
         self._fail(reason)
 
@@ -226,7 +231,7 @@ class ServerConnection:
                 self._loop.remove_writer(self._sock.fileno())
             for future in pending.values():
                 if not future.done():
-                    future.set_exception(StoreConnectionError(self._failure))
+                    future.set_exception(self._failure_class(self._failure))
         self._outbox.clear()
         self._sock.close()
 

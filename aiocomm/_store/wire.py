@@ -20,7 +20,7 @@ from collections.abc import Generator, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
-from aiocomm._net import Markers, ProtocolError
+from aiocomm._net import CorruptionError, Markers, ProtocolError
 
 MAX_KEY = 8 << 10
 MAX_VALUE = 8 << 20
@@ -80,7 +80,7 @@ MARKERS = Markers(CHALLENGE, NUMBERED, WRONG_TOKEN)
 
 _U8, _U32, _U64, _I64 = map(struct.Struct, ("<B", "<I", "<Q", "<q"))
 _REPLY = struct.Struct("<IBq")
-_NUMBER, _STRINGS, _REFUSAL = range(3)
+_NUMBER, _STRINGS, _REFUSAL, _CORRUPTION = range(4)
 
 
 class _Shape(NamedTuple):
@@ -132,6 +132,11 @@ def encode_numbered_reply(sequence: int, result: Result | ValueError) -> list[by
     if isinstance(result, list):
         return _with_strings([_REPLY.pack(sequence, _STRINGS, len(result))], result)
     return _with_strings([_REPLY.pack(sequence, _REFUSAL, 1)], [str(result).encode()])
+
+
+def encode_corruption(error: CorruptionError) -> list[bytes]:
+    """The server's last word to a client whose request arrived damaged."""
+    return _with_strings([_REPLY.pack(0, _CORRUPTION, 1)], [str(error).encode()])
 
 
 def encode_torch_reply(op: int, result: Result, queue_length: int = 0) -> list[bytes]:
@@ -212,8 +217,10 @@ def read_numbered_replies(buffer: bytearray) -> Iterator[Reply | None]:
             yield sequence, number
         elif kind == _STRINGS:
             yield sequence, (yield from _read_strings(buffer, number))
-        elif kind == _REFUSAL:
+        elif kind in (_REFUSAL, _CORRUPTION):
             (message,) = yield from _read_strings(buffer, 1)
+            if kind == _CORRUPTION:
+                raise CorruptionError(message.decode(errors="replace"))
             yield sequence, ValueError(message.decode(errors="replace"))
         else:
             raise ProtocolError(f"{kind} is not a kind of reply")

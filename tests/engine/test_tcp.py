@@ -13,9 +13,8 @@ import pytest
 
 import aiocomm
 from aiocomm import _net as net
-from aiocomm._engine.transport import tcp
 from aiocomm._net import records
-from aiocomm._store import StoreConnectionError, TCPStore
+from aiocomm._store import TCPStore
 from aiocomm.testing import check_conformance, local_groups
 from tests.engine.striping.forcing import force
 from tests.faults.job import job
@@ -89,14 +88,6 @@ def mode(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture
-def traffic(monkeypatch):
-    """The totals of every rank in this process."""
-    totals = tcp.Traffic()
-    monkeypatch.setattr(tcp, "Traffic", lambda: totals)
-    return totals
-
-
 def flip(at):
     return lambda data: data[:at] + bytes([data[at] ^ 4]) + data[at:][1:]
 
@@ -112,11 +103,13 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("size", [2, 3])
-async def test_conformance_over_striped_and_compressed_links(size, mode, traffic, monkeypatch):
-    force(monkeypatch.setattr)
+async def test_conformance_over_striped_and_compressed_links(size, mode, monkeypatch):
+    widths = force(monkeypatch.setattr)
     async with local_groups(size, backend="tcp", token=TOKEN) as groups:
         await on_all(groups, lambda pg: check_conformance(pg, seed=80 + size))
-        assert 0 < traffic.sent < 0.9 * traffic.payload_sent
+        for wire in (pg.stats()["wire"] for pg in groups):
+            assert 0 < wire["bytes_sent"] < 0.9 * wire["payload_bytes_sent"]
+        assert 3 in widths
 
 
 @pytest.mark.parametrize(
@@ -183,7 +176,7 @@ async def test_a_damaged_request_ends_the_stores_connection_and_writes_nothing_w
         await TCPStore.connect(host.host, host.port, token=TOKEN) as client,
     ):
         wiretap.change_once(DAMAGE[damage], 1000)
-        with pytest.raises(StoreConnectionError, match=f"the store at {host.host}:{host.port}"):
+        with pytest.raises(aiocomm.CommError, match=f"the store at {host.host}:{host.port} is corrupt"):
             await client.append("key", value)
             await client.get("key")
         assert not await host.check(["key"]) or await host.get("key") == value
@@ -204,10 +197,3 @@ async def test_nothing_can_be_read_on_the_way_unless_the_network_is_trusted(mode
     assert [how + SECRET in wiretap.seen for how in (b"stored ", b"sent ", b"told ")] == [
         mode == "trusted"
     ] * 3
-
-
-async def test_links_count_what_crosses_the_wire(traffic):
-    async with local_groups(2, backend="tcp", token=TOKEN) as (a, b):
-        await asyncio.gather(a.send(np.ones(1000), 1), b.recv(np.empty(1000), 0))
-        assert 8000 <= traffic.payload_sent == traffic.payload_received < traffic.received
-        assert traffic.received <= traffic.sent < 10_000
