@@ -7,10 +7,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from time import monotonic
 from typing import Any
-
-import msgspec
 
 from aiocomm._diagnostics.evidence import Pace, direction_of
 from aiocomm._diagnostics.recorder import LONG_PAUSE, Entry, Recorder
@@ -23,7 +22,8 @@ _WINDOW = 30.0
 _STEADY_WAIT, _ACCIDENTS = 1e-3, 2
 
 
-class OperationTotals(msgspec.Struct, gc=False):
+@dataclass(slots=True)  # the interpreter sets slots faster than a Struct's fields
+class OperationTotals:
     """Of one method. The communicator adds to the first three itself, as a call would double their cost."""
 
     count: int = 0

@@ -68,9 +68,15 @@ def dispatched(event: str, *, inputs: int = 0, in_graph: bool = False) -> Callab
 
         @functools.wraps(method)
         def call(group: Any, *arguments: Any, **named: Any) -> Any:
+            for first in arguments[: inputs + 1] or (None,):  # a list's first tensor stands for all
+                while type(first) is list and first:
+                    first = first[0]
+                if not is_ordinary(first):
+                    return with_care(group, arguments, named)
+            return method(group, *arguments, **named)
+
+        def with_care(group: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
             tensors = _tensors_in(arguments[: inputs + 1])
-            if tensors and all(map(is_ordinary, tensors)):
-                return method(group, *arguments, **named)
             if any(tensor.is_meta or is_fake(tensor) for tensor in tensors):
                 return _dry_run(group, name)(*arguments, **named)
             if not tensors and torch._C._get_dispatch_mode(_FAKE_MODE) is not None:
