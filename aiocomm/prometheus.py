@@ -90,8 +90,7 @@ class Collector(_Collector):
         for reference in self._sources:
             if (source := reference()) is not None:
                 samples = list(_of_group(source) if isinstance(source, _Group) else _of_publisher(source))
-                if samples:
-                    latest[samples[0][1]] = samples
+                latest[samples[0][1]] = samples  # by the labels that all of them begin with
         families = {name: _family(name) for name in _METRICS}
         for samples in latest.values():
             for name, labels, value in samples:
@@ -123,11 +122,7 @@ def _of_group(group: _Group) -> Iterator[_Sample]:
 
 
 def _of_publisher(publisher: _Publisher) -> Iterator[_Sample]:
-    try:
-        address = publisher.address
-    except RuntimeError:  # it is not open
-        return
-    versions, newest = publisher.versions, publisher.version or 0
+    address, versions, newest = publisher.address, publisher.versions, publisher.version or 0
     yield "publisher_version", (address,), newest
     yield "publisher_subscribers", (address,), len(versions)
     for name, version in versions.items():

@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import aiocomm
 from aiocomm.prometheus import Collector
 from aiocomm.testing import local_groups
-from tests.helpers import on_all, sample
+from tests.helpers import on_all, sample, until
 
 
 def scrape(collector):
@@ -42,6 +42,25 @@ def test_a_group_is_not_kept_alive():
     del pg
     gc.collect()
     assert scrape(collector) == {}
+
+
+async def test_a_publishers_versions_and_lag():
+    collector = Collector(publisher := aiocomm.Publisher())
+    assert set(scrape(collector).values()) == {0}
+    name = 'a "server"\n'
+    async with publisher, aiocomm.Subscriber(publisher.address, name=name) as subscriber:
+        await publisher.publish(1, wait=0)
+        await subscriber.receive()
+        await until(lambda: publisher.versions == {name: 1})
+        for version in (2, 3):
+            await publisher.publish(version, wait=0)
+        found, has = scrape(collector), publisher.versions[name]
+        assert found == {
+            ("publisher_version", publisher.address): 3,
+            ("publisher_subscribers", publisher.address): 1,
+            ("subscriber_version", publisher.address, name): has,
+            ("subscriber_lag_versions", publisher.address, name): 3 - has,
+        }
 
 
 def test_anything_else_is_refused():

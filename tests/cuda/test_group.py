@@ -32,6 +32,8 @@ async def test_recovery_after_a_timeout_rebuilds_and_leaks_nothing(gpus, devices
                 assert isinstance(error, aiocomm.CommTimeoutError) and error.ranks == (2,)
             await asyncio.gather(*(pg.recover() for pg in groups))
             assert groups[0].generation == generation + 1 and not gpus.leaks()
+        totals = groups[0].stats()["operations"]["allreduce"]
+        assert (totals["count"], totals["bytes"]) == (2, 80)
 
 
 async def test_a_frozen_loop_is_freed_at_the_deadline(gpus, devices):

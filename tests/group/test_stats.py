@@ -11,9 +11,9 @@ import pytest
 
 import aiocomm
 from aiocomm.testing import kill, local_groups
-from tests.helpers import on_all, sample, until
+from tests.helpers import on_all, pretend_hosts, sample, until
 
-LATE = 0.15
+LATE = 0.08
 
 
 def counts(pg):
@@ -80,7 +80,7 @@ async def in_a_scope(pg):
         await scope.allreduce(sample(pg.rank))
 
 
-@pytest.mark.parametrize("backend", ["auto", "tcp"])
+@pytest.mark.parametrize("hosts", ["aaa", "abc"])
 @pytest.mark.parametrize(
     "call",
     [
@@ -95,8 +95,9 @@ async def in_a_scope(pg):
     ],
     ids=["small", "large", "tagged", "queued", "many tags", "message", "large message", "scope"],
 )
-async def test_the_others_wait_for_a_late_rank(call, backend):
-    async with local_groups(3, backend=backend) as groups:
+async def test_the_others_wait_for_a_late_rank(call, hosts, monkeypatch):
+    pretend_hosts(monkeypatch, hosts)
+    async with local_groups(3) as groups:
         began = time.monotonic()
         punctual = [asyncio.ensure_future(call(groups[rank])) for rank in (0, 2)]
         await until(lambda: all(groups[rank].stats()["waiting_seconds"] > LATE for rank in (0, 2)))

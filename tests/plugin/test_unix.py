@@ -25,6 +25,13 @@ async def conform(pg):
     await check_conformance(pg)
 
 
+async def test_its_operations_are_counted():
+    async with local_groups(2, backend="unix") as groups:
+        await on_all(groups, lambda pg: pg.allreduce(sample(pg.rank, 10)))
+        totals = groups[0].stats()["operations"]["allreduce"]
+    assert (totals["count"], totals["bytes"]) == (1, 40)
+
+
 async def test_conformance_in_real_processes():
     await run_ranks(conform, 2, backend="unix")
 
