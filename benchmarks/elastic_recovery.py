@@ -30,12 +30,13 @@ import torch.distributed as dist
 from tabulate import tabulate
 from torch import nn
 
+from aiocomm.torch import Elastic
 from tests.offline import offline
 
 RANKS, FATAL_STEP = 4, 30
 #: torchft's default waits 5 s for a dead replica's heartbeat. Its other waits are as its README sets them.
 LIGHTHOUSE = {"join_timeout_ms": 10_000, "quorum_tick_ms": 100}
-TUNED_LIGHTHOUSE = {"join_timeout_ms": 100, "quorum_tick_ms": 10, "heartbeat_timeout_ms": 200}
+TUNED_LIGHTHOUSE = LIGHTHOUSE | {"quorum_tick_ms": 10, "heartbeat_timeout_ms": 200}
 
 
 class Trial:
@@ -79,8 +80,6 @@ class Trial:
 
 
 def with_elastic(trial, rank):
-    from aiocomm.torch import Elastic
-
     model, optimizer = trial.build()
     address = f"tcp://127.0.0.1:{trial.port}"
     with Elastic(model, optimizer, init_method=address, rank=rank, world_size=RANKS) as job:
@@ -103,7 +102,8 @@ def with_torchft(trial, rank, settings):
     model, optimizer = trial.build()
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     manager = torchft.Manager(
-        pg=torchft.ProcessGroupGloo(),
+        # A rank that is no neighbour of the dead one may wait for this long.
+        pg=torchft.ProcessGroupGloo(timedelta(seconds=5 if settings is LIGHTHOUSE else 0.2)),
         load_state_dict=lambda state: (model.load_state_dict(state[0]), optimizer.load_state_dict(state[1])),
         state_dict=lambda: (model.state_dict(), optimizer.state_dict()),
         min_replica_size=RANKS - 1,
@@ -140,7 +140,7 @@ def forked(function, trial, services=0):
         for process in reversed(processes):
             process.start()
         for process in processes[:RANKS]:
-            process.join(30)
+            process.join(15)
     finally:
         for process in processes:
             process.kill()
