@@ -117,15 +117,18 @@ def _warn_in_backward(outputs: list[Tensor], inputs: list[Tensor], in_graph: boo
             if _warn not in (output._backward_hooks or {}).values():
                 output.register_hook(_warn)
         elif in_graph and output.is_floating_point() and any(each.requires_grad for each in inputs):
-            _DeadEnd.apply(output, *inputs)
+            if output._is_view() or output.is_inference():  # autograd may refuse to give it a history
+                _warn(None)
+            else:
+                _DeadEnd.apply(output, *inputs)
 
 
 @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
 def _warn(_: object) -> None:
     warnings.warn(
-        "backward() has reached the output of a collective, for which an autograd kernel was not registered: "
-        "the other ranks get no gradient from it. Use torch.distributed.nn.functional if they should, or "
-        "else call the collective under torch.no_grad()",
+        "a gradient stops at a collective, for which an autograd kernel was not registered: the other ranks "
+        "get no gradient from its output. Use torch.distributed.nn.functional if they should, or else call "
+        "the collective under torch.no_grad()",
         stacklevel=1,
     )
 

@@ -182,6 +182,9 @@ def check_autograd_and_inference_mode():
         same(output, after(call, torch.zeros(size), sample(SIZE))(GLOO))
         with pytest.warns(UserWarning, match="get no gradient"):
             output.sum().backward()
+        with pytest.warns(UserWarning, match="get no gradient"):
+            call(part := torch.zeros(2 * size).chunk(2)[1], sample(SIZE).requires_grad_())
+        same(part, output.detach())
     with torch.inference_mode():
         like_gloo(after(dist.all_gather, [torch.zeros(3) for _ in range(SIZE)], sample(3)))
         like_gloo(after(dist.all_reduce, sample(3)))
