@@ -55,7 +55,8 @@ class Elastic:
         optimizer, scheduler, *others: Anything with `state_dict` and `load_state_dict` that newcomers
             need, or None. Change these only after `sync` has given True.
         compress: How gradients may be rounded between hosts, as for `allreduce`.
-        bucket_cap_mb: How many MiB of gradients are sent together during `backward()`.
+        bucket_cap_mb: How many MiB of gradients are sent together during `backward()`. By default 4 on
+            the CPU, and 25 on a GPU.
         allow_pickle: Whether a state may hold objects that only pickle can send.
         **options: The arguments of `init_process_group`.
     """
@@ -67,13 +68,15 @@ class Elastic:
         scheduler: Stateful | None = None,
         *others: Stateful | None,
         compress: Compression | None = None,
-        bucket_cap_mb: float = 25,
+        bucket_cap_mb: float | None = None,
         allow_pickle: bool = False,
         **options: Any,
     ) -> None:
         self._objects = [model, *(each for each in (optimizer, scheduler, *others) if each is not None)]
         _check(self._objects, compress, bucket_cap_mb)
-        self._replica = replica = Replica(self._objects, bucket_cap_mb * 2**20, compress)
+        device = next((each.device for each in model.parameters() if each.is_cuda), None)
+        bucket_cap_mb = bucket_cap_mb or (4 if device is None else 25)
+        self._replica = replica = Replica(self._objects, float(bucket_cap_mb) * 2**20, compress)
         self._allow_pickle, self._options = allow_pickle, options
         self._phase = StepPhase.BETWEEN
         #: The generation in which this rank last compared its state with the others'.
@@ -84,7 +87,6 @@ class Elastic:
         self._must_undo = False
         self._stepped: set[int] = set()
         self._known = set(map(id, replica.parameters))
-        device = next((each.device for each in replica.parameters if each.is_cuda), None)
         if device is not None:
             options.setdefault("device", str(device))
         for scaler in self._objects:
@@ -374,7 +376,9 @@ def _check(objects: list[Any], compress: object, bucket_cap_mb: object) -> None:
             )
     if compress not in (None, *get_args(Compression)):
         raise ValueError(f'compress must be None, "bfloat16" or "int8", not {compress!r}')
-    if not (isinstance(bucket_cap_mb, numbers.Real) and float(bucket_cap_mb) > 0):
+    if bucket_cap_mb is not None and not (
+        isinstance(bucket_cap_mb, numbers.Real) and float(bucket_cap_mb) > 0
+    ):
         raise ValueError(f"bucket_cap_mb must be a positive number, not {bucket_cap_mb!r}")
 
 

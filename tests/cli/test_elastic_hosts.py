@@ -96,3 +96,17 @@ def test_the_same_command_replaces_a_host(start, network, tmp_path, node, machin
     jobs[node] = command(node)
     assert reaches(jobs[node], 2)[0] == 1
     end(tmp_path, *jobs)
+
+
+def test_a_job_grows_from_a_host_whose_own_name_is_loopback(launch, network, tmp_path):
+    script(tmp_path, MEMBER)
+    jobs = []
+    for index, address in enumerate(["127.0.1.1", network[0].ip]):
+        (table := tmp_path / f"hosts{index}").write_text(f"{address} node0\n")
+        with_table = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', table]
+        under = network[index].command(with_table)
+        jobs.append(
+            launch("--nnodes 1:2 --master-addr node0", None, tmp_path / "stop", under=under, variables=TOKEN)
+        )
+        reaches(jobs[-1], index + 1)
+    end(tmp_path, *jobs)
