@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 from aiocomm._cli.launch import supervisor
 from aiocomm._cli.launch.rendezvous import HostRange, LaunchOptions
+from aiocomm._control.bootstrap import slurm
 from aiocomm._net import Address, bare_host, parse_address
 from aiocomm._runtime import cpus, variables
 
@@ -218,7 +219,7 @@ def _check_alone() -> None:
     """One launcher on each host, none told of the others, would make as many separate jobs."""
     hosts = variables.text("SLURM_STEP_NUM_NODES") or "1"
     # Under `srun --pty bash` the variables describe tasks that do not run this.
-    if hosts != "1" and not variables.text("SLURM_PTY_PORT"):
+    if hosts != "1" and not slurm.typed_at_a_prompt():
         raise ValueError(
             f"srun has started this on {hosts} hosts: add --nnodes {hosts} and --master-addr to make one job "
             "of them, or --standalone for a job on each"

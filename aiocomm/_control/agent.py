@@ -45,6 +45,7 @@ from aiocomm._control.view import Configuration, GroupView, Newcomer, PeerInfo
 from aiocomm._diagnostics import Cause, Place, Recorder, Report, Snapshot, Subject, name_ranks
 from aiocomm._errors import AbortedError, CommTimeoutError, Error, RendezvousError
 from aiocomm._net.tasks import TaskSet, detached, finished, within
+from aiocomm._runtime.shielding import shielded
 
 log = logging.getLogger("aiocomm.control")
 T = TypeVar("T")
@@ -314,14 +315,14 @@ class GenerationAgent:
     async def _why_over(self) -> Exception:
         if self._told is None:
             return AbortedError(f"generation {self.config.generation} of group {self.name!r} is over")
-        return diagnostics.error_for(await asyncio.shield(self.collector.report))
+        return diagnostics.error_for(await shielded(self.collector.report))
 
     async def diagnose(self) -> Report:
         if self._told is None:
             survey = await self.collector.survey()
             if self._told is None:
                 return survey
-        return await asyncio.shield(self.collector.report)
+        return await shielded(self.collector.report)
 
 
 class Agent:
@@ -376,7 +377,7 @@ class Agent:
         assert self.current is not None
         barrier = self.current.barrier
         barrier.arrive(StoreAddress(self.stores.url, self.info.id) if self.stores.hosting else None)
-        await asyncio.shield(barrier.settled)
+        await shielded(barrier.settled)
         if barrier.released is not None:
             self.stores.meet(barrier.store, self.info)
             if self.current.view.rank == 0:
@@ -417,7 +418,7 @@ class Agent:
         """Install the next generation. Cancelling ends only the wait."""
         if self.exclusion is not None or self._closing is not None:
             raise self.exclusion or RendezvousError(f"group {self.name!r} is closed")
-        await asyncio.shield(self._recovering().enter(call))
+        await shielded(self._recovering().enter(call))
 
     def amend(self, progress: int, min_size: int, grace: float | None) -> None:
         if self._recovery is not None:
@@ -509,7 +510,7 @@ class Agent:
         """Close an agent that nobody has been given. Cancelling ends only the wait."""
         closing = self.close(0)
         closing.add_done_callback(lambda _: self.stores.close())
-        await asyncio.shield(closing)
+        await shielded(closing)
 
     def hang_up(self) -> None:
         """Close every connection with no goodbye, as this process's death would."""

@@ -21,6 +21,7 @@ from aiocomm._control.view import Membership
 from aiocomm._diagnostics import Cause, Recorder, Report, Subject
 from aiocomm._net.tasks import detached
 from aiocomm._runtime import forking, monitor
+from aiocomm._runtime.shielding import shielded
 from aiocomm._store import Store
 
 _LONGEST_DETAIL = 4000
@@ -129,7 +130,7 @@ class Member:
         waiting = asyncio.wrap_future(recovery)
         waiting.add_done_callback(asyncio.Future.exception)
         try:
-            await asyncio.shield(waiting)
+            await shielded(waiting)
         except RecoveryTimeoutError:
             self._recovery = None
             raise
@@ -168,7 +169,7 @@ class Member:
 
         Cancelling ends only the wait.
         """
-        await asyncio.shield(asyncio.wrap_future(monitor.submit(self._leave(collectives_done, timeout))))
+        await shielded(asyncio.wrap_future(monitor.submit(self._leave(collectives_done, timeout))))
 
     def leave_now(self, collectives_done: int) -> None:
         """The same from a finalizer, on any thread. It never keeps the process for the store's sake."""
@@ -200,7 +201,7 @@ class Member:
             # A recovery that nobody waited for may have begun a generation in which nothing has been done.
             done = collectives_done if self._agent.current is self._current else 0
             self._leaving = detached.start(self._agent.vacate(done, timeout))
-        await asyncio.shield(self._leaving)
+        await shielded(self._leaving)
 
 
 def _on_monitor() -> bool:
@@ -213,7 +214,7 @@ async def start_member(start_agent: Callable[[], Coroutine[Any, Any, Agent]]) ->
 
     async def start() -> Agent:
         tasks.append(asyncio.ensure_future(start_agent()))
-        return await asyncio.shield(tasks[0])
+        return await shielded(tasks[0])
 
     async def undo() -> None:
         for task in tasks:
@@ -225,5 +226,5 @@ async def start_member(start_agent: Callable[[], Coroutine[Any, Any, Agent]]) ->
     try:
         return Member(await monitor.run(start()))
     except asyncio.CancelledError:
-        await asyncio.shield(asyncio.wrap_future(monitor.submit(undo())))
+        await shielded(asyncio.wrap_future(monitor.submit(undo())))
         raise

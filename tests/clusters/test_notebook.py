@@ -1,6 +1,7 @@
 """Cells run in a real Jupyter kernel."""
 
 import re
+import socket
 import sys
 import textwrap
 
@@ -92,3 +93,24 @@ def test_a_global_that_cannot_be_sent_is_explained(cell):
         await aiocomm.testing.run_ranks(uses_it, 1)
     """)
     assert re.match("TypeError: cannot send the function.*global variables", said)
+
+
+@pytest.mark.parametrize(
+    ("joining", "closing"),
+    [
+        ("await aiocomm.init_process_group({address!r}, rank=0, world_size=1)", "await pg.close()"),
+        ("aiocomm.blocking.init_process_group({address!r}, world_size=1)", "pg.close()"),
+    ],
+    ids=["awaited, with a rank", "blocking, with none"],
+)
+def test_running_the_joining_cell_again_says_that_the_group_is_still_open(cell, joining, closing):
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        source = "pg = " + joining.format(address=f"tcp://127.0.0.1:{reserved.getsockname()[1]}")
+        assert not cell(source)
+        assert re.match(
+            r"RendezvousError: this process still has group 'default' open.*close\(\)", cell(source)
+        )
+        assert cell("print(pg.error)") == "None\n"
+        assert not cell(closing) + cell(source) + cell(closing)

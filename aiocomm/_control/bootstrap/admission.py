@@ -24,6 +24,7 @@ from aiocomm._control.view import Configuration, Newcomer, PeerInfo
 from aiocomm._diagnostics import printable
 from aiocomm._errors import CommTimeoutError, RendezvousError
 from aiocomm._net.tasks import TaskSet, finished, within
+from aiocomm._runtime.shielding import shielded
 from aiocomm._store import StoreConnectionError
 
 #: Asking this many outlasts a member or two dying.
@@ -60,7 +61,7 @@ class Admission:
             return agent
         except BaseException as error:
             if self._agent is not None:
-                await asyncio.shield(self._agent.close(0))
+                await shielded(self._agent.close(0))
             if isinstance(error, TimeoutError):
                 raise self._timed_out() from None
             raise
@@ -150,7 +151,7 @@ class Admission:
         exposures = [] if any(info.alternates for info in afar) else [exposure]
         for exposure in [*exposures, Exposure.EVERY_INTERFACE]:
             if self._agent is not None:
-                await asyncio.shield(self._agent.close(0))
+                await shielded(self._agent.close(0))
             place = await negotiation.choose_binding(stores, label or host, exposure, afar, options.remaining)
             if label is None:
                 # A member may be on a clone of this host. Hosts that can talk have different addresses.

@@ -24,6 +24,7 @@ from aiocomm._diagnostics import Recorder
 from aiocomm._errors import CommTimeoutError, RendezvousError
 from aiocomm._net.tasks import within
 from aiocomm._runtime import variables
+from aiocomm._runtime.shielding import shielded
 from aiocomm._store import Store, etcd
 from aiocomm._store.base import proved_token
 
@@ -129,7 +130,7 @@ async def _update_launcher(agent: Agent) -> None:
     try:
         await agent.update_launcher()
     except asyncio.CancelledError:
-        await asyncio.shield(agent.close(0))
+        await shielded(agent.close(0))
         raise
 
 

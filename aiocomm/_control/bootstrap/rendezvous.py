@@ -33,6 +33,7 @@ from aiocomm._diagnostics import Cause, Recorder, name_ranks, printable
 from aiocomm._errors import CommTimeoutError, Error, PeerLostError, RendezvousError
 from aiocomm._net import SHARE_A_TOKEN
 from aiocomm._net.tasks import within
+from aiocomm._runtime.shielding import shielded
 from aiocomm._store import Store, StoreConnectionError
 
 #: A roll call takes a socket for each rank, so in a larger group each knows only of its neighbours.
@@ -94,6 +95,13 @@ def duplicate(name: str, holder: RoundEntry, info: PeerInfo) -> str:
     return (
         f"duplicate rank: {_whose(holder.info)} and {_whose(info)} both claim rank {holder.rank} of group "
         f"{name!r}. Give each process its own rank, and each group that is open at once its own name="
+    )
+
+
+def _still_open(name: str) -> str:
+    return (
+        f"this process still has group {name!r} open, and joining again would make a duplicate rank. Close "
+        "it first with pg.close(), as before running a notebook's cell again, or give this one another name="
     )
 
 
@@ -186,7 +194,7 @@ class Rendezvous:
         self._fingerprint = directory.fingerprint_of(agent.endpoint.secret)
         self._own_ids.add(agent.info.id)
         number = await store.add(f"{options.folder}/round", 0)
-        if number and options.rank is not None:
+        if number:
             await self._check_rank_is_free(agent, number - 1)
         mine = RoundEntry(
             messages.PROTOCOL_VERSION,
@@ -315,7 +323,8 @@ class Rendezvous:
 
     async def _check_rank_is_free(self, agent: Agent, previous: int) -> None:
         for entry in self._ours(await self._read_entries(previous)):
-            if entry.rank == self._options.rank and entry.info.id not in self._own_ids:
+            rank, ours = self._options.rank, entry.info.process == agent.info.process
+            if (ours if rank is None else entry.rank == rank) and entry.info.id not in self._own_ids:
                 state = None
                 with contextlib.suppress(OSError):
                     async with (
@@ -327,13 +336,15 @@ class Rendezvous:
                             await holder.receive()
                         state = None
                 if state is not None:
-                    raise RendezvousError(duplicate(agent.name, entry, agent.info))
+                    raise RendezvousError(
+                        _still_open(agent.name) if ours else duplicate(agent.name, entry, agent.info)
+                    )
 
     async def _withdraw(self) -> None:
         agent, self.agent, self._round = self.agent, None, None
         self._config = None
         if agent is not None:
-            await asyncio.shield(agent.close(0))
+            await shielded(agent.close(0))
 
     async def _give_up(self, absent: tuple[int, ...] | None) -> None:
         with contextlib.suppress(Error, OSError):

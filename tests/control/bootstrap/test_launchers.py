@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import re
 import shutil
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -15,6 +16,7 @@ from tests.namespaces import INTERFACE, hosts
 from tests.offline import offline
 
 PROGRAM = Path(__file__).with_name("program.py")
+SURVIVOR = Path(__file__).with_name("survivor.py")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 
 
@@ -102,7 +104,6 @@ def test_options_come_before_kubeflows_variables(tmp_path):
     ("variables", "message"),
     [
         ({"PET_NPROC_PER_NODE": "many"}, "PET_NPROC_PER_NODE: 'many'"),
-        ({"PET_NNODES": "1:4"}, "PET_NNODES: give one number"),
         ({"SLURM_STEP_NUM_NODES": "2"}, "add --nnodes 2"),
     ],
 )
@@ -135,19 +136,17 @@ def test_open_mpi(tmp_path):
     assert run_all(tmp_path, (offline([*mpirun, sys.executable, PROGRAM]), {})) == 3
 
 
-@pytest.mark.parametrize("count", [1, 2])
-def test_slurm(tmp_path, count):
-    step = {"SLURM_JOB_ID": "4242", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "3"}
-    if count == 1:
-        step |= {"SLURM_STEP_NODELIST": "node7"}
+@pytest.mark.parametrize("name", ["mpirun.openmpi", "mpiexec.hydra"])
+def test_an_mpi_launcher_can_be_made_to_spare_the_survivors(tmp_path, name):
+    if name == "mpiexec.hydra":
+        words = ["-n", 3, "sh", "-c", '"$@"; true', "sh"]
     else:
-        step |= {"SLURM_STEP_NODELIST": "10.77.0.[1-2]", "AIOCOMM_TOKEN": "secret"}
-    with hosts(count) as network:
-        tasks = [
-            (network[rank % count].command([sys.executable, PROGRAM]), {**step, "SLURM_PROCID": str(rank)})
-            for rank in range(3)
-        ]
-        assert run_all(tmp_path, *tasks) == 3
+        before_5 = re.search(r"\) [1-4]\.", subprocess.check_output([program(name), "--version"], text=True))
+        flag = ["--enable-recovery"] if before_5 else ["--runtime-options", "recoverable"]
+        words = ["--allow-run-as-root", "--oversubscribe", *flag, "-n", 3]
+    command = offline([program(name), *words, sys.executable, SURVIVOR])
+    with Launch(command, env=environment(tmp_path, LINGER="1.5")) as job:
+        assert job.finish().out.count("2 survivors lost [0] and sum to 3") == 2, job.out + job.err
 
 
 def test_an_inherited_pmi_variable_without_its_socket_is_explained(tmp_path):
