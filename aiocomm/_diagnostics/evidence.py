@@ -34,7 +34,7 @@ class Absence(msgspec.Struct, frozen=True):
     detail: str = ""
 
 
-class Frame(msgspec.Struct, frozen=True):
+class StackFrame(msgspec.Struct, frozen=True):
     file: str
     line: int
     function: str
@@ -55,7 +55,7 @@ class OperationRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     state: State
     age: float  # seconds since it was issued
     elapsed: float  # seconds from then to its end, or to the snapshot
-    site: Frame | None = None
+    site: StackFrame | None = None
     text: str = ""
     digest: int = 0
     tag: str | None = None  # the tag's repr
@@ -86,7 +86,7 @@ class TaskState(msgspec.Struct, frozen=True, omit_defaults=True):
     """Where a task waits; or where the user's thread is, if the loop has a thread of its own."""
 
     name: str
-    stack: tuple[Frame, ...]  # innermost first
+    stack: tuple[StackFrame, ...]  # innermost first
     #: It plainly waits for something other than a peer: a sleep, a thread or a stream.
     occupied: bool = False
     thread: bool = False
@@ -97,7 +97,7 @@ class LoopState(msgspec.Struct, frozen=True, omit_defaults=True):
 
     state: Literal["running", "blocked", "stopped"] = "running"
     blocked_for: float = 0.0
-    stack: tuple[Frame, ...] = ()  # of its thread, innermost first, unless it is running
+    stack: tuple[StackFrame, ...] = ()  # of its thread, innermost first, unless it is running
     tasks: tuple[TaskState, ...] = ()
     #: The name that the main task or thread has in `OperationRecord.task`, if that is known.
     main: str = ""

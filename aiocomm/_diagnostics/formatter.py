@@ -9,7 +9,7 @@ import msgspec
 
 from aiocomm._diagnostics.cause import Cause, CauseKind
 from aiocomm._diagnostics.diagnosis import Diagnosis, FaultAnalysis
-from aiocomm._diagnostics.evidence import Absence, Frame, OperationRecord, Snapshot
+from aiocomm._diagnostics.evidence import Absence, StackFrame, OperationRecord, Snapshot
 from aiocomm._diagnostics.report import Report, Row
 from aiocomm._diagnostics.text import duration, name_ranks, printable
 from aiocomm._diagnostics.waits import HERE, Wait
@@ -291,7 +291,7 @@ def _fold(ranks: Iterable[int], state: Callable[[int], object]) -> list[list[int
     return list(folds.values())
 
 
-def _at(site: Frame | None) -> str:
+def _at(site: StackFrame | None) -> str:
     return f" at {site.location}" if site else ""
 
 
@@ -318,7 +318,7 @@ def _whereabouts(snapshot: Snapshot, clock: Callable[[float], str]) -> list[str]
     return traces[0] if len(traces) == 1 else [trace[0] for trace in traces]
 
 
-def _trace(sentence: str, stack: tuple[Frame, ...]) -> list[str]:
+def _trace(sentence: str, stack: tuple[StackFrame, ...]) -> list[str]:
     return (
         [f"{sentence} at {stack[0]}", *(f"called from {frame}" for frame in stack[1:])]
         if stack

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from types import CodeType
 
 from aiocomm._diagnostics.cause import Subject
-from aiocomm._diagnostics.evidence import Frame, OperationRecord, OtherGroup, Place, Snapshot, direction_of
+from aiocomm._diagnostics.evidence import StackFrame, OperationRecord, OtherGroup, Place, Snapshot, direction_of
 from aiocomm._diagnostics.recorder import Entry, Recorder
 from aiocomm._diagnostics.stacks import frame_at, inspect_loop
 from aiocomm._diagnostics.stats import pace_of
@@ -106,7 +106,7 @@ def _concerns(entry: Entry, subject: Subject, rank: int) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def call_site(code: CodeType, offset: int, file: str) -> Frame:
+def call_site(code: CodeType, offset: int, file: str) -> StackFrame:
     # `file` is part of the key because code objects from different files can be equal.
     return frame_at(code, next((line for start, end, line in code.co_lines() if start <= offset < end), None))
 

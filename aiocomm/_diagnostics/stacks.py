@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from aiocomm._compat import awaited_functions, has_gil
-from aiocomm._diagnostics.evidence import Frame, LoopState, TaskState
+from aiocomm._diagnostics.evidence import StackFrame, LoopState, TaskState
 from aiocomm._diagnostics.recorder import Recorder
 from aiocomm._diagnostics.text import printable
 from aiocomm._runtime import monitor
@@ -41,8 +41,8 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _OCCUPATIONS = ("sleep", "to_thread", "StreamReader.", "StreamWriter.", "Process.")
 
 
-def frame_at(code: CodeType, line: int | None) -> Frame:
-    return Frame(printable(code.co_filename[-200:]), line or 0, printable(code.co_name, 100))
+def frame_at(code: CodeType, line: int | None) -> StackFrame:
+    return StackFrame(printable(code.co_filename[-200:]), line or 0, printable(code.co_name, 100))
 
 
 async def inspect_loop(recorder: Recorder, issuers: Collection[str], *, shared: bool) -> LoopState:
@@ -144,7 +144,7 @@ def is_users(frame: FrameType) -> bool:
     return package_of(frame) != "aiocomm" and not _is_library(frame)
 
 
-def _users_stack(frames: list[FrameType]) -> tuple[Frame, ...]:
+def _users_stack(frames: list[FrameType]) -> tuple[StackFrame, ...]:
     """The user's own frames inside the loop, innermost first; failing those, the libraries'."""
     inside = itertools.takewhile(lambda frame: frame.f_code is not asyncio.Runner.run.__code__, frames)
     foreign = [frame for frame in inside if package_of(frame) not in {"aiocomm", *_LOOP_PACKAGES}]

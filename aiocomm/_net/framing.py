@@ -176,7 +176,7 @@ class Inbox:
         return bool(count)
 
 
-class Health(NamedTuple):
+class LinkHealth(NamedTuple):
     round_trip: float
     #: How many of the bytes written the peer's host has taken.
     delivered: int
@@ -244,13 +244,13 @@ class FramedConnection(abc.ABC):
         buffer = self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
         return not self._unsent.size and self._queued() + size <= buffer // 4
 
-    def health(self) -> Health:
+    def health(self) -> LinkHealth:
         if self._sock.family == socket.AF_UNIX or self.closed.done():
-            return Health(0.0, self.written, False)
+            return LinkHealth(0.0, self.written, False)
         info = self._sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
         smoothed, retransmissions, least = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
         round_trip = max(min(least, smoothed) / 1e6, smoothed / 1e6 - _DELAYED_ACK)
-        return Health(round_trip, self.written - self._queued(), retransmissions > 0)
+        return LinkHealth(round_trip, self.written - self._queued(), retransmissions > 0)
 
     def _queued(self) -> int:
         try:

@@ -3,10 +3,10 @@
 import zlib
 
 from aiocomm._diagnostics import Cause, Snapshot, Subject, diagnose
-from aiocomm._diagnostics.evidence import Frame, LoopState, OperationRecord, TaskState
+from aiocomm._diagnostics.evidence import StackFrame, LoopState, OperationRecord, TaskState
 
-TRAIN = Frame("/job/train.py", 88, "main")
-LOADER = Frame("/job/loader.py", 17, "next_batch")
+TRAIN = StackFrame("/job/train.py", 88, "main")
+LOADER = StackFrame("/job/loader.py", 17, "next_batch")
 BLOCKED = LoopState("blocked", 5.2, (LOADER,))
 SLEEPING = LoopState(tasks=(TaskState("main", (LOADER,), occupied=True),))
 AWAITING = LoopState(tasks=(TaskState("main", (TRAIN,)),))
