@@ -9,7 +9,7 @@ from _cuda.device import Device, Mark, Origin, open_device, preload
 from _cuda.driver import PENDING, current_device, device_of, error_text, installed
 from _cuda.kernels import MAX_SEGMENTS, MAX_SOURCES, Kernels, Strided
 from _cuda.libraries import CudaUnavailableError
-from _cuda.nccl import NCCL_DTYPES, ClosedError, Communicator, connect, unique_id
+from _cuda.nccl import NCCL_DTYPES, ClosedError, NcclCommunicator, connect, unique_id
 
 __all__ = [
     "MAX_SEGMENTS",
@@ -17,12 +17,12 @@ __all__ = [
     "NCCL_DTYPES",
     "PENDING",
     "ClosedError",
-    "Communicator",
     "CudaUnavailableError",
     "Description",
     "Device",
     "Kernels",
     "Mark",
+    "NcclCommunicator",
     "Origin",
     "Strided",
     "connect",

@@ -23,7 +23,7 @@ class ClosedError(RuntimeError):
     """The communicator was closed before this launch."""
 
 
-class Communicator:
+class NcclCommunicator:
     """Launch with `Device.launching` held. The first launch of a kind or size waits for the peers."""
 
     def __init__(self, communicator: Any) -> None:
@@ -118,10 +118,10 @@ def unique_id() -> bytes:
     return bytes(libraries.library("nccl").get_unique_id())
 
 
-def connect(identifier: bytes, rank: int, size: int) -> Communicator:
+def connect(identifier: bytes, rank: int, size: int) -> NcclCommunicator:
     """Blocks until every rank has called it, and cannot be interrupted."""
     try:
-        return Communicator(libraries.library("nccl").NcclCommunicator(size, identifier, rank))
+        return NcclCommunicator(libraries.library("nccl").NcclCommunicator(size, identifier, rank))
     except KeyError as error:  # CuPy has no name for ncclInProgress, and no way to wait it out
         raise RuntimeError(
             "NCCL made a non-blocking communicator, and aiocomm needs blocking ones: remove "

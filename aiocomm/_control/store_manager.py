@@ -27,13 +27,13 @@ from aiocomm._runtime import monitor
 from aiocomm._store import EtcdStore, FileStore, NoStoreError, Store, StoreConnectionError, TCPStore, hosting
 from aiocomm._store.base import MonitoredStore, key_prefix
 from aiocomm._store.etcd import EtcdLocation
-from aiocomm._store.wire import Op
+from aiocomm._store.wire import StoreOp
 
 log = logging.getLogger("aiocomm.control")
 
 _NEVER_SET = "aiocomm/never"
 #: A wait ends only with a value that has been set since, or in a last look, which is a CHECK.
-_NEEDS_NO_HISTORY = frozenset({Op.SET, Op.MULTI_SET, Op.GET, Op.MULTI_GET, Op.WAIT})
+_NEEDS_NO_HISTORY = frozenset({StoreOp.SET, StoreOp.MULTI_SET, StoreOp.GET, StoreOp.MULTI_GET, StoreOp.WAIT})
 #: A group that meets here begins afresh, and a barrier that has lost arrivals cannot open early.
 _ALWAYS_USABLE = re.compile(rb"(^|/)aiocomm/|/num_members\Z")
 
@@ -531,7 +531,7 @@ class GroupStore(MonitoredStore):
             raise AttributeError(f"{self!r} is not a TCP store: see its url")
         return net.parse_address(self.url)
 
-    async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
+    async def _execute(self, op: StoreOp, fields: list[bytes], number: int, timeout: float) -> Any:
         async def execute(store: Store) -> Any:
             if op not in _NEEDS_NO_HISTORY and await self._stores.is_replacement(store):
                 await self._refuse_if_lost(store, op, fields, timeout)
@@ -539,14 +539,16 @@ class GroupStore(MonitoredStore):
 
         return await self._forward(execute)
 
-    async def _refuse_if_lost(self, store: Store, op: Op, fields: list[bytes], timeout: float) -> None:
+    async def _refuse_if_lost(self, store: Store, op: StoreOp, fields: list[bytes], timeout: float) -> None:
         """An absent key may have had a value in the old store. Only `set` can have made one that is here."""
         lost = "the group's store was lost with its host, and a new one has replaced it"
         remedy = "To keep data through failures, serve the store outside the ranks, or use file:// or etcd://"
-        if op in (Op.NUM_KEYS, Op.LIST_KEYS):
+        if op in (StoreOp.NUM_KEYS, StoreOp.LIST_KEYS):
             raise RendezvousError(f"{lost}, so its keys cannot be counted or listed. {remedy}")
-        keys = [key for key in (fields if op == Op.CHECK else fields[:1]) if not _ALWAYS_USABLE.search(key)]
-        if keys and await store._execute(Op.CHECK, keys, 0, timeout):
+        keys = [
+            key for key in (fields if op == StoreOp.CHECK else fields[:1]) if not _ALWAYS_USABLE.search(key)
+        ]
+        if keys and await store._execute(StoreOp.CHECK, keys, 0, timeout):
             raise RendezvousError(
                 f"{lost}, so what {self._names(keys)} held is unknown: set() starts a key afresh. {remedy}"
             )

@@ -9,7 +9,7 @@ import msgspec
 
 from aiocomm._diagnostics.cause import Cause, CauseKind
 from aiocomm._diagnostics.diagnosis import Diagnosis, FaultAnalysis
-from aiocomm._diagnostics.evidence import Absence, StackFrame, OperationRecord, Snapshot
+from aiocomm._diagnostics.evidence import Absence, OperationRecord, Snapshot, StackFrame
 from aiocomm._diagnostics.report import Report, Row
 from aiocomm._diagnostics.text import duration, name_ranks, printable
 from aiocomm._diagnostics.waits import HERE, Wait

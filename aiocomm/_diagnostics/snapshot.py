@@ -11,7 +11,14 @@ from collections.abc import Sequence
 from types import CodeType
 
 from aiocomm._diagnostics.cause import Subject
-from aiocomm._diagnostics.evidence import StackFrame, OperationRecord, OtherGroup, Place, Snapshot, direction_of
+from aiocomm._diagnostics.evidence import (
+    OperationRecord,
+    OtherGroup,
+    Place,
+    Snapshot,
+    StackFrame,
+    direction_of,
+)
 from aiocomm._diagnostics.recorder import Entry, Recorder
 from aiocomm._diagnostics.stacks import frame_at, inspect_loop
 from aiocomm._diagnostics.stats import pace_of

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from aiocomm._compat import awaited_functions, has_gil
-from aiocomm._diagnostics.evidence import StackFrame, LoopState, TaskState
+from aiocomm._diagnostics.evidence import LoopState, StackFrame, TaskState
 from aiocomm._diagnostics.recorder import Recorder
 from aiocomm._diagnostics.text import printable
 from aiocomm._runtime import monitor

@@ -54,13 +54,15 @@ class BackendHost:
         operation.prepared = (self.backend or self._create(operation)).prepare(operation)
 
     def _create(self, operation: Operation) -> Backend:
-        from aiocomm.backends.cuda import CudaBackend, Options
+        from aiocomm.backends.cuda import CudaBackend, CudaOptions
 
         settings, views = self._settings, (*operation.sources, *operation.targets)
         with self._creating:
             if self.backend is None:
                 device = settings.choose_device(views[0].device or 0)
-                self.backend = CudaBackend(self, device, Options(settings.backend != "nccl", settings.widen))
+                self.backend = CudaBackend(
+                    self, device, CudaOptions(settings.backend != "nccl", settings.widen)
+                )
             return self.backend
 
 

@@ -66,16 +66,12 @@ from aiocomm._net.sockets import (
     AddressNotLocalError,
     Readers,
     SocketWatchdog,
-    descriptor_limit,
     dial,
     expect_bulk,
     listen,
-    make_room,
     new_socket,
-    raise_descriptor_limit,
     ready,
     tune,
-    with_room,
 )
 from aiocomm._net.trust import (
     SHARE_A_TOKEN,
@@ -87,6 +83,7 @@ from aiocomm._net.trust import (
     may_expose,
     trusted_network,
 )
+from aiocomm._runtime.descriptors import descriptor_limit, make_room, raise_descriptor_limit, with_room
 
 __all__ = [
     "HEADROOM",

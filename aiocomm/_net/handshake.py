@@ -29,7 +29,8 @@ from typing import Generic, NamedTuple, TypeVar
 from aiocomm._errors import RendezvousError
 from aiocomm._net import noise
 from aiocomm._net.records import ProtocolError, Session
-from aiocomm._net.sockets import descriptor_limit, make_room, raise_descriptor_limit, ready
+from aiocomm._net.sockets import ready
+from aiocomm._runtime.descriptors import descriptor_limit, make_room, raise_descriptor_limit
 from aiocomm._runtime.forking import keep_from_children
 
 T = TypeVar("T")

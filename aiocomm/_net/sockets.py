@@ -15,10 +15,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
 from aiocomm._errors import RendezvousError
-from aiocomm._runtime.descriptors import descriptor_limit as descriptor_limit
-from aiocomm._runtime.descriptors import make_room as make_room
-from aiocomm._runtime.descriptors import raise_descriptor_limit as raise_descriptor_limit
-from aiocomm._runtime.descriptors import with_room as with_room
+from aiocomm._runtime.descriptors import with_room
 from aiocomm._runtime.forking import keep_from_children
 
 T = TypeVar("T")

@@ -21,7 +21,7 @@ from aiocomm._errors import CommError, CommTimeoutError, Error, RendezvousError
 from aiocomm._net.tasks import pauses as pauses
 from aiocomm._net.tasks import within as within
 from aiocomm._runtime.shielding import shielded
-from aiocomm._store.wire import MAX_KEY, MAX_KEYS, MAX_REQUEST, MAX_VALUE, Op, name_of
+from aiocomm._store.wire import MAX_KEY, MAX_KEYS, MAX_REQUEST, MAX_VALUE, StoreOp, name_of
 
 Key = str | bytes
 Value = str | bytes | bytearray | memoryview
@@ -143,7 +143,7 @@ class Store(abc.ABC):
         self._closed = False
 
     @abc.abstractmethod
-    async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
+    async def _execute(self, op: StoreOp, fields: list[bytes], number: int, timeout: float) -> Any:
         """What `StoreTable.execute` would give, once it gives something. Raises TimeoutError."""
 
     @abc.abstractmethod
@@ -168,16 +168,16 @@ class Store(abc.ABC):
 
     async def set(self, key: Key, value: Value) -> None:
         """Store `value`. If cancelled, the write may still land."""
-        await self._call(Op.SET, [encode_key(self._prefix, key), encode_value(value)])
+        await self._call(StoreOp.SET, [encode_key(self._prefix, key), encode_value(value)])
 
     async def get(self, key: Key, timeout: Timeout | None = None) -> bytes:
         """The value, once the key exists. Cancelling ends only this wait."""
-        values: list[bytes] = await self._wait_for(Op.GET, [encode_key(self._prefix, key)], timeout)
+        values: list[bytes] = await self._wait_for(StoreOp.GET, [encode_key(self._prefix, key)], timeout)
         return values[0]
 
     async def add(self, key: Key, amount: int) -> int:
         """Add to a counter that starts at 0, and give the total. If cancelled, it may still count."""
-        total: int = await self._call(Op.ADD, [encode_key(self._prefix, key)], integer("amount", amount))
+        total: int = await self._call(StoreOp.ADD, [encode_key(self._prefix, key)], integer("amount", amount))
         return total
 
     async def compare_set(self, key: Key, expected: Value, desired: Value) -> bytes:
@@ -186,28 +186,28 @@ class Store(abc.ABC):
         As in torch, a key that stays absent gives `expected`. If cancelled, the write may still land.
         """
         fields = [encode_key(self._prefix, key), encode_value(expected), encode_value(desired)]
-        values: list[bytes] = await self._call(Op.COMPARE_SET, fields)
+        values: list[bytes] = await self._call(StoreOp.COMPARE_SET, fields)
         return values[0]
 
     async def append(self, key: Key, value: Value) -> None:
         """Add `value` to the end of the key's, creating it. If cancelled, the write may still land."""
-        await self._call(Op.APPEND, [encode_key(self._prefix, key), encode_value(value)])
+        await self._call(StoreOp.APPEND, [encode_key(self._prefix, key), encode_value(value)])
 
     async def wait(self, keys: Iterable[Key], timeout: Timeout | None = None) -> None:
         """Return once all the keys exist. Cancelling ends only this wait."""
-        await self._wait_for(Op.WAIT, await self._keys(keys), timeout)
+        await self._wait_for(StoreOp.WAIT, await self._keys(keys), timeout)
 
     async def check(self, keys: Iterable[Key]) -> bool:
         """Whether all the keys exist now. Cancelling changes nothing."""
-        return not await self._call(Op.CHECK, await self._keys(keys))
+        return not await self._call(StoreOp.CHECK, await self._keys(keys))
 
     async def delete_key(self, key: Key) -> bool:
         """Remove the key, and say whether it existed. If cancelled, it may still be removed."""
-        return bool(await self._call(Op.DELETE_KEY, [encode_key(self._prefix, key)]))
+        return bool(await self._call(StoreOp.DELETE_KEY, [encode_key(self._prefix, key)]))
 
     async def multi_get(self, keys: Iterable[Key], timeout: Timeout | None = None) -> list[bytes]:
         """The values, once all the keys exist. Cancelling ends only this wait."""
-        values: list[bytes] = await self._wait_for(Op.MULTI_GET, await self._keys(keys), timeout)
+        values: list[bytes] = await self._wait_for(StoreOp.MULTI_GET, await self._keys(keys), timeout)
         return values
 
     async def multi_set(self, keys: Iterable[Key], values: Iterable[Value]) -> None:
@@ -217,17 +217,17 @@ class Store(abc.ABC):
             raise ValueError(f"multi_set got {len(names)} keys and {len(contents)} values: give one for each")
         fields = names + contents
         fields[::2], fields[1::2] = names, contents
-        await self._call(Op.MULTI_SET, within_one_request(fields))
+        await self._call(StoreOp.MULTI_SET, within_one_request(fields))
 
     async def num_keys(self) -> int:
         """The number of keys, not counting queues. Cancelling changes nothing."""
-        count: int = await self._call(Op.NUM_KEYS, [])
+        count: int = await self._call(StoreOp.NUM_KEYS, [])
         return count
 
     async def list_keys(self) -> list[str]:
         """The keys, in no set order. Cancelling changes nothing."""
         start = len(self._prefix)
-        keys = await self._call(Op.LIST_KEYS, [])
+        keys = await self._call(StoreOp.LIST_KEYS, [])
         return [key[start:].decode(errors="surrogateescape") for key in keys if key.startswith(self._prefix)]
 
     async def barrier(self, name: Key, size: int, timeout: Timeout | None = None) -> None:
@@ -243,7 +243,7 @@ class Store(abc.ABC):
         except TimeoutError:
             arrived = "not all"
             with contextlib.suppress(TimeoutError):
-                (count,) = await self._execute(Op.GET, [self._barrier_counter(key)], 0, LAST_LOOK)
+                (count,) = await self._execute(StoreOp.GET, [self._barrier_counter(key)], 0, LAST_LOOK)
                 if int(count) >= size:
                     return
                 arrived = f"only {int(count)}"
@@ -259,18 +259,18 @@ class Store(abc.ABC):
         # These are the keys of torch's PrefixStore.barrier, so the two can meet.
         counter, gate = self._barrier_counter(key), key + b"/last_member"
         deadline = time.monotonic() + timeout
-        if await self._execute(Op.ADD, [counter], 1, max(timeout, LAST_LOOK)) >= size:
-            await self._execute(Op.SET, [gate, b"1"], 0, max(timeout, LAST_LOOK))
+        if await self._execute(StoreOp.ADD, [counter], 1, max(timeout, LAST_LOOK)) >= size:
+            await self._execute(StoreOp.SET, [gate, b"1"], 0, max(timeout, LAST_LOOK))
         else:
-            await self._execute(Op.WAIT, [gate], 0, max(deadline - time.monotonic(), 0))
+            await self._execute(StoreOp.WAIT, [gate], 0, max(deadline - time.monotonic(), 0))
 
     async def queue_push(self, key: Key, value: Value) -> None:
         """Put `value` at the back of a queue. If cancelled, it may still be put."""
-        await self._call(Op.QUEUE_PUSH, [encode_key(self._prefix, key), encode_value(value)])
+        await self._call(StoreOp.QUEUE_PUSH, [encode_key(self._prefix, key), encode_value(value)])
 
     async def queue_len(self, key: Key) -> int:
         """The number of items in a queue. Cancelling changes nothing."""
-        length: int = await self._call(Op.QUEUE_LEN, [encode_key(self._prefix, key)])
+        length: int = await self._call(StoreOp.QUEUE_LEN, [encode_key(self._prefix, key)])
         return length
 
     async def queue_pop(self, key: Key, block: bool = True, timeout: Timeout | None = None) -> bytes:
@@ -286,7 +286,7 @@ class Store(abc.ABC):
             with contextlib.suppress(TimeoutError):
                 async with within(limit) as clock, turn:
                     while True:
-                        await self._execute(Op.QUEUE_WAIT, [queue], 0, math.inf)
+                        await self._execute(StoreOp.QUEUE_WAIT, [queue], 0, math.inf)
                         # Cutting a pop short would send its item to the back of the queue.
                         _reschedule(clock, max(deadline - time.monotonic(), LAST_LOOK))
                         if items := await self._pop(queue):
@@ -302,7 +302,7 @@ class Store(abc.ABC):
 
     async def _pop(self, queue: bytes) -> list[bytes]:
         popping: asyncio.Task[list[bytes]] = asyncio.create_task(
-            self._execute(Op.QUEUE_POP, [queue], 0, math.inf)
+            self._execute(StoreOp.QUEUE_POP, [queue], 0, math.inf)
         )
         try:
             return await shielded(popping)
@@ -315,7 +315,7 @@ class Store(abc.ABC):
     async def _put_back(self, queue: bytes, popping: asyncio.Task[list[bytes]]) -> None:
         with contextlib.suppress(StoreConnectionError):
             for item in await popping:
-                await self._execute(Op.QUEUE_PUSH, [queue, item], 0, math.inf)
+                await self._execute(StoreOp.QUEUE_PUSH, [queue, item], 0, math.inf)
 
     async def close(self) -> None:
         """Fail the calls under way with StoreConnectionError. Repeatable. Cancelling still closes."""
@@ -353,14 +353,14 @@ class Store(abc.ABC):
         names = ", ".join(name_of(key[len(self._prefix) :]) for key in keys[:4])
         return names if len(keys) <= 4 else f"{names} and {len(keys) - 4} more"
 
-    async def _call(self, op: Op, fields: list[bytes], number: int = 0) -> Any:
+    async def _call(self, op: StoreOp, fields: list[bytes], number: int = 0) -> Any:
         limit = max(self._timeout, LAST_LOOK)
         try:
             return await self._execute(op, fields, number, limit)
         except TimeoutError:
             raise CommTimeoutError(f"{self!r} did not answer {op.name.lower()} in {limit:g} s") from None
 
-    async def _wait_for(self, op: Op, keys: list[bytes], timeout: Timeout | None) -> Any:
+    async def _wait_for(self, op: StoreOp, keys: list[bytes], timeout: Timeout | None) -> Any:
         limit = self._timeout if timeout is None else seconds(timeout)
         try:
             return await self._execute(op, keys, 0, limit)
@@ -368,7 +368,7 @@ class Store(abc.ABC):
             pass
         # Our own loop may have been the late one, and a timeout of 0 must find a key that is there.
         with contextlib.suppress(TimeoutError):
-            if not await self._execute(Op.CHECK, keys, 0, LAST_LOOK):
+            if not await self._execute(StoreOp.CHECK, keys, 0, LAST_LOOK):
                 return await self._execute(op, keys, 0, LAST_LOOK)
         raise CommTimeoutError(f"{op.name.lower()} waited {limit:g} s for {self._names(keys)} in {self!r}")
 
@@ -384,7 +384,7 @@ class PrefixStore(Store):
         self.store = store
         self._token, self._owns_store = store._token, False
 
-    async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
+    async def _execute(self, op: StoreOp, fields: list[bytes], number: int, timeout: float) -> Any:
         if self._closed:
             raise self._closed_error()
         return await self.store._execute(op, fields, number, timeout)

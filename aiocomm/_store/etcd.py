@@ -1,133 +1,27 @@
-"""A store kept in an etcd cluster, and its address. It needs the `etcd` extra."""
+"""A store kept in an etcd cluster. It needs the `etcd` extra."""
 
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import importlib
 import importlib.util
 import math
-import os
-import re
 import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self
-from urllib.parse import quote, unquote
 
-from aiocomm import _net as net
 from aiocomm._errors import CommTimeoutError
 from aiocomm._net.tasks import within
 from aiocomm._runtime import forking, monitor
 from aiocomm._runtime.shielding import shielded
-from aiocomm._store.base import DEFAULT_TIMEOUT, LAST_LOOK, MonitoredStore, Timeout, checked_address, seconds
-from aiocomm._store.wire import Op
+from aiocomm._store.base import DEFAULT_TIMEOUT, LAST_LOOK, MonitoredStore, Timeout
+from aiocomm._store.etcd_location import DEFAULT_NAMESPACE, DEFAULT_PORT, FILE_SETTINGS, EtcdLocation, File
+from aiocomm._store.wire import StoreOp
+
+__all__ = ["DEFAULT_NAMESPACE", "EtcdLocation", "EtcdStore"]
 
 if TYPE_CHECKING:
     from aiocomm._store.etcd_table import EtcdTable
-
-File = str | os.PathLike[str]
-
-DEFAULT_NAMESPACE = "/aiocomm"
-_DEFAULT_PORT = 2379
-#: A job that is suspended overnight still finds its listing.
-_DEFAULT_TTL = 24 * 3600
-_LONGEST_TTL = 9_000_000_000  # etcd's own limit
-_FILES = ("cacert", "cert", "key")
-_SETTINGS = ("protocol", *_FILES, "ttl", "namespace")
-
-
-@dataclasses.dataclass(frozen=True)
-class EtcdLocation:
-    """What an `etcd://` URL says."""
-
-    endpoints: tuple[net.Address, ...]
-    namespace: str | None = None
-    tls: bool = False
-    cacert: str | None = None
-    cert: str | None = None
-    key: str | None = None
-    ttl: int | None = None
-
-    @classmethod
-    def of(
-        cls,
-        hosts: str | Iterable[str],
-        port: int,
-        namespace: str | None,
-        tls: bool,
-        files: Iterable[File | None],
-        ttl: Timeout | None,
-    ) -> Self:
-        """From the arguments of `EtcdStore`. Raises TypeError and ValueError."""
-        endpoints = []
-        for host in hosts.split(",") if isinstance(hosts, str) else hosts:
-            if not isinstance(host, str):
-                raise TypeError(f"each etcd endpoint must be a string, not {type(host).__name__}")
-            bare = re.sub(r"(?i)\A\s*https?://", "", host)
-            tls |= host.strip().lower().startswith("https://")
-            if not net.is_ip(net.bare_host(bare)):
-                endpoints.append(checked_address(*net.parse_address(bare, "etcd", port)))
-            else:
-                endpoints.append(checked_address(bare, port))
-        if not endpoints:
-            raise ValueError("the list of etcd endpoints is empty")
-        cacert, cert, key = (os.path.abspath(os.path.expanduser(path)) if path else None for path in files)
-        if key and not cert:
-            raise ValueError("key is that of a client's certificate: give cert too")
-        if ttl is not None and not 0 < seconds(ttl) <= _LONGEST_TTL:
-            raise ValueError(f"ttl must be from 1 to {_LONGEST_TTL:,} seconds, not {ttl}")
-        whole = None if ttl is None else math.ceil(seconds(ttl))
-        return cls(
-            tuple(dict.fromkeys(endpoints)), namespace, bool(tls or cacert or cert), cacert, cert, key, whole
-        )
-
-    @classmethod
-    def parse(cls, url: str) -> Self:
-        """From `etcd://host:port,host:port/JOB?setting=value`. Raises ValueError."""
-        scheme, _, rest = url.strip().partition("://")
-        rest, _, query = rest.partition("?")
-        hosts, _, path = rest.partition("/")
-        if scheme.lower() != "etcd" or "#" in url or re.search(r"(?i)(\A|,)\s*https?:\Z", hosts):
-            raise ValueError("write an etcd's address as etcd://host:port,host:port/JOB")
-        settings = {}
-        for setting in filter(None, query.split("&")):
-            name, equals, value = setting.partition("=")
-            # The setting is not quoted back, as it could hold a secret.
-            if (name := name.strip().lower()) not in _SETTINGS or not equals or name in settings:
-                raise ValueError(f"an etcd address takes only {'=, '.join(_SETTINGS)}=, once each")
-            settings[name] = unquote(value)
-        if (path := path.strip("/")) and "namespace" in settings:
-            raise ValueError("give an etcd address a path or namespace=, not both")
-        protocol = settings.get("protocol", "").strip().lower()
-        files = [settings.get(name, "").strip() for name in _FILES]
-        if protocol not in ("", "https") and (protocol != "http" or any(files)):
-            raise ValueError("protocol= must be https, or http if no certificate is given")
-        if not re.fullmatch(r"\d+(\.\d*)?", settings.get("ttl", "0").strip()):
-            raise ValueError("ttl= must be a number of seconds")
-        namespace = f"/{unquote(path)}" if path else settings.get("namespace")
-        ttl = float(settings["ttl"]) if "ttl" in settings else None
-        return cls.of(hosts, _DEFAULT_PORT, namespace, protocol == "https", files, ttl)
-
-    @property
-    def hosts(self) -> str:
-        return ",".join(map(str, self.endpoints))
-
-    @property
-    def prefix(self) -> str:
-        return DEFAULT_NAMESPACE if self.namespace is None else self.namespace
-
-    @property
-    def lease_ttl(self) -> int:
-        return self.ttl or _DEFAULT_TTL
-
-    @property
-    def url(self) -> str:
-        settings = {name: getattr(self, name) for name in _SETTINGS[1:]}
-        if self.tls and not (self.cacert or self.cert):
-            settings["protocol"] = "https"
-        path = settings.pop("namespace") if re.fullmatch("(/[^/]+)+", self.namespace or "") else ""
-        query = "&".join(f"{name}={quote(str(v))}" for name, v in settings.items() if v is not None)
-        return f"etcd://{self.hosts}{quote(path)}{query and '?'}{query}"
 
 
 class EtcdStore(MonitoredStore):
@@ -154,7 +48,7 @@ class EtcdStore(MonitoredStore):
     def __init__(
         self,
         host: str | Iterable[str] = "127.0.0.1",
-        port: int = _DEFAULT_PORT,
+        port: int = DEFAULT_PORT,
         *,
         namespace: str = DEFAULT_NAMESPACE,
         timeout: Timeout = DEFAULT_TIMEOUT,
@@ -175,7 +69,7 @@ class EtcdStore(MonitoredStore):
         self._pid = forking.pid
 
     @classmethod
-    async def connect(cls, host: str | Iterable[str], port: int = _DEFAULT_PORT, **options: Any) -> Self:
+    async def connect(cls, host: str | Iterable[str], port: int = DEFAULT_PORT, **options: Any) -> Self:
         """A store whose etcd has answered. It takes the arguments of the class.
 
         Cancelling leaves nothing open.
@@ -201,10 +95,10 @@ class EtcdStore(MonitoredStore):
         `timeout` is as for the class. Cancelling leaves nothing open.
         """
         at = EtcdLocation.parse(url)
-        options = {name: getattr(at, name) for name in ("tls", *_FILES, "ttl")}
+        options = {name: getattr(at, name) for name in ("tls", *FILE_SETTINGS, "ttl")}
         return await cls.connect(at.hosts, namespace=at.prefix, timeout=timeout, **options)
 
-    async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
+    async def _execute(self, op: StoreOp, fields: list[bytes], number: int, timeout: float) -> Any:
         if self._pid != forking.pid:
             raise RuntimeError("an EtcdStore cannot be used in a forked child: start it with spawn instead")
         try:
@@ -217,7 +111,7 @@ class EtcdStore(MonitoredStore):
                 raise error from None
             raise
 
-    async def _execute_on_monitor(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
+    async def _execute_on_monitor(self, op: StoreOp, fields: list[bytes], number: int, timeout: float) -> Any:
         if self._table is None:
             # Importing gRPC would hold up the monitor for a tenth of a second.
             module = await asyncio.to_thread(importlib.import_module, "aiocomm._store.etcd_table")

@@ -33,7 +33,7 @@ from aiocomm import _net as net
 from aiocomm._errors import RendezvousError
 from aiocomm._net.tasks import TaskSet, detached, pauses
 from aiocomm._store.base import LAST_LOOK, StoreConnectionError
-from aiocomm._store.etcd import EtcdLocation
+from aiocomm._store.etcd_location import EtcdLocation
 
 T = TypeVar("T")
 #: One key, or a range of them, as the fields of a request.

@@ -17,10 +17,10 @@ from typing import Any
 from aetcd import rpc
 
 from aiocomm._net.tasks import pauses
-from aiocomm._store.etcd import EtcdLocation
 from aiocomm._store.etcd_client import EtcdClient, Span, jitter, patience
+from aiocomm._store.etcd_location import EtcdLocation
 from aiocomm._store.memory import added
-from aiocomm._store.wire import Op, Result
+from aiocomm._store.wire import Result, StoreOp
 
 # etcd's default limits for a transaction are 128 operations and 1.5 MiB.
 _BATCH_KEYS = 64
@@ -61,46 +61,48 @@ class EtcdTable:
         self._keys = self._namespace + b"/keys"
         self._turns: weakref.WeakValueDictionary[bytes, asyncio.Lock] = weakref.WeakValueDictionary()
 
-    async def execute(self, op: Op, fields: list[bytes], number: int, seconds: float) -> Result:
+    async def execute(self, op: StoreOp, fields: list[bytes], number: int, seconds: float) -> Result:
         """It must have a task to itself. `seconds` is how long etcd may stay out of reach."""
         patience.set(seconds)
         match op:
-            case Op.SET | Op.MULTI_SET:
+            case StoreOp.SET | StoreOp.MULTI_SET:
                 await self._set(dict(zip(fields[::2], fields[1::2], strict=True)))
                 return 0
-            case Op.GET | Op.MULTI_GET:
+            case StoreOp.GET | StoreOp.MULTI_GET:
                 return await self._get(fields)
-            case Op.CHECK:
+            case StoreOp.CHECK:
                 return int(await self._first_absent(fields, 0, self._either) < len(fields))
-            case Op.WAIT | Op.QUEUE_WAIT:
-                await self._wait(fields, self._either if op == Op.WAIT else lambda key: [self._queue(key)])
+            case StoreOp.WAIT | StoreOp.QUEUE_WAIT:
+                await self._wait(
+                    fields, self._either if op == StoreOp.WAIT else lambda key: [self._queue(key)]
+                )
                 return 0
-            case Op.ADD:
+            case StoreOp.ADD:
                 return int(await self._update(fields[0], lambda old: _counted(fields[0], old, number)))
-            case Op.APPEND:
+            case StoreOp.APPEND:
                 await self._append(*fields)
                 return 0
-            case Op.COMPARE_SET:
+            case StoreOp.COMPARE_SET:
                 key, expected, desired = fields
                 value = await self._update(key, lambda old: desired if (old or b"") == expected else None)
                 return [expected if value is None else value]
-            case Op.DELETE_KEY:
+            case StoreOp.DELETE_KEY:
                 spans = self._key(fields[0]), self._appended(fields[0])
                 return int(
                     await self.client.write([*map(_remove, spans)], [_written(spans[0], "GREATER", 0)])
                 )
-            case Op.NUM_KEYS:
+            case StoreOp.NUM_KEYS:
                 return int((await self._range(_below(self._keys), count_only=True)).count)
-            case Op.LIST_KEYS:
+            case StoreOp.LIST_KEYS:
                 found = await self._range(_below(self._keys), keys_only=True)
                 return [pair.key[len(self._keys) + 1 :] for pair in found.kvs]
-            case Op.QUEUE_PUSH:
+            case StoreOp.QUEUE_PUSH:
                 item = _new_key_in(self._queue(fields[0]))
                 await self.client.write([_put(item, fields[1], self._lease(fields[0]))])
                 return 0
-            case Op.QUEUE_LEN:
+            case StoreOp.QUEUE_LEN:
                 return int((await self._range(self._queue(fields[0]), count_only=True)).count)
-            case Op.QUEUE_POP:
+            case StoreOp.QUEUE_POP:
                 return await self._pop(fields[0])
         raise AssertionError(op)
 

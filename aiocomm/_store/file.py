@@ -31,7 +31,7 @@ from aiocomm._runtime import forking
 from aiocomm._store import wire
 from aiocomm._store.base import DEFAULT_TIMEOUT, Store, StoreConnectionError, Timeout
 from aiocomm._store.memory import StoreTable, Waiter, added, settle
-from aiocomm._store.wire import Op
+from aiocomm._store.wire import StoreOp
 
 _MAGIC = b"aiocomm store 1\n"
 #: The magic and a random identity, by which we notice a new file at the same path.
@@ -39,7 +39,16 @@ _HEADER_SIZE = len(_MAGIC) + 16
 #: A record's length, the checksum of that length, and the checksum of its request.
 _RECORD = struct.Struct("<III")
 _WRITES = frozenset(
-    {Op.SET, Op.MULTI_SET, Op.COMPARE_SET, Op.ADD, Op.APPEND, Op.DELETE_KEY, Op.QUEUE_PUSH, Op.QUEUE_POP}
+    {
+        StoreOp.SET,
+        StoreOp.MULTI_SET,
+        StoreOp.COMPARE_SET,
+        StoreOp.ADD,
+        StoreOp.APPEND,
+        StoreOp.DELETE_KEY,
+        StoreOp.QUEUE_PUSH,
+        StoreOp.QUEUE_POP,
+    }
 )
 _OVERWRITTEN = "writes to it have been cut off or overwritten. Delete it, and start the job again"
 _IDLE_SECONDS = 1.0
@@ -192,10 +201,10 @@ class _Journal:
     def _changes(self, job: _Job) -> bool:
         """Whether a write belongs in the log. If not, it is answered."""
         op, fields, _ = job.request
-        if op == Op.QUEUE_POP and not self._table.queue_length(fields):
+        if op == StoreOp.QUEUE_POP and not self._table.queue_length(fields):
             self._outcomes.append((job, []))
             return False
-        if op == Op.ADD and isinstance(values := self._table.execute(Op.GET, fields, 0), list):
+        if op == StoreOp.ADD and isinstance(values := self._table.execute(StoreOp.GET, fields, 0), list):
             try:
                 added(fields[0], values[0], 0)
             except ValueError as error:
@@ -241,7 +250,7 @@ class FileStore(Store):
         self._futures: set[asyncio.Future[Any]] = set()
         self._working = threading.Lock()  # Held for the thread, from before it starts.
 
-    async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
+    async def _execute(self, op: StoreOp, fields: list[bytes], number: int, timeout: float) -> Any:
         if self._pid != forking.pid:
             self._start_afresh()
         job = _Job((op, fields, number), asyncio.get_running_loop().create_future())

@@ -13,7 +13,7 @@ from aiocomm._compat import RLock
 from aiocomm._net.tasks import within
 from aiocomm._runtime import monitor
 from aiocomm._store.base import DEFAULT_TIMEOUT, Store, Timeout
-from aiocomm._store.wire import MAX_STORED, Op, Result, name_of
+from aiocomm._store.wire import MAX_STORED, Result, StoreOp, name_of
 
 # As C++'s stoll, which torch's server uses: leading spaces and trailing text are ignored.
 _COUNTER = re.compile(rb"\s*+([+-]?)0*(\d{1,20})")
@@ -57,7 +57,7 @@ class StoreTable:
 
     def park(self, op: int, keys: list[bytes], number: int, wake: Callable[[Result], object]) -> Waiter:
         waiter = Waiter(op, keys, number, wake)
-        if op == Op.BARRIER:
+        if op == StoreOp.BARRIER:
             self._barriers.setdefault(keys[0], {}).setdefault(number, {})[waiter] = None
         else:
             self._advance(waiter)
@@ -66,7 +66,7 @@ class StoreTable:
     def withdraw(self, waiter: Waiter) -> None:
         """Forget `waiter`, if it still waits."""
         key = waiter.keys[waiter.position]
-        if waiter.op == Op.BARRIER:
+        if waiter.op == StoreOp.BARRIER:
             sizes = self._barriers.get(key, {})
             sizes.get(waiter.number, {}).pop(waiter, None)
             if not sizes.get(waiter.number):
@@ -84,12 +84,12 @@ class StoreTable:
         for step in range(len(keys)):
             position = (waiter.position + step) % len(keys)
             key = keys[position]
-            is_set = op != Op.QUEUE_WAIT and key in self._values
-            if not (is_set or (key in self._queues and op in (Op.WAIT, Op.QUEUE_WAIT))):
+            is_set = op != StoreOp.QUEUE_WAIT and key in self._values
+            if not (is_set or (key in self._queues and op in (StoreOp.WAIT, StoreOp.QUEUE_WAIT))):
                 waiter.position = position
                 self._waiting.setdefault(key, {})[waiter] = None
                 return
-        waiter.wake(0 if op in (Op.WAIT, Op.QUEUE_WAIT) else self.peek(keys))
+        waiter.wake(0 if op in (StoreOp.WAIT, StoreOp.QUEUE_WAIT) else self.peek(keys))
 
     def _wake(self, key: bytes) -> None:
         for waiter in self._waiting.pop(key, ()):
@@ -178,23 +178,23 @@ class StoreTable:
 
 
 _HANDLERS: dict[int, Callable[[StoreTable, list[bytes], int], Result | None]] = {
-    Op.SET: StoreTable._set,
-    Op.MULTI_SET: StoreTable._set,
-    Op.GET: StoreTable._get,
-    Op.MULTI_GET: StoreTable._get,
-    Op.COMPARE_SET: StoreTable._compare_set,
-    Op.ADD: StoreTable._add,
-    Op.BARRIER: StoreTable._barrier,
-    Op.APPEND: StoreTable._append,
-    Op.CHECK: StoreTable._check,
-    Op.WAIT: StoreTable._wait,
-    Op.DELETE_KEY: StoreTable._delete,
-    Op.NUM_KEYS: lambda table, _, __: len(table._values),
-    Op.LIST_KEYS: lambda table, _, __: list(table._values),
-    Op.QUEUE_PUSH: StoreTable._push,
-    Op.QUEUE_POP: StoreTable._pop,
-    Op.QUEUE_LEN: StoreTable.queue_length,
-    Op.QUEUE_WAIT: lambda table, keys, _: 0 if keys[0] in table._queues else None,
+    StoreOp.SET: StoreTable._set,
+    StoreOp.MULTI_SET: StoreTable._set,
+    StoreOp.GET: StoreTable._get,
+    StoreOp.MULTI_GET: StoreTable._get,
+    StoreOp.COMPARE_SET: StoreTable._compare_set,
+    StoreOp.ADD: StoreTable._add,
+    StoreOp.BARRIER: StoreTable._barrier,
+    StoreOp.APPEND: StoreTable._append,
+    StoreOp.CHECK: StoreTable._check,
+    StoreOp.WAIT: StoreTable._wait,
+    StoreOp.DELETE_KEY: StoreTable._delete,
+    StoreOp.NUM_KEYS: lambda table, _, __: len(table._values),
+    StoreOp.LIST_KEYS: lambda table, _, __: list(table._values),
+    StoreOp.QUEUE_PUSH: StoreTable._push,
+    StoreOp.QUEUE_POP: StoreTable._pop,
+    StoreOp.QUEUE_LEN: StoreTable.queue_length,
+    StoreOp.QUEUE_WAIT: lambda table, keys, _: 0 if keys[0] in table._queues else None,
 }
 
 
@@ -222,7 +222,7 @@ class MemoryStore(Store):
         self._lock = RLock()
         self._waits: set[asyncio.Future[Any]] = set()
 
-    async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
+    async def _execute(self, op: StoreOp, fields: list[bytes], number: int, timeout: float) -> Any:
         await asyncio.sleep(0)  # A task that polls must not starve the one it is waiting for.
         with self._lock:
             if self._closed:

@@ -21,7 +21,7 @@ from aiocomm._runtime.forking import keep_from_children
 from aiocomm._runtime.shielding import shielded
 from aiocomm._store import wire
 from aiocomm._store.memory import StoreTable, Waiter
-from aiocomm._store.wire import Op, Request, Result
+from aiocomm._store.wire import Request, Result, StoreOp
 
 #: How long requests may follow each other before the loop gets a turn.
 SLICE = 500e-6
@@ -35,7 +35,7 @@ MAX_UNREAD = 256 << 10
 _MAX_WAITING = 128 << 20
 _WAIT_COST, _KEY_COST = 1024, 96
 _HELLO = int.from_bytes(wire.HELLO, "little")
-_NOT_DATA = frozenset({Op.PING, Op.CANCEL_WAIT, Op.WITHDRAW})
+_NOT_DATA = frozenset({StoreOp.PING, StoreOp.CANCEL_WAIT, StoreOp.WITHDRAW})
 log = logging.getLogger("aiocomm.store")
 
 _BATCH = 64
@@ -163,11 +163,11 @@ class ClientConnection:
         self._requests = iter(())  # The generator holds a half-read request.
 
     def _control(self, op: int, number: int) -> None:
-        if self._numbered != (op == Op.WITHDRAW):
+        if self._numbered != (op == StoreOp.WITHDRAW):
             raise ProtocolError(f"{op} is not an opcode here")
-        if op == Op.WITHDRAW:
+        if op == StoreOp.WITHDRAW:
             self._withdraw(number)
-        elif op == Op.CANCEL_WAIT:
+        elif op == StoreOp.CANCEL_WAIT:
             self.withdraw_all()
             self.outbox.add(wire.encode_torch_reply(op, 1))
         elif number == _HELLO and self._sequence == 1:
@@ -178,9 +178,9 @@ class ClientConnection:
 
     def _as_torch(self, request: Request) -> Result | None:
         op, fields, number = request
-        if op == Op.QUEUE_WAIT:
+        if op == StoreOp.QUEUE_WAIT:
             raise ProtocolError(f"{op} is not an opcode here")
-        if op in (Op.GET, Op.MULTI_GET):
+        if op in (StoreOp.GET, StoreOp.MULTI_GET):
             return self._table.peek(fields)
         return self._table.execute(op, fields, number)
 
@@ -188,7 +188,7 @@ class ClientConnection:
         if self._numbered:
             self.outbox.add(wire.encode_numbered_reply(sequence, result))
         else:
-            length = self._table.queue_length(keys) + 1 if op == Op.QUEUE_POP and result else 0
+            length = self._table.queue_length(keys) + 1 if op == StoreOp.QUEUE_POP and result else 0
             self.outbox.add(wire.encode_torch_reply(op, result, length))
 
     def _park(self, sequence: int, request: Request) -> None:

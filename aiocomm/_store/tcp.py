@@ -35,7 +35,7 @@ from aiocomm._store.base import (
     seconds,
 )
 from aiocomm._store.server import SLICE, Server, Spinner
-from aiocomm._store.wire import MAY_WAIT, Op
+from aiocomm._store.wire import MAY_WAIT, StoreOp
 
 #: A client that only joins a job makes fewer requests than this, and never spins.
 _WARM_UP = 8
@@ -100,7 +100,7 @@ class ServerConnection:
         if self._failure is not None:
             raise self._failure_class(self._failure)
 
-    async def request(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
+    async def request(self, op: StoreOp, fields: list[bytes], number: int, timeout: float) -> Any:
         self.check_usable()
         sequence = self.post(op, fields, number)
         future = self._pending[sequence] = self._loop.create_future()
@@ -129,10 +129,10 @@ class ServerConnection:
                 timer.cancel()
             abandoned = self._pending.pop(sequence, None) is not None
             if abandoned and self.numbered and op in wire.MAY_WAIT and not self._loop.is_closed():
-                self.post(Op.WITHDRAW, [], sequence)
+                self.post(StoreOp.WITHDRAW, [], sequence)
                 self._flush_soon()
 
-    def post(self, op: Op, fields: list[bytes], number: int, *, answered: bool = True) -> int:
+    def post(self, op: StoreOp, fields: list[bytes], number: int, *, answered: bool = True) -> int:
         """Queue a request to go out with the next one, and give its sequence number."""
         sequence = self._sequence
         self._sequence = (sequence + 1) & wire.SEQUENCE_MASK
@@ -434,11 +434,11 @@ class TorchWaits:
         self._open: set[ServerConnection] = set()
         self._busy = self._polling = 0
 
-    async def execute(self, op: Op, keys: list[bytes], number: int, timeout: float) -> Any:
+    async def execute(self, op: StoreOp, keys: list[bytes], number: int, timeout: float) -> Any:
         self._main.check_usable()
         if not keys:
-            return 0 if op == Op.WAIT else []
-        if op == Op.BARRIER:
+            return 0 if op == StoreOp.WAIT else []
+        if op == StoreOp.BARRIER:
             # The arrival has to be counted, however short the timeout.
             async with within(max(timeout, LAST_LOOK)):
                 return await self._barrier(keys, number)
@@ -456,30 +456,30 @@ class TorchWaits:
         for connection in list(self._open):
             connection.close()
 
-    async def _ask(self, op: Op, keys: list[bytes]) -> Any:
+    async def _ask(self, op: StoreOp, keys: list[bytes]) -> Any:
         return await self._main.request(op, keys, 0, math.inf)
 
-    async def _attempt(self, op: Op, keys: list[bytes]) -> Any:
-        if op == Op.QUEUE_WAIT:
-            return 0 if await self._ask(Op.QUEUE_LEN, keys) else None
+    async def _attempt(self, op: StoreOp, keys: list[bytes]) -> Any:
+        if op == StoreOp.QUEUE_WAIT:
+            return 0 if await self._ask(StoreOp.QUEUE_LEN, keys) else None
         # The legacy server hangs up on a read of an absent key.
-        if await self._ask(Op.CHECK, keys):
+        if await self._ask(StoreOp.CHECK, keys):
             return None
-        if op == Op.WAIT:
+        if op == StoreOp.WAIT:
             return 0
         values = await self._ask(op, keys)
         # The other one gives an empty value for a key that has been deleted since the check.
-        return values if all(values) or not await self._ask(Op.CHECK, keys) else None
+        return values if all(values) or not await self._ask(StoreOp.CHECK, keys) else None
 
     async def _barrier(self, keys: list[bytes], size: int) -> int:
         if self._busy < MAX_CONNECTIONS:
-            await self._wait_apart(Op.BARRIER, keys, size)
+            await self._wait_apart(StoreOp.BARRIER, keys, size)
             return 0
         # Arriving with ADD instead would release everyone who waits.
-        self._main.post(Op.BARRIER, keys, size, answered=False)
-        await self._ask(Op.CANCEL_WAIT, [])
+        self._main.post(StoreOp.BARRIER, keys, size, answered=False)
+        await self._ask(StoreOp.CANCEL_WAIT, [])
         backoff = pauses(0.001, 0.1)
-        while (count := await self._attempt(Op.GET, keys)) is None or int(count[0]) < size:
+        while (count := await self._attempt(StoreOp.GET, keys)) is None or int(count[0]) < size:
             await self._pause(next(backoff))
         return 0
 
@@ -490,7 +490,7 @@ class TorchWaits:
         finally:
             self._polling -= 1
 
-    async def _wait_apart(self, op: Op, keys: list[bytes], size: int) -> None:
+    async def _wait_apart(self, op: StoreOp, keys: list[bytes], size: int) -> None:
         """Pass a barrier, or return when the keys may be there."""
         connection = None
         self._busy += 1
@@ -498,12 +498,12 @@ class TorchWaits:
             connection = self._idle.pop() if self._idle else await self._route.connect(math.inf, retry=False)
             self._open.add(connection)
             self._main.check_usable()
-            if op == Op.BARRIER:
+            if op == StoreOp.BARRIER:
                 await connection.request(op, keys, size, math.inf)
             elif not await self._released(connection, op, keys):
                 return
             # The server keeps a waiter that a push released, and would wake it again.
-            if op in (Op.GET, Op.MULTI_GET, Op.BARRIER):
+            if op in (StoreOp.GET, StoreOp.MULTI_GET, StoreOp.BARRIER):
                 self._idle.append(connection)
                 connection = None
         finally:
@@ -512,9 +512,9 @@ class TorchWaits:
                 self._open.discard(connection)
                 connection.close()
 
-    async def _released(self, connection: ServerConnection, op: Op, keys: list[bytes]) -> bool:
+    async def _released(self, connection: ServerConnection, op: StoreOp, keys: list[bytes]) -> bool:
         """False if the keys came and the server did not say so, which leaves `connection` waiting."""
-        waiting = asyncio.create_task(connection.request(Op.WAIT, keys, 0, math.inf))
+        waiting = asyncio.create_task(connection.request(StoreOp.WAIT, keys, 0, math.inf))
         try:
             while not (await asyncio.wait([waiting], timeout=_RECHECK_SECONDS))[0]:
                 if await self._attempt(op, keys) is not None:
@@ -629,7 +629,7 @@ class TCPStore(Store):
 
         If cancelled, it may still count.
         """
-        await self._call(Op.ADD, [b"init/"], 1)
+        await self._call(StoreOp.ADD, [b"init/"], 1)
 
     async def close(self) -> None:
         """Disconnect, from any loop, and on the host free the port. Repeatable. Cancelling still closes."""
@@ -656,7 +656,9 @@ class TCPStore(Store):
             raise RuntimeError(f"this process does not host {self!r}")
         return self._server
 
-    def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Coroutine[Any, Any, Any]:
+    def _execute(
+        self, op: StoreOp, fields: list[bytes], number: int, timeout: float
+    ) -> Coroutine[Any, Any, Any]:
         if self._torch is not None and op in MAY_WAIT:
             return self._torch.execute(op, fields, number, timeout)
         return self._connection.request(op, fields, number, timeout)
@@ -665,7 +667,7 @@ class TCPStore(Store):
         return key
 
     async def _barrier(self, key: bytes, size: int, timeout: float) -> None:
-        await self._execute(Op.BARRIER, [key], size, timeout)
+        await self._execute(StoreOp.BARRIER, [key], size, timeout)
 
 
 def serve_on(listener: socket.socket, host: str, token: str, timeout: float, kind: type[S]) -> S:

@@ -30,7 +30,7 @@ MAX_REQUEST = 64 << 20
 MAX_STORED = 1 << 30
 
 
-class Op(IntEnum):
+class StoreOp(IntEnum):
     SET = 1
     COMPARE_SET = 2
     GET = 3
@@ -59,12 +59,12 @@ Request = tuple[int, list[bytes], int]
 Result = int | list[bytes]
 Reply = tuple[int, Result | ValueError]
 
-MAY_WAIT = frozenset({Op.GET, Op.MULTI_GET, Op.WAIT, Op.BARRIER, Op.QUEUE_WAIT})
-_UNACKNOWLEDGED = frozenset({Op.SET, Op.MULTI_SET, Op.APPEND, Op.QUEUE_PUSH})
+MAY_WAIT = frozenset({StoreOp.GET, StoreOp.MULTI_GET, StoreOp.WAIT, StoreOp.BARRIER, StoreOp.QUEUE_WAIT})
+_UNACKNOWLEDGED = frozenset({StoreOp.SET, StoreOp.MULTI_SET, StoreOp.APPEND, StoreOp.QUEUE_PUSH})
 SEQUENCE_MASK = 0xFFFFFFFF
 
 VALIDATE = b"\x00\xce\xf7\x85\x3c"
-PING = bytes([Op.PING])
+PING = bytes([StoreOp.PING])
 # torch's nonce is a process id, which is never this large. The last byte is the version, and the
 # line ends make a text server, such as HTTP, answer at once instead of waiting for more.
 HELLO = b"\n\r\n\x02"
@@ -91,14 +91,17 @@ class _Shape(NamedTuple):
 
 _KEY, _PAIR = (MAX_KEY,), (MAX_KEY, MAX_VALUE)
 _SHAPES: dict[int, _Shape] = {
-    **dict.fromkeys((Op.NUM_KEYS, Op.LIST_KEYS, Op.CANCEL_WAIT), _Shape()),
-    **dict.fromkeys((Op.GET, Op.DELETE_KEY, Op.QUEUE_POP, Op.QUEUE_LEN, Op.QUEUE_WAIT), _Shape(_KEY)),
-    **dict.fromkeys((Op.SET, Op.APPEND, Op.QUEUE_PUSH), _Shape(_PAIR)),
-    **dict.fromkeys((Op.ADD, Op.BARRIER), _Shape(_KEY, number=_I64)),
-    **dict.fromkeys((Op.CHECK, Op.WAIT, Op.MULTI_GET), _Shape(_KEY, repeats=True)),
-    **dict.fromkeys((Op.PING, Op.WITHDRAW), _Shape(number=_U32)),
-    Op.MULTI_SET: _Shape(_PAIR, repeats=True),
-    Op.COMPARE_SET: _Shape((MAX_KEY, MAX_VALUE, MAX_VALUE)),
+    **dict.fromkeys((StoreOp.NUM_KEYS, StoreOp.LIST_KEYS, StoreOp.CANCEL_WAIT), _Shape()),
+    **dict.fromkeys(
+        (StoreOp.GET, StoreOp.DELETE_KEY, StoreOp.QUEUE_POP, StoreOp.QUEUE_LEN, StoreOp.QUEUE_WAIT),
+        _Shape(_KEY),
+    ),
+    **dict.fromkeys((StoreOp.SET, StoreOp.APPEND, StoreOp.QUEUE_PUSH), _Shape(_PAIR)),
+    **dict.fromkeys((StoreOp.ADD, StoreOp.BARRIER), _Shape(_KEY, number=_I64)),
+    **dict.fromkeys((StoreOp.CHECK, StoreOp.WAIT, StoreOp.MULTI_GET), _Shape(_KEY, repeats=True)),
+    **dict.fromkeys((StoreOp.PING, StoreOp.WITHDRAW), _Shape(number=_U32)),
+    StoreOp.MULTI_SET: _Shape(_PAIR, repeats=True),
+    StoreOp.COMPARE_SET: _Shape((MAX_KEY, MAX_VALUE, MAX_VALUE)),
 }
 
 
@@ -141,15 +144,15 @@ def encode_corruption(error: CorruptionError) -> list[bytes]:
 
 def encode_torch_reply(op: int, result: Result, queue_length: int = 0) -> list[bytes]:
     if isinstance(result, list):
-        count = {Op.LIST_KEYS.value: len(result), Op.QUEUE_POP.value: queue_length}.get(op)
+        count = {StoreOp.LIST_KEYS.value: len(result), StoreOp.QUEUE_POP.value: queue_length}.get(op)
         return _with_strings([] if count is None else [_I64.pack(count)], result)
     return [] if op in _UNACKNOWLEDGED else [_torch_number(op).pack(result)]
 
 
 def _torch_number(op: int) -> struct.Struct:
-    if op in (Op.CHECK, Op.WAIT, Op.BARRIER, Op.CANCEL_WAIT):
+    if op in (StoreOp.CHECK, StoreOp.WAIT, StoreOp.BARRIER, StoreOp.CANCEL_WAIT):
         return _U8
-    return _U32 if op == Op.PING or op in _UNACKNOWLEDGED else _I64
+    return _U32 if op == StoreOp.PING or op in _UNACKNOWLEDGED else _I64
 
 
 def read_bytes(buffer: bytearray, size: int) -> Generator[None, None, bytes]:
@@ -234,14 +237,14 @@ def read_torch_replies(buffer: bytearray, asked: deque[tuple[int, int, int]]) ->
         if not asked:
             raise ProtocolError("a reply came with no request")
         sequence, op, count = asked.popleft()
-        if op in (Op.GET, Op.COMPARE_SET, Op.MULTI_GET):
-            yield sequence, (yield from _read_strings(buffer, count if op == Op.MULTI_GET else 1))
+        if op in (StoreOp.GET, StoreOp.COMPARE_SET, StoreOp.MULTI_GET):
+            yield sequence, (yield from _read_strings(buffer, count if op == StoreOp.MULTI_GET else 1))
             continue
         number = yield from _read_number(buffer, _torch_number(op))
-        if op in (Op.LIST_KEYS, Op.QUEUE_POP):
-            count = number if op == Op.LIST_KEYS else min(number, 1)
+        if op in (StoreOp.LIST_KEYS, StoreOp.QUEUE_POP):
+            count = number if op == StoreOp.LIST_KEYS else min(number, 1)
             yield sequence, (yield from _read_strings(buffer, count))
-        elif op == Op.CANCEL_WAIT and number == 0:
+        elif op == StoreOp.CANCEL_WAIT and number == 0:
             # The wait had finished first. The answer to the cancellation follows.
             yield sequence, (yield from _read_number(buffer, _U8))
         else:

@@ -9,10 +9,10 @@ import torch.distributed as dist
 
 from aiocomm._store import Store, StoreConnectionError
 from aiocomm._store.base import pauses, within
-from aiocomm._store.wire import Op
+from aiocomm._store.wire import StoreOp
 from aiocomm.blocking import threads
 
-_WAITS = (Op.GET, Op.MULTI_GET, Op.WAIT)
+_WAITS = (StoreOp.GET, StoreOp.MULTI_GET, StoreOp.WAIT)
 
 
 class TorchStore(Store):
@@ -29,7 +29,7 @@ class TorchStore(Store):
         """Another handle on the same store. It does not wait."""
         return self._twin()
 
-    async def _execute(self, op: Op, fields: list[bytes], number: int, timeout: float) -> Any:
+    async def _execute(self, op: StoreOp, fields: list[bytes], number: int, timeout: float) -> Any:
         async with within(timeout):
             for pause in pauses(0.001, 0.05):
                 if self._closed:
@@ -42,25 +42,25 @@ class TorchStore(Store):
                     return result
                 await asyncio.sleep(pause)
 
-    def _attempt(self, op: Op, fields: list[bytes], number: int) -> Any:
+    def _attempt(self, op: StoreOp, fields: list[bytes], number: int) -> Any:
         store = self._store
-        if op in (*_WAITS, Op.CHECK):
+        if op in (*_WAITS, StoreOp.CHECK):
             keys = [field.decode() for field in fields]
             present = store.check(keys)
-            if op == Op.CHECK:
+            if op == StoreOp.CHECK:
                 return int(not present)
-            return None if not present else 0 if op == Op.WAIT else list(map(store.get, keys))
+            return None if not present else 0 if op == StoreOp.WAIT else list(map(store.get, keys))
         key = fields[0].decode() if fields else ""
         match op:
-            case Op.SET:
+            case StoreOp.SET:
                 store.set(key, fields[1])
-            case Op.APPEND:
+            case StoreOp.APPEND:
                 store.append(key, fields[1])
-            case Op.ADD:
+            case StoreOp.ADD:
                 return store.add(key, number)
-            case Op.COMPARE_SET:
+            case StoreOp.COMPARE_SET:
                 return [store.compare_set(key, *fields[1:])]
-            case Op.DELETE_KEY:
+            case StoreOp.DELETE_KEY:
                 return int(store.delete_key(key))
             case _:
                 raise NotImplementedError(f"{op.name.lower()} is not offered here: call torch's own store")

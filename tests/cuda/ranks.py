@@ -19,7 +19,7 @@ import aiocomm
 from aiocomm._arrays import reduce_op, view_of
 from aiocomm._runtime import monitor
 from aiocomm._store import MemoryStore
-from aiocomm.backends.cuda import CudaBackend, Options
+from aiocomm.backends.cuda import CudaBackend, CudaOptions
 from aiocomm.backends.protocol import Operation
 
 
@@ -146,7 +146,7 @@ async def world_of(gpus, link, size=2, **options):
     """`link` is "nccl" alone, "ipc" on one GPU, "mixed" on two, or each rank's device."""
     placements = {"nccl": range(1, size + 1), "ipc": [1] * size, "mixed": [1, *[2] * (size - 1)]}
     devices = link if isinstance(link, list) else placements[link]
-    world = World(gpus, devices, Options(**{"allow_ipc": link != "nccl", **options}))
+    world = World(gpus, devices, CudaOptions(**{"allow_ipc": link != "nccl", **options}))
     try:
         yield world
     finally:

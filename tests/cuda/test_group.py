@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import aiocomm
-from aiocomm.backends.cuda.link import Link
+from aiocomm.backends.cuda.link import CudaLink
 from aiocomm.testing import local_groups
 
 pytestmark = pytest.mark.parametrize(
@@ -79,8 +79,8 @@ async def test_an_object_whose_only_gpu_array_is_empty(gpus, devices):
 
 
 async def test_a_message_slower_than_the_polling_still_arrives(gpus, devices, monkeypatch):
-    run = Link.run
-    monkeypatch.setattr(Link, "run", lambda *arguments: (time.sleep(0.01), run(*arguments), None)[2])
+    run = CudaLink.run
+    monkeypatch.setattr(CudaLink, "run", lambda *arguments: (time.sleep(0.01), run(*arguments), None)[2])
     async with local_groups(2) as (sender, receiver), asyncio.timeout(10):
         send = sender.send(gpus.array(np.arange(3), devices[0]), 1)
         x = gpus.array(np.zeros(3, int), devices[1])

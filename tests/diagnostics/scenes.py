@@ -3,7 +3,7 @@
 import zlib
 
 from aiocomm._diagnostics import Cause, Snapshot, Subject, diagnose
-from aiocomm._diagnostics.evidence import StackFrame, LoopState, OperationRecord, TaskState
+from aiocomm._diagnostics.evidence import LoopState, OperationRecord, StackFrame, TaskState
 
 TRAIN = StackFrame("/job/train.py", 88, "main")
 LOADER = StackFrame("/job/loader.py", 17, "next_batch")

@@ -131,7 +131,7 @@ async def test_a_late_loop_is_not_a_timeout(host):
     with socket.create_connection(("127.0.0.1", host.port)) as sock:
         reading = asyncio.create_task(host.get("a", timeout=0.01))
         await asyncio.sleep(0)  # Its request goes out in its first step.
-        sock.sendall(wire.VALIDATE + b"".join(wire.encode_torch_request(wire.Op.SET, [b"/a", b"1"], 0)))
+        sock.sendall(wire.VALIDATE + b"".join(wire.encode_torch_request(wire.StoreOp.SET, [b"/a", b"1"], 0)))
         assert sock.recv(4) == wire.HELLO  # The write has landed.
     time.sleep(0.01)  # The loop stays blocked until the deadline has passed.
     assert await reading == b"1"

@@ -17,7 +17,7 @@ from aiocomm._net.framing import ProtocolError
 from aiocomm._store import TCPStore, wire
 from aiocomm._store.memory import StoreTable
 from aiocomm._store.server import ClientConnection
-from aiocomm._store.wire import Op
+from aiocomm._store.wire import StoreOp
 from tests.store.helpers import hung_up_on, raw_client, server_process
 
 HELLO = wire.VALIDATE + wire.PING + wire.HELLO
@@ -70,9 +70,9 @@ async def test_a_wide_address_needs_a_token(address):
 
 
 async def test_nothing_is_served_before_the_token_is_proved():
-    write = request(Op.SET, b"/a", bytes(100))
+    write = request(StoreOp.SET, b"/a", bytes(100))
     async with await TCPStore.serve(token="secret") as host:
-        for opening in (b"", wire.VALIDATE, wire.VALIDATE + request(Op.PING, number=7), HELLO):
+        for opening in (b"", wire.VALIDATE, wire.VALIDATE + request(StoreOp.PING, number=7), HELLO):
             async with raw_client(host.port) as (reader, writer):
                 writer.write(opening + write)
                 await hung_up_on(reader)
@@ -87,11 +87,11 @@ async def test_garbage_and_huge_lengths_cost_only_their_own_connection(host):
     for data in [
         b"GET / HTTP/1.1\r\n\r\n",
         random.Random(0).randbytes(100_000),
-        wire.VALIDATE + struct.pack("<BQ", Op.SET, 1 << 62),
-        wire.VALIDATE + struct.pack("<BQ", Op.MULTI_GET, 1 << 62),
-        wire.VALIDATE + request(Op.ADD, b"/text", number=1),
-        wire.VALIDATE + request(Op.QUEUE_WAIT, b"only with numbered replies"),
-        wire.VALIDATE + request(Op.WITHDRAW),
+        wire.VALIDATE + struct.pack("<BQ", StoreOp.SET, 1 << 62),
+        wire.VALIDATE + struct.pack("<BQ", StoreOp.MULTI_GET, 1 << 62),
+        wire.VALIDATE + request(StoreOp.ADD, b"/text", number=1),
+        wire.VALIDATE + request(StoreOp.QUEUE_WAIT, b"only with numbered replies"),
+        wire.VALIDATE + request(StoreOp.WITHDRAW),
     ]:
         async with raw_client(host.port) as (reader, writer):
             writer.write(data)
@@ -100,7 +100,9 @@ async def test_garbage_and_huge_lengths_cost_only_their_own_connection(host):
 
 
 async def test_a_half_sent_request_holds_up_nobody_and_does_nothing(host):
-    data = wire.VALIDATE + request(Op.PING, number=7) + request(Op.MULTI_SET, b"/a", b"1", b"/b", b"2")
+    data = (
+        wire.VALIDATE + request(StoreOp.PING, number=7) + request(StoreOp.MULTI_SET, b"/a", b"1", b"/b", b"2")
+    )
     async with raw_client(host.port) as (reader, writer):
         writer.write(data[:-1])
         assert await reader.readexactly(4) == struct.pack("<I", 7)
@@ -115,9 +117,9 @@ async def test_a_client_that_never_reads_holds_little_memory():
             await store.multi_set(["large", "small"], [bytes(8 << 20), bytes(1000)])
             before = psutil.Process(process.pid).memory_info().rss
             for flood in (
-                wire.VALIDATE + request(Op.GET, b"/small") * 100_000,
-                wire.VALIDATE + request(Op.MULTI_GET, *[b"/large"] * 1000),
-                HELLO + request(Op.GET, b"/later") * 1000,
+                wire.VALIDATE + request(StoreOp.GET, b"/small") * 100_000,
+                wire.VALIDATE + request(StoreOp.MULTI_GET, *[b"/large"] * 1000),
+                HELLO + request(StoreOp.GET, b"/later") * 1000,
             ):
                 sock = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
                 sock.send(flood, socket.MSG_DONTWAIT)
@@ -131,7 +133,7 @@ async def test_a_slow_reader_gets_every_reply(host):
     value = random.Random(0).randbytes(50_000)
     await host.set("a", value)
     async with raw_client(host.port) as (reader, writer):
-        writer.write(wire.VALIDATE + request(Op.GET, b"/a") * 400)
+        writer.write(wire.VALIDATE + request(StoreOp.GET, b"/a") * 400)
         for _ in range(400):
             assert await reader.readexactly(8 + len(value)) == struct.pack("<Q", len(value)) + value
 
@@ -139,9 +141,9 @@ async def test_a_slow_reader_gets_every_reply(host):
 def test_one_clients_waits_are_bounded(monkeypatch):
     monkeypatch.setattr("aiocomm._store.server._MAX_WAITING", 100_000)
     client = ClientConnection(StoreTable(), lambda: None, numbered=False)
-    client.inbox += (request(Op.WAIT, b"a") + request(Op.CANCEL_WAIT)) * 1000
+    client.inbox += (request(StoreOp.WAIT, b"a") + request(StoreOp.CANCEL_WAIT)) * 1000
     client.serve()
-    client.inbox += request(Op.WAIT, b"a") * 1000
+    client.inbox += request(StoreOp.WAIT, b"a") * 1000
     with pytest.raises(ProtocolError, match="waits may hold"):
         client.serve()
 

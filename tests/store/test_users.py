@@ -80,7 +80,7 @@ async def test_a_store_serves_its_own_user_alone(kernel, listens_on, dialled):
         await client.set("a", "private")
         with nobodys_socket(socket.AF_INET6 if ":" in dialled else socket.AF_INET) as sock:
             sock.connect((dialled, host.port))
-            sock.send(wire.VALIDATE + b"".join(wire.encode_request(wire.Op.GET, [b"/a"], 0)))
+            sock.send(wire.VALIDATE + b"".join(wire.encode_request(wire.StoreOp.GET, [b"/a"], 0)))
             assert sock.recv(100) == wire.OTHER_USER
         assert await host.get("a") == b"private"
 
@@ -90,7 +90,9 @@ async def test_closing_before_it_is_accepted_does_not_make_a_stranger_root():
         async with stopped(process):
             with nobodys_socket() as sock:
                 sock.connect(("127.0.0.1", port))
-                sock.sendall(wire.VALIDATE + b"".join(wire.encode_request(wire.Op.SET, [b"/a", b"1"], 0)))
+                sock.sendall(
+                    wire.VALIDATE + b"".join(wire.encode_request(wire.StoreOp.SET, [b"/a", b"1"], 0))
+                )
         async with await TCPStore.connect("127.0.0.1", port) as client:
             assert await client.list_keys() == []
 

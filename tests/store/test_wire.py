@@ -9,11 +9,11 @@ from aiocomm._net.framing import ProtocolError
 from aiocomm._store import server, wire
 from aiocomm._store.memory import StoreTable
 from aiocomm._store.server import ClientConnection
-from aiocomm._store.wire import Op
+from aiocomm._store.wire import StoreOp
 
 
 def random_request(rng):
-    op = rng.choice(list(Op))
+    op = rng.choice(list(StoreOp))
     limits, repeats, tail = wire._SHAPES[op]
     count = len(limits) * (rng.randrange(4) if repeats else 1)
     fields = [rng.choice([b"", b"a", b"7", rng.randbytes(rng.choice([3, 5000]))]) for _ in range(count)]
@@ -40,10 +40,10 @@ def read_in_pieces(reader, data, rng, *arguments):
 
 
 def test_the_bytes_are_torchs():
-    assert b"".join(wire.encode_request(Op.SET, [b"/a", b"hi"], 0)) == bytes.fromhex(
+    assert b"".join(wire.encode_request(StoreOp.SET, [b"/a", b"hi"], 0)) == bytes.fromhex(
         "01 0200000000000000 2f61 0200000000000000 6869"
     )
-    assert b"".join(wire.encode_request(Op.WAIT, [b"/a"], 0)) == bytes.fromhex(
+    assert b"".join(wire.encode_request(StoreOp.WAIT, [b"/a"], 0)) == bytes.fromhex(
         "06 0100000000000000 0200000000000000 2f61"
     )
 
@@ -67,10 +67,10 @@ def test_replies_survive_any_split():
     [
         bytes([19]),
         wire.VALIDATE,
-        struct.pack("<BQ", Op.GET, wire.MAX_KEY + 1),
-        struct.pack("<BQQ", Op.SET, 0, wire.MAX_VALUE + 1),
-        struct.pack("<BQ", Op.SET, 2**64 - 1),
-        struct.pack("<BQ", Op.WAIT, wire.MAX_KEYS + 1),
+        struct.pack("<BQ", StoreOp.GET, wire.MAX_KEY + 1),
+        struct.pack("<BQQ", StoreOp.SET, 0, wire.MAX_VALUE + 1),
+        struct.pack("<BQ", StoreOp.SET, 2**64 - 1),
+        struct.pack("<BQ", StoreOp.WAIT, wire.MAX_KEYS + 1),
     ],
 )
 def test_a_bad_header_is_refused_before_its_body(start):
@@ -79,7 +79,7 @@ def test_a_bad_header_is_refused_before_its_body(start):
 
 
 def test_a_request_has_a_limit_in_all():
-    buffer = bytearray(struct.pack("<BQ", Op.MULTI_SET, 100))
+    buffer = bytearray(struct.pack("<BQ", StoreOp.MULTI_SET, 100))
     requests = wire.read_requests(buffer)
     for _ in range(wire.MAX_REQUEST // wire.MAX_VALUE):
         buffer += struct.pack("<QQ", 0, wire.MAX_VALUE) + bytes(wire.MAX_VALUE)
@@ -126,7 +126,7 @@ def test_fuzzed_replies_are_read_or_refused():
     for _ in range(3000):
         result = rng.choice([5, [b"abc", b""], ValueError("no")])
         data = mutated(rng, b"".join(wire.encode_numbered_reply(1, result)) * 2)
-        asked = deque((i, rng.choice(list(Op)), 2) for i in range(3))
+        asked = deque((i, rng.choice(list(StoreOp)), 2) for i in range(3))
         for reader, arguments in [(wire.read_numbered_replies, ()), (wire.read_torch_replies, (asked,))]:
             try:
                 read_in_pieces(reader, data, rng, *arguments)

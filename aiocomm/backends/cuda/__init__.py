@@ -2,11 +2,11 @@
 
 `backend` turns each operation into a `job` and gives it to a `lane`: a stream, and a thread for
 whatever can block. `placement` chooses the lane's `link` (`nccl`, `messages`, `ipc` or `local`), which
-carries out the operation's `transfers` with the help of a `mover`. The `poller` sees jobs end, and the
+carries out the operation's `transfers` with the help of a `stager`. The `poller` sees jobs end, and the
 `watchdog` sees them stuck.
 """
 
 from aiocomm.backends.cuda.backend import CudaBackend
-from aiocomm.backends.cuda.placement import Options
+from aiocomm.backends.cuda.placement import CudaOptions
 
-__all__ = ["CudaBackend", "Options"]
+__all__ = ["CudaBackend", "CudaOptions"]

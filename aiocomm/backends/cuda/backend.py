@@ -12,10 +12,10 @@ import _cuda
 from aiocomm._arrays import View
 from aiocomm._runtime import monitor
 from aiocomm.backends.cuda.job import Job
-from aiocomm.backends.cuda.lane import PATIENCE_SECONDS, Lane
-from aiocomm.backends.cuda.link import Party
+from aiocomm.backends.cuda.lane import PATIENCE_SECONDS, CudaLane
+from aiocomm.backends.cuda.link import CommGroup
 from aiocomm.backends.cuda.messages import Pairs
-from aiocomm.backends.cuda.placement import Options, open_link
+from aiocomm.backends.cuda.placement import CudaOptions, open_link
 from aiocomm.backends.cuda.poller import Poller
 from aiocomm.backends.cuda.watchdog import Watchdog
 from aiocomm.backends.protocol import BackendContext, Operation
@@ -28,12 +28,12 @@ _TELLING_SECONDS = 0.25
 class CudaBackend:
     """One generation of one group, on one GPU. Lanes are made when first used."""
 
-    def __init__(self, context: BackendContext, device: int, options: Options) -> None:
+    def __init__(self, context: BackendContext, device: int, options: CudaOptions) -> None:
         self._context = context
         self._open_link = functools.partial(open_link, options=options, pairs=Pairs())
         self._device = _cuda.open_device(device)
         self._rank, self._alone = context.rank, context.world_size == 1
-        self._lanes: dict[str, Lane] = {}
+        self._lanes: dict[str, CudaLane] = {}
         self._poller = Poller(context, self._device)
         self._watchdog = Watchdog(context, self._device, self._poller.busy)
         self._to_self: dict[str, deque[Job]] = {"send": deque(), "recv": deque()}
@@ -67,7 +67,7 @@ class CudaBackend:
         if self._aborted or self._stopped:
             return
         job: Job = operation.prepared
-        if job.lane is not None:  # a send again: it follows its first run, and so the caller's stream
+        if job.withdraw is not None:  # a send again: it follows its first run, and so the caller's stream
             first_run = job.first_run or job
             job = operation.prepared = self._unmarked_job()
             job.first_run = first_run
@@ -87,7 +87,7 @@ class CudaBackend:
             return
         else:
             lane = self._lanes.get(channel) or self._lane(channel, range(self._context.world_size))
-        job.operation, job.lane = operation, lane
+        job.operation, job.withdraw = operation, lane.stager.withdraw
         lane.submit(job, operation)
         self._watch(job, lane)
 
@@ -111,10 +111,10 @@ class CudaBackend:
 
     def withdraw(self, operation: Operation) -> None:
         job: Job = operation.prepared
-        if job.lane is None:
+        if job.withdraw is None:
             job.withdrawn = True
         else:
-            job.lane.mover.withdraw(job)
+            job.withdraw(job)
 
     def abort(self) -> None:
         if not self._aborted:
@@ -148,18 +148,18 @@ class CudaBackend:
                 job = jobs.pop()
                 job.operation = job.partner = None
 
-    def _lane(self, name: str, members: range | tuple[int, ...]) -> Lane:
+    def _lane(self, name: str, members: range | tuple[int, ...]) -> CudaLane:
         if (lane := self._lanes.get(name)) is None:
-            party = Party(self._context, name, members)
-            lane = Lane(
-                self._context, self._device, party, self._open_link, self._poller.wake_from_any_thread
+            group = CommGroup(self._context, name, members)
+            lane = CudaLane(
+                self._context, self._device, group, self._open_link, self._poller.wake_from_any_thread
             )
             self._lanes[name] = lane
             if self._stopped:  # the monitor thread has just stopped the others
                 lane.stop(abort=True)
         return lane
 
-    def _watch(self, job: Job, lane: Lane) -> None:
+    def _watch(self, job: Job, lane: CudaLane) -> None:
         self._poller.busy[lane] = None
         self._poller.wake_from_any_thread()
         if not self._watchdog.armed:
@@ -167,13 +167,13 @@ class CudaBackend:
 
     def _await_caller(self, job: Job, operation: Operation) -> None:
         lane = self._lane("self", (self._rank,))
-        job.operation, job.lane = operation, lane
+        job.operation, job.withdraw = operation, lane.stager.withdraw
         lane.jobs.append(job)
         self._watch(job, lane)
 
     def _start_to_self(self, job: Job, operation: Operation) -> None:
         lane = self._lane("self", (self._rank,))
-        job.operation, job.lane = operation, lane
+        job.operation, job.withdraw = operation, lane.stager.withdraw
         self._to_self[operation.kind].append(job)
         if all(self._to_self.values()):
             send, receive = self._to_self["send"].popleft(), self._to_self["recv"].popleft()
@@ -188,7 +188,7 @@ class CudaBackend:
             return Job(self._device, self._device.new_event(), [], [])
 
     def _wait_for_launch(self, job: Job) -> None:
-        if job.lane is None and asyncio._get_running_loop() is self._context.loop:
+        if job.withdraw is None and asyncio._get_running_loop() is self._context.loop:
             raise RuntimeError("this operation has not started, and cannot while its loop is blocked")
         job.waiter = job.waiter or threading.Event()
         while not job.launched:

@@ -17,8 +17,8 @@ import msgspec
 
 import _cuda
 from aiocomm._runtime import forking
-from aiocomm.backends.cuda.link import Link, Party
-from aiocomm.backends.cuda.mover import Mover, StoppedError
+from aiocomm.backends.cuda.link import CommGroup, CudaLink
+from aiocomm.backends.cuda.stager import Stager, StoppedError
 from aiocomm.backends.cuda.transfers import Transfer, share_of_bucket
 
 _RING = struct.Struct("HH")  # what, and from whom
@@ -36,13 +36,13 @@ class _Address(msgspec.Struct):
     handle: bytes
 
 
-class IpcLink(Link):
-    def __init__(self, party: Party, mover: Mover) -> None:
-        super().__init__(party, mover)
+class IpcLink(CudaLink):
+    def __init__(self, group: CommGroup, stager: Stager) -> None:
+        super().__init__(group, stager)
         self._buffers: dict[int, int] = {}
         self._handles: dict[int, bytes] = {}
         self._inbox, own_bell = map(forking.keep_descriptor_from_children, os.pipe())
-        self._bells = {party.rank: own_bell}
+        self._bells = {group.rank: own_bell}
         self._rung: collections.Counter[tuple[int, int]] = collections.Counter()
         self._closing = threading.Lock()
         try:
@@ -52,16 +52,16 @@ class IpcLink(Link):
             raise
 
     def _connect(self) -> None:
-        party, device, problem = self.party, self.mover.device, ""
-        rank, name = party.rank, f"rank {party.members[party.rank]}"
+        group, device, problem = self.group, self.stager.device, ""
+        rank, name = group.rank, f"rank {group.members[group.rank]}"
         try:
-            if rank == 0 or not party.is_message:
-                nbytes = share_of_bucket(party.size) * party.size
+            if rank == 0 or not group.is_message:
+                nbytes = share_of_bucket(group.size) * group.size
                 self._buffers[rank], self._handles[rank] = device.share(nbytes)
         except RuntimeError as error:
             problem = f"{name} could not make a buffer for CUDA IPC ({error}): leave it some GPU memory"
         own = _Address(os.getpid(), self._inbox, os.fstat(self._inbox).st_ino, self._handles.get(rank, b""))
-        for peer, address in enumerate(party.meet("address", own)):
+        for peer, address in enumerate(group.meet("address", own)):
             if peer == rank or problem:
                 continue
             try:
@@ -70,28 +70,28 @@ class IpcLink(Link):
                     self._buffers[peer], self._handles[peer] = device.attach(address.handle), address.handle
             except (OSError, RuntimeError) as error:
                 problem = (
-                    f"{name} cannot reach rank {party.members[peer]} by CUDA IPC ({error}). Run both as one "
+                    f"{name} cannot reach rank {group.members[peer]} by CUDA IPC ({error}). Run both as one "
                     "user, on GPUs with peer access, and in containers with --pid=host --ipc=host"
                 )
-        if problem := next(filter(None, party.meet("attached", problem)), ""):
+        if problem := next(filter(None, group.meet("attached", problem)), ""):
             raise IpcUnavailableError(problem)
 
     def carry(self, transfer: Transfer) -> None:
-        mover, rank, size = self.mover, self.party.rank, self.party.size
+        stager, rank, size = self.stager, self.group.rank, self.group.size
         slot = share_of_bucket(size)
         # Each reader has a slot of its own in a buffer, unless they all read the same bytes.
         spacing, limit = (slot, slot) if transfer.scatters else (0, slot * size)
         for sends, receives in transfer.rounds(limit):
             for offset, window in {peer * spacing: window for peer, window in sends.items()}.items():
-                mover.pack(window, self._buffers[rank] + offset)
+                stager.pack(window, self._buffers[rank] + offset)
             self._ring(_FILLED, sends)
             self._expect(_FILLED, receives)
             pointers = [self._buffers[peer] + rank * spacing for peer in receives]
             if transfer.reduction is None:
                 for pointer, window in zip(pointers, receives.values(), strict=True):
-                    mover.unpack(pointer, window)
+                    stager.unpack(pointer, window)
             elif receives:
-                mover.combine(pointers, transfer.reduction, receives[0])
+                stager.combine(pointers, transfer.reduction, receives[0])
             self._ring(_TAKEN, receives)
             # Also after the last round, so that a rank may exit as soon as its operation is done.
             self._expect(_TAKEN, sends)
@@ -99,11 +99,11 @@ class IpcLink(Link):
     def interrupt(self) -> None:
         with self._closing:
             if self._bells:
-                os.write(self._bells[self.party.rank], _RING.pack(_STOP, 0))
+                os.write(self._bells[self.group.rank], _RING.pack(_STOP, 0))
 
     def close(self, abort: bool) -> None:
-        device = self.mover.device
-        own = self._handles.pop(self.party.rank, None)
+        device = self.stager.device
+        own = self._handles.pop(self.group.rank, None)
         with contextlib.suppress(RuntimeError):  # a GPU that has met a CUDA error frees nothing
             for peer, handle in self._handles.items():
                 device.detach(handle, self._buffers[peer])
@@ -118,18 +118,18 @@ class IpcLink(Link):
 
     def _ring(self, news: int, ranks: Iterable[int]) -> None:
         """Tell the other ranks, once all that has been launched is done."""
-        if peers := [peer for peer in ranks if peer != self.party.rank]:
-            self.mover.drain()
-            if self.mover.halted:
+        if peers := [peer for peer in ranks if peer != self.group.rank]:
+            self.stager.drain()
+            if self.stager.halted:
                 raise StoppedError
             for peer in peers:
-                os.write(self._bells[peer], _RING.pack(news, self.party.rank))
+                os.write(self._bells[peer], _RING.pack(news, self.group.rank))
 
     def _expect(self, news: int, ranks: Iterable[int]) -> None:
         for peer in ranks:
-            if peer != self.party.rank:
+            if peer != self.group.rank:
                 while not self._rung[news, peer]:
-                    if self.party.stopping.done():
+                    if self.group.stopping.done():
                         raise StoppedError
                     self._rung.update(_RING.iter_unpack(os.read(self._inbox, 256 * _RING.size)))
                 self._rung[news, peer] -= 1

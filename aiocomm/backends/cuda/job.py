@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -11,7 +12,6 @@ from aiocomm.backends.protocol import Operation
 
 if TYPE_CHECKING:
     import _cuda
-    from aiocomm.backends.cuda.lane import Lane
 
 
 class Job(msgspec.Struct, eq=False):
@@ -24,7 +24,8 @@ class Job(msgspec.Struct, eq=False):
     marks: list[_cuda.Mark]
     #: From `start` until the end. It holds the arrays.
     operation: Operation | None = None
-    lane: Lane | None = None
+    #: Takes the arrays back from its lane. None until it has been started on one.
+    withdraw: Callable[[Job], None] | None = None
     #: For a receive from this rank itself, the send.
     partner: Job | None = None
     #: For a send that starts again. It has the caller's streams.

@@ -19,8 +19,8 @@ from collections.abc import Callable, Hashable
 import _cuda
 from aiocomm._runtime import shutdown
 from aiocomm.backends.cuda.job import Job
-from aiocomm.backends.cuda.link import Link, Party, Shortcut
-from aiocomm.backends.cuda.mover import Mover, StoppedError, weight_of
+from aiocomm.backends.cuda.link import CachedLaunch, CommGroup, CudaLink
+from aiocomm.backends.cuda.stager import Stager, StoppedError, weight_of
 from aiocomm.backends.protocol import BackendContext, Operation
 
 logger = logging.getLogger(__name__)
@@ -35,33 +35,33 @@ EXPLANATION_SECONDS = 0.1
 PATIENCE_SECONDS = 2.0
 
 _THREAD_WEIGHT = 16
-_MAX_SHORTCUTS = 4096
+_MAX_CACHED_LAUNCHES = 4096
 _stopped_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
-class Lane:
+class CudaLane:
     def __init__(
         self,
         context: BackendContext,
         device: _cuda.Device,
-        party: Party,
-        open_link: Callable[[Party, Mover], Link],
+        group: CommGroup,
+        open_link: Callable[[CommGroup, Stager], CudaLink],
         on_launch: Callable[[], None],
     ) -> None:
         #: Started and not yet seen to end, oldest first.
         self.jobs: deque[Job] = deque()
         #: The weight in flight is the difference. Each has one writer at a time.
         self._weight_started = self.weight_ended = 0
-        self.mover = Mover(device)
-        self.link: Link | None = None
+        self.stager = Stager(device)
+        self.link: CudaLink | None = None
         #: After `stop`, these say that the lane's kernels have ended, and then that it holds nothing.
         self.ended, self.freed = _milestone(), _milestone()
-        self._context, self._device, self._party = context, device, party
+        self._context, self._device, self._group = context, device, group
         self._open_link, self._on_launch = open_link, on_launch
-        self._shortcuts: dict[Hashable, Shortcut] = {}
+        self._cached_launches: dict[Hashable, CachedLaunch] = {}
         self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._given = self._taken = 0  # each has one writer; when equal, the thread is idle
-        self._thread = threading.Thread(target=self._work, name=f"aiocomm-cuda-{party.name}", daemon=True)
+        self._thread = threading.Thread(target=self._work, name=f"aiocomm-cuda-{group.name}", daemon=True)
         self._thread.start()
 
     def submit(self, job: Job, operation: Operation) -> None:
@@ -76,13 +76,13 @@ class Lane:
 
     def drop(self) -> None:
         """Launch nothing more, and order the callers' streams after what has been."""
-        self.mover.halt()
-        self.mover.fence(self.jobs)
+        self.stager.halt()
+        self.stager.fence(self.jobs)
 
     def stop(self, abort: bool) -> None:
         """Begin to free everything. Any thread; only the first call counts."""
         with contextlib.suppress(concurrent.futures.InvalidStateError):
-            self._party.stopping.set_result(abort)
+            self._group.stopping.set_result(abort)
             _stopped_threads.add(self._thread)
             if abort:
                 # One stuck communicator can block another's abort, so each has a thread.
@@ -92,22 +92,22 @@ class Lane:
 
     def _repeat(self, job: Job, operation: Operation) -> bool:
         plain = _plain_call(operation)
-        if plain is None or (shortcut := self._shortcuts.get(plain[0])) is None:
+        if plain is None or (cached := self._cached_launches.get(plain[0])) is None:
             return False
-        device, mover = self._device, self.mover
+        device, stager = self._device, self.stager
         _, source, target, nbytes = plain
         if not device.launching.acquire(False):
             return False
         previous = None
         try:
             previous = device.enter()
-            with mover.gate:
-                if mover.halted:
+            with stager.gate:
+                if stager.halted:
                     return True
                 for event, _, _ in job.marks:
-                    device.wait(mover.stream, event)
-                shortcut(source, target)
-                device.record(job.event, mover.stream)
+                    device.wait(stager.stream, event)
+                cached(source, target)
+                device.record(job.event, stager.stream)
         except _cuda.ClosedError:
             return True
         except RuntimeError as error:
@@ -128,7 +128,7 @@ class Lane:
                 self._taken += 1
             self._free()
         except Exception:
-            logger.exception("could not free the GPU resources of lane %s", self._party.name)
+            logger.exception("could not free the GPU resources of lane %s", self._group.name)
         finally:
             if not self.ended.done():
                 self.ended.set_result(None)
@@ -138,39 +138,39 @@ class Lane:
         if (job := self._queue.get()) is None:
             return False
         operation = job.operation
-        if operation is None or self.mover.halted or self._party.stopping.done():
+        if operation is None or self.stager.halted or self._group.stopping.done():
             return True
         try:
             self._run(job, operation)
         except StoppedError:
-            self.mover.halt()
+            self.stager.halt()
         except Exception as error:
-            self.mover.halt()
-            concurrent.futures.wait([self._party.stopping], EXPLANATION_SECONDS)
-            if not self._party.stopping.done():
+            self.stager.halt()
+            concurrent.futures.wait([self._group.stopping], EXPLANATION_SECONDS)
+            if not self._group.stopping.done():
                 logger.debug("%s failed on the GPU", operation.kind, exc_info=True)
                 self._context.fail(operation, str(error) or repr(error))
-        if self.mover.halted:
-            self.mover.fence([job])  # a launch that was blocked may have come after `drop`
+        if self.stager.halted:
+            self.stager.fence([job])  # a launch that was blocked may have come after `drop`
         return True
 
     def _run(self, job: Job, operation: Operation) -> None:
-        mover = self.mover
+        stager = self.stager
         if self.link is None:
             self._device.adopt_thread()
-            mover.open()
-            self.link = self._open_link(self._party, mover)
-            if self._party.stopping.done():
+            stager.open()
+            self.link = self._open_link(self._group, stager)
+            if self._group.stopping.done():
                 raise StoppedError
-        mover.begin(job)
-        shortcut = self.link.run(job)
-        self._device.record(job.event, mover.stream)
-        if shortcut is not None and (plain := _plain_call(operation)) is not None:
-            if len(self._shortcuts) >= _MAX_SHORTCUTS:
-                self._shortcuts.clear()
-            self._shortcuts[plain[0]] = shortcut
+        stager.begin(job)
+        cached = self.link.run(job)
+        self._device.record(job.event, stager.stream)
+        if cached is not None and (plain := _plain_call(operation)) is not None:
+            if len(self._cached_launches) >= _MAX_CACHED_LAUNCHES:
+                self._cached_launches.clear()
+            self._cached_launches[plain[0]] = cached
         job.launched = True
-        mover.end()
+        stager.end()
         if job.waiter is not None:
             job.waiter.set()
         self._on_launch()
@@ -184,11 +184,11 @@ class Lane:
             self.link.interrupt()
 
     def _free(self) -> None:
-        self.mover.halt()
-        self.mover.close()
+        self.stager.halt()
+        self.stager.close()
         self.ended.set_result(None)
         if self.link is not None:
-            self.link.close(self._party.stopping.result())
+            self.link.close(self._group.stopping.result())
 
 
 def _milestone() -> concurrent.futures.Future[None]:

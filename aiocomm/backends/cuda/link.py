@@ -12,7 +12,7 @@ from typing import TypeAlias, TypeVar
 import msgspec
 
 from aiocomm.backends.cuda.job import Job
-from aiocomm.backends.cuda.mover import Mover, StoppedError
+from aiocomm.backends.cuda.stager import Stager, StoppedError
 from aiocomm.backends.cuda.transfers import Transfer, transfers_of
 from aiocomm.backends.protocol import BackendContext
 
@@ -21,10 +21,10 @@ T = TypeVar("T")
 _STOP_CHECK_SECONDS = 0.05
 
 #: Given (source, target), repeats an operation on plain arrays without blocking.
-Shortcut: TypeAlias = Callable[[int, int], None]
+CachedLaunch: TypeAlias = Callable[[int, int], None]
 
 
-class Party:
+class CommGroup:
     """The ranks of one lane. Its own numbering follows `members`: for messages, (sender, receiver)."""
 
     def __init__(self, context: BackendContext, name: str, members: Sequence[int]) -> None:
@@ -35,12 +35,12 @@ class Party:
         self.stopping: concurrent.futures.Future[bool] = concurrent.futures.Future()
         self._context = context
 
-    def in_rank_order(self) -> Party:
+    def in_rank_order(self) -> CommGroup:
         """The same ranks, named and numbered alike by both directions between them."""
-        party = copy.copy(self)
-        party.members = sorted(self.members)
-        party.name, party.rank = str(party.members), party.members.index(self._context.rank)
-        return party
+        group = copy.copy(self)
+        group.members = sorted(self.members)
+        group.name, group.rank = str(group.members), group.members.index(self._context.rank)
+        return group
 
     @contextlib.contextmanager
     def holding(self, lock: threading.Lock) -> Iterator[None]:
@@ -66,21 +66,21 @@ class Party:
         return [msgspec.msgpack.decode(values[rank], type=type(value)) for rank in self.members]
 
 
-class Link:
+class CudaLink:
     """Making one connects to the peers. Its methods run on the lane's thread, unless they say otherwise."""
 
-    def __init__(self, party: Party, mover: Mover) -> None:
-        self.party, self.mover = party, mover
+    def __init__(self, group: CommGroup, stager: Stager) -> None:
+        self.group, self.stager = group, stager
 
-    def run(self, job: Job) -> Shortcut | None:
+    def run(self, job: Job) -> CachedLaunch | None:
         """Launch the job's operation, and say how to repeat it if it came to a single launch."""
         assert job.operation is not None
-        shortcut = None
-        for transfer in transfers_of(job.operation, self.party.rank, self.party.size):
-            shortcut = self.carry(transfer)
-        return shortcut
+        cached = None
+        for transfer in transfers_of(job.operation, self.group.rank, self.group.size):
+            cached = self.carry(transfer)
+        return cached
 
-    def carry(self, transfer: Transfer) -> Shortcut | None:
+    def carry(self, transfer: Transfer) -> CachedLaunch | None:
         raise NotImplementedError
 
     def check(self) -> None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from aiocomm.backends.cuda.job import Job
-from aiocomm.backends.cuda.link import Link, Shortcut
+from aiocomm.backends.cuda.link import CachedLaunch, CudaLink
 from aiocomm.backends.cuda.transfers import Flat, share_of_bucket
 
 
-class LocalLink(Link):
-    def run(self, job: Job) -> Shortcut | None:
+class LocalLink(CudaLink):
+    def run(self, job: Job) -> CachedLaunch | None:
         # A send to this rank is carried out by its receive, which comes just before it.
         sender = (job.partner or job).operation
         assert job.operation is not None and sender is not None
@@ -17,15 +17,15 @@ class LocalLink(Link):
             moved = [pair for pair in zip(sources, targets, strict=True) if pair[0] is not pair[1]]
             sources, targets = [source for source, _ in moved], [target for _, target in moved]
         source, target = Flat(sources).whole(), Flat(targets).whole()
-        nbytes, limit, mover = target.nbytes, share_of_bucket(1), self.mover
+        nbytes, limit, stager = target.nbytes, share_of_bucket(1), self.stager
         if not nbytes:
             return None
         for offset in range(0, nbytes, limit):
             piece = target.piece(offset, limit)
             if pointer := piece.pointer():
-                mover.pack(source.piece(offset, limit), pointer)
+                stager.pack(source.piece(offset, limit), pointer)
             else:
-                mover.unpack(mover.readable(source.piece(offset, limit)), piece)
+                stager.unpack(stager.readable(source.piece(offset, limit)), piece)
         if job.partner is not None:
             return None
-        return lambda source, target: mover.device.copy(target, source, nbytes, mover.stream)
+        return lambda source, target: stager.device.copy(target, source, nbytes, stager.stream)

@@ -11,14 +11,14 @@ import msgspec
 
 import _cuda
 from aiocomm.backends.cuda.ipc import IpcLink, IpcUnavailableError
-from aiocomm.backends.cuda.link import Link, Party
+from aiocomm.backends.cuda.link import CommGroup, CudaLink
 from aiocomm.backends.cuda.local import LocalLink
 from aiocomm.backends.cuda.messages import MessageLink, Pairs
-from aiocomm.backends.cuda.mover import Mover
 from aiocomm.backends.cuda.nccl import CollectiveLink
+from aiocomm.backends.cuda.stager import Stager
 
 
-class Options(msgspec.Struct, frozen=True):
+class CudaOptions(msgspec.Struct, frozen=True):
     allow_ipc: bool = True
     #: Whether NCCL adds up half precision in float32.
     widen: bool = False
@@ -27,7 +27,7 @@ class Options(msgspec.Struct, frozen=True):
 class RankInfo(msgspec.Struct, frozen=True):
     gpu: str
     host: str
-    options: Options
+    options: CudaOptions
 
 
 def this_host() -> str:
@@ -37,17 +37,17 @@ def this_host() -> str:
     return os.environ.get("NCCL_HOSTID") or f"{socket.gethostname()}/{boot}"
 
 
-def open_link(party: Party, mover: Mover, options: Options, pairs: Pairs) -> Link:
+def open_link(group: CommGroup, stager: Stager, options: CudaOptions, pairs: Pairs) -> CudaLink:
     """Blocks until all the lane's ranks have come. They all choose alike, or all raise RuntimeError."""
-    if party.size == 1:
-        return LocalLink(party, mover)
-    ranks = party.meet("placement", RankInfo(mover.device.identity(), this_host(), options))
-    if len(widens := {each.options.widen: rank for rank, each in zip(party.members, ranks, strict=True)}) > 1:
+    if group.size == 1:
+        return LocalLink(group, stager)
+    ranks = group.meet("placement", RankInfo(stager.device.identity(), this_host(), options))
+    if len(widens := {each.options.widen: rank for rank, each in zip(group.members, ranks, strict=True)}) > 1:
         raise RuntimeError(
             f'rank {widens[True]} joined with accumulate="float32" and rank {widens[False]} without it: '
             "give every rank the same"
         )
-    sharing = _sharing(ranks, party.members)
+    sharing = _sharing(ranks, group.members)
     one_gpu = len({each.gpu for each in ranks}) == 1
     if not all(each.options.allow_ipc for each in ranks):
         remedy = 'give each rank its own GPU, or use backend="auto" on all of them, which has CUDA IPC'
@@ -58,17 +58,17 @@ def open_link(party: Party, mover: Mover, options: Options, pairs: Pairs) -> Lin
             "CUDA IPC needs all the ranks of a collective on one host, so give each rank its own GPU, "
             "or use send and recv, or subgroups from pg.split"
         )
-    elif one_gpu or sharing or party.is_message:
+    elif one_gpu or sharing or group.is_message:
         try:
-            return IpcLink(party, mover)
+            return IpcLink(group, stager)
         except IpcUnavailableError as error:
             remedy = str(error)
     if sharing:
         raise RuntimeError(f"{sharing}, which NCCL refuses: {remedy}")
-    mover.device.kernels()  # loading them later could wait for a kernel that waits for us
-    if party.is_message:
-        return MessageLink(party, mover, pairs)
-    return CollectiveLink(party, mover, widen=options.widen)
+    stager.device.kernels()  # loading them later could wait for a kernel that waits for us
+    if group.is_message:
+        return MessageLink(group, stager, pairs)
+    return CollectiveLink(group, stager, widen=options.widen)
 
 
 def _sharing(ranks: Sequence[RankInfo], members: Sequence[int]) -> str | None:

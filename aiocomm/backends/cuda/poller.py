@@ -8,7 +8,7 @@ import time
 
 import _cuda
 from aiocomm._runtime import monitor
-from aiocomm.backends.cuda.lane import Lane
+from aiocomm.backends.cuda.lane import CudaLane
 from aiocomm.backends.protocol import BackendContext
 
 TASK_NAME = "aiocomm-cuda-poller"
@@ -26,7 +26,7 @@ _ENDS_IN_ONE_TURN = 64
 class Poller:
     def __init__(self, context: BackendContext, device: _cuda.Device) -> None:
         #: The lanes that have jobs.
-        self.busy: dict[Lane, None] = {}
+        self.busy: dict[CudaLane, None] = {}
         self._context, self._device, self._loop = context, device, context.loop
         self._task: asyncio.Task[None] | None = None
         self._parked: asyncio.Future[None] | None = None
@@ -70,7 +70,7 @@ class Poller:
                     waiting = True
                     break
                 # After the query, because the event of an aborted kernel looks like success.
-                if context.broken or lane.mover.halted:
+                if context.broken or lane.stager.halted:
                     return False
                 operation = job.operation
                 assert operation is not None

@@ -11,7 +11,7 @@ import time
 import _cuda
 from aiocomm._runtime import monitor
 from aiocomm.backends.cuda.job import Job
-from aiocomm.backends.cuda.lane import Lane
+from aiocomm.backends.cuda.lane import CudaLane
 from aiocomm.backends.cuda.poller import error_text
 from aiocomm.backends.protocol import BackendContext
 
@@ -23,12 +23,12 @@ ANSWER_SECONDS = 1.0
 
 
 class Watchdog:
-    def __init__(self, context: BackendContext, device: _cuda.Device, busy: dict[Lane, None]) -> None:
+    def __init__(self, context: BackendContext, device: _cuda.Device, busy: dict[CudaLane, None]) -> None:
         #: While false, whoever adds a job calls `arm`.
         self.armed = False
         self._context, self._device, self._busy = context, device, busy
         self._ticking = False
-        self._erring: set[Lane] = set()
+        self._erring: set[CudaLane] = set()
         self._asking: tuple[Job, float] | None = None
 
     def arm(self) -> None:
@@ -62,7 +62,7 @@ class Watchdog:
                 target=self._ask, args=(overdue,), name="aiocomm-cuda-query", daemon=True
             ).start()
 
-    def _check_link(self, lane: Lane, jobs: list[Job]) -> None:
+    def _check_link(self, lane: CudaLane, jobs: list[Job]) -> None:
         try:
             if lane.link is not None:
                 lane.link.check()

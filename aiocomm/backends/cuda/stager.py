@@ -29,7 +29,7 @@ def weight_of(nbytes: int) -> int:
     return 4 if nbytes < 1 << 16 else 8
 
 
-class Mover:
+class Stager:
     """Other threads than the lane's may call `halt`, `withdraw` and `fence`."""
 
     def __init__(self, device: _cuda.Device) -> None:
