@@ -21,6 +21,7 @@ from aiocomm._group.history import GroupHistory
 from aiocomm._group.settings import Settings
 from aiocomm._group.state import GroupState, LoopAffinity
 from aiocomm._runtime import monitor, shutdown
+from aiocomm._runtime.shielding import shielded
 
 _log = logging.getLogger("aiocomm")
 
@@ -192,7 +193,7 @@ class Lifecycle:
             self._changing.add_done_callback(self._changed)
         self._awaiting_change += 1
         try:
-            return await asyncio.shield(self._changing)
+            return await shielded(self._changing)
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and not task.cancelling():
                 raise AbortedError("the group was closed while its members were changing") from None
@@ -241,11 +242,11 @@ class Lifecycle:
         if self._closing is None:
             self.communicator.enter(GroupState.CLOSING)
             self._closing = self.affinity.loop.create_task(self._close(deadline, others_stay))
-        await asyncio.shield(self._closing)
+        await shielded(self._closing)
         if not self.handlers.is_caller():
             await self.handlers.wait(_left_of(deadline), closing_too=True)
             if self._exiting is not None:
-                await asyncio.shield(self._exiting)
+                await shielded(self._exiting)
         failure, cause = self.communicator.failure, self.communicator.control.cause
         if failure.error is not None and not failure.seen:
             failure.seen = True
