@@ -3,10 +3,9 @@
 from aiocomm._control.bootstrap import environment
 from aiocomm._control.bootstrap.joining import join
 from aiocomm._control.client import ControlClient, Member
-from aiocomm._control.mailbox import Events
+from aiocomm._control.events import Events
 from aiocomm._control.view import GroupView, Membership, PeerInfo
 
-Session = ControlClient
 
 __all__ = [
     "ControlClient",
@@ -15,7 +14,6 @@ __all__ = [
     "Member",
     "Membership",
     "PeerInfo",
-    "Session",
     "environment",
     "join",
 ]

@@ -23,7 +23,7 @@ from aiocomm._control import directory, launcher, messages, timeouts
 from aiocomm._control.directory import Listing, News
 from aiocomm._control.failure.collector import FirstCause, SnapshotCollector
 from aiocomm._control.failure.liveness import Liveness
-from aiocomm._control.mailbox import Mailbox
+from aiocomm._control.events import EventQueue
 from aiocomm._control.mesh.binding import Binding
 from aiocomm._control.mesh.collectives import Exchange, PeerGoneError, StartupBarrier, topic_of
 from aiocomm._control.mesh.endpoint import ControlLink, Endpoint, Hello, Purpose
@@ -42,7 +42,7 @@ from aiocomm._control.recovery.driver import Recovery, RecoveryCall
 from aiocomm._control.recovery.evidence import BallotBox, Witnesses
 from aiocomm._control.store_manager import Registrar, StoreManager
 from aiocomm._control.view import Configuration, GroupView, Newcomer, PeerInfo
-from aiocomm._diagnostics import Cause, Place, Recorder, Report, Snapshot, Subject, name_ranks
+from aiocomm._diagnostics import Cause, RankIdentity, Recorder, Report, Snapshot, Subject, name_ranks
 from aiocomm._errors import AbortedError, CommTimeoutError, Error, RendezvousError
 from aiocomm._net.tasks import TaskSet, detached, finished, within
 from aiocomm._runtime.shielding import shielded
@@ -64,7 +64,7 @@ class GenerationAgent:
         self.name, self.config, self.recorder = owner.name, config, recorder
         self.view = GroupView(owner.group_id, config.generation, rank, config.peers)
         processes = tuple(info.process for info in config.peers)
-        self.place = Place(owner.group_id, owner.name, config.generation, rank, processes)
+        self.place = RankIdentity(owner.group_id, owner.name, config.generation, rank, processes)
         self.failure = FirstCause()
         self.mesh = Mesh(owner.endpoint, config, rank, Purpose.CONTROL, self)
         self.barrier = StartupBarrier(self.mesh, owner.witnesses.dialled)
@@ -78,14 +78,14 @@ class GenerationAgent:
         self.dialled: set[int] = set()
         self._owner, self._tentative = owner, tentative
         self._exchange = Exchange(self.mesh)
-        self.mailbox = Mailbox()
+        self.events = EventQueue()
         self._tasks = TaskSet()
         self._told: Cause | None = None
         self._when_broken: list[Callable[[], None]] = []
         self._watched = neighbours(rank, self.mesh.size)
         self._settled: dict[int, asyncio.Future[None]] = {}
         self._over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.collector.report.add_done_callback(lambda done: self.mailbox.post("on_report", done.result()))
+        self.collector.report.add_done_callback(lambda done: self.events.post("on_report", done.result()))
         _open.add(self)
 
     @property
@@ -137,7 +137,7 @@ class GenerationAgent:
 
     def accept(self, hello: Hello, sock: socket.socket) -> None:
         if hello.purpose == Purpose.DATA:
-            self.mailbox.post("on_link", hello.rank, hello.channel, sock)
+            self.events.post("on_link", hello.rank, hello.channel, sock)
         else:
             self.mesh.add(hello.rank, sock)
 
@@ -162,7 +162,7 @@ class GenerationAgent:
                 part.cancel()
             self.collector.close()
             self.liveness.close()
-            self.mailbox.close()
+            self.events.close()
             self._when_broken.clear()
             if not self._provisional:
                 self.mesh.flood(Goodbye(collectives_done))
@@ -240,7 +240,7 @@ class GenerationAgent:
             self.collector.open(cause, ours=source is None)
             self.liveness.repair()
         # The snapshot, which `open` has scheduled, must see the operations before they are failed.
-        asyncio.get_running_loop().call_soon(self.mailbox.post, "on_cause", cause)
+        asyncio.get_running_loop().call_soon(self.events.post, "on_cause", cause)
         while self._when_broken:
             try:
                 self._when_broken.pop(0)()
@@ -250,7 +250,7 @@ class GenerationAgent:
     def _peer_gone(self, status: PeerStatus) -> None:
         if status.kind == "left":
             if status.rank in self._watched:
-                self.mailbox.post("on_left", status.rank, status.collectives_done)
+                self.events.post("on_left", status.rank, status.collectives_done)
         elif self._told is None:
             self.fail(Cause(status.kind, self.mesh.rank, (status.rank,), status.detail))
         self._exchange.peer_gone(status.rank)

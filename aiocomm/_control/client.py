@@ -14,7 +14,7 @@ import msgspec
 from aiocomm import _diagnostics as diagnostics
 from aiocomm._control import timeouts
 from aiocomm._control.agent import Agent, GenerationAgent
-from aiocomm._control.mailbox import Events
+from aiocomm._control.events import Events
 from aiocomm._control.recovery.driver import RecoveryCall, RecoveryTimeoutError
 from aiocomm._control.store_manager import GroupStore
 from aiocomm._control.view import Membership
@@ -32,7 +32,6 @@ class ControlClient:
 
     def __init__(self, agent: GenerationAgent) -> None:
         self.name, self.view, self.recorder = agent.name, agent.view, agent.recorder
-        self.roster = self.view
         self._agent, self._failure = agent, agent.failure
 
     @property
@@ -47,7 +46,7 @@ class ControlClient:
 
     def attach(self, events: Events) -> None:
         """Deliver events from now on, starting with those that came before."""
-        self._agent.mailbox.attach(events)
+        self._agent.events.attach(events)
 
     def dial(self, peer: int, channel: int, local: bool) -> concurrent.futures.Future[socket.socket]:
         """A data link, or ConnectionError. Once the future is done, the socket is the caller's to close."""

@@ -42,10 +42,6 @@ class GroupView(msgspec.Struct, frozen=True):
     rank: int
     peers: tuple[PeerInfo, ...]
 
-    @property
-    def cards(self) -> tuple[PeerInfo, ...]:
-        return self.peers
-
     def cores_on_host(self) -> int:
         """How many whole cores the members on this rank's host can keep busy together. At least 1."""
         here = [peer for peer in self.peers if peer.host == self.peers[self.rank].host]

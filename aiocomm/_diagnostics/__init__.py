@@ -2,7 +2,7 @@
 
 from aiocomm._diagnostics.cause import Cause, CauseKind, Subject
 from aiocomm._diagnostics.diagnosis import PATIENCE
-from aiocomm._diagnostics.evidence import Absence, Place, Snapshot
+from aiocomm._diagnostics.evidence import Absence, RankIdentity, Snapshot
 from aiocomm._diagnostics.formatter import diagnose, error_for
 from aiocomm._diagnostics.recorder import Entry, Recorder, Signature
 from aiocomm._diagnostics.report import Report
@@ -20,7 +20,7 @@ __all__ = [
     "Cause",
     "CauseKind",
     "Entry",
-    "Place",
+    "RankIdentity",
     "Recorder",
     "Report",
     "ReportBundle",

@@ -16,7 +16,7 @@ def direction_of(op: str) -> Direction:
     return "send" if op.startswith("send") else "recv" if op.startswith("recv") else "collective"
 
 
-class Place(msgspec.Struct, frozen=True):
+class RankIdentity(msgspec.Struct, frozen=True):
     """Where a recorder belongs."""
 
     group_id: str

@@ -14,7 +14,7 @@ from aiocomm._diagnostics.cause import Subject
 from aiocomm._diagnostics.evidence import (
     OperationRecord,
     OtherGroup,
-    Place,
+    RankIdentity,
     Snapshot,
     StackFrame,
     direction_of,
@@ -35,8 +35,8 @@ _JUST_FAILED = 1.0
 
 async def take_snapshot(
     recorder: Recorder,
-    place: Place,
-    others: Sequence[tuple[Place, Recorder]],
+    place: RankIdentity,
+    others: Sequence[tuple[RankIdentity, Recorder]],
     *,
     history: int,
     subject: Subject | None = None,
@@ -146,7 +146,7 @@ def _operation(entry: Entry, now: float) -> OperationRecord:
 
 
 def _other_groups(
-    place: Place, others: Sequence[tuple[Place, Recorder]], now: float
+    place: RankIdentity, others: Sequence[tuple[RankIdentity, Recorder]], now: float
 ) -> tuple[OtherGroup, ...]:
     others = [pair for pair in others if pair[0].group_id != place.group_id]
     others.sort(key=lambda pair: not pair[1].pending)
@@ -154,7 +154,7 @@ def _other_groups(
     return tuple(_other_group(other, recorder, rank_here, now) for other, recorder in others[:_MOST_GROUPS])
 
 
-def _other_group(place: Place, recorder: Recorder, rank_here: dict[str, int], now: float) -> OtherGroup:
+def _other_group(place: RankIdentity, recorder: Recorder, rank_here: dict[str, int], now: float) -> OtherGroup:
     live = [entry for entry in _entries(recorder)[0] if not entry.ended or now - entry.ended < _JUST_FAILED]
     entries, complete = _ends_of_queues(live, _MOST_QUEUES_ELSEWHERE)
     pending = _operations(entries, now)

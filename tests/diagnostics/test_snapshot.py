@@ -9,10 +9,10 @@ import msgspec
 import pytest
 import uvloop
 
-from aiocomm._diagnostics import Entry, Place, Recorder, Signature, Snapshot, Subject, take_snapshot
+from aiocomm._diagnostics import Entry, RankIdentity, Recorder, Signature, Snapshot, Subject, take_snapshot
 from aiocomm._runtime import monitor
 
-PLACE = Place("a", "default", 0, 1, ("p0", "p1", "p2", "p3", "p4"))
+PLACE = RankIdentity("a", "default", 0, 1, ("p0", "p1", "p2", "p3", "p4"))
 LOOPS = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 
 
@@ -78,7 +78,7 @@ async def test_other_groups_are_translated_to_our_ranks():
     record(side, "send", peer=3)
     record(side, "barrier")
     record(side, "barrier", tag="old", state="aborted", ended=time.monotonic() - 60)
-    others = [(PLACE, recorder), (Place("b", "side", 2, 1, ("p3", "p1", "p0", "q")), side)]
+    others = [(PLACE, recorder), (RankIdentity("b", "side", 2, 1, ("p3", "p1", "p0", "q")), side)]
     (other,) = (await snapshot_of(recorder, others)).elsewhere
     assert (other.name, other.rank, other.peers, len(other.pending)) == ("side", 1, {0: 3}, 3)
     assert [rank for span in other.members for rank in range(*span)] == [0, 1, 3]

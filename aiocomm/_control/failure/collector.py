@@ -23,7 +23,7 @@ from aiocomm._control import timeouts
 from aiocomm._control.mesh.endpoint import ControlLink
 from aiocomm._control.mesh.links import LagMeter, Mesh, neighbours
 from aiocomm._control.messages import Delay, PeerStatus, ReportNotice, SnapshotReply, SnapshotRequest
-from aiocomm._diagnostics import Absence, Cause, Place, Report, Snapshot
+from aiocomm._diagnostics import Absence, Cause, RankIdentity, Report, Snapshot
 from aiocomm._net.tasks import TaskSet, finished
 from aiocomm._runtime.shielding import shielded
 
@@ -64,7 +64,7 @@ class SnapshotCollector:
     def __init__(
         self,
         mesh: Mesh,
-        place: Place,
+        place: RankIdentity,
         statuses: Mapping[int, PeerStatus],
         failure: FirstCause,
         snapshot: Callable[[int], Coroutine[Any, Any, Snapshot]],

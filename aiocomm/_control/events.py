@@ -25,7 +25,7 @@ class Events(Protocol):
         """A control neighbour or a watched peer has closed the group."""
 
 
-class Mailbox:
+class EventQueue:
     """Keeps events in order until somebody is attached to take them."""
 
     def __init__(self) -> None:
