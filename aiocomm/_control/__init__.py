@@ -6,7 +6,6 @@ from aiocomm._control.client import ControlClient, Member
 from aiocomm._control.events import Events
 from aiocomm._control.view import GroupView, Membership, PeerInfo
 
-
 __all__ = [
     "ControlClient",
     "Events",

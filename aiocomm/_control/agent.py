@@ -21,9 +21,9 @@ from aiocomm import _diagnostics as diagnostics
 from aiocomm import _net as net
 from aiocomm._control import directory, launcher, messages, timeouts
 from aiocomm._control.directory import Listing, News
+from aiocomm._control.events import EventQueue
 from aiocomm._control.failure.collector import FirstCause, SnapshotCollector
 from aiocomm._control.failure.liveness import Liveness
-from aiocomm._control.events import EventQueue
 from aiocomm._control.mesh.binding import Binding
 from aiocomm._control.mesh.collectives import Exchange, PeerGoneError, StartupBarrier, topic_of
 from aiocomm._control.mesh.endpoint import ControlLink, Endpoint, Hello, Purpose

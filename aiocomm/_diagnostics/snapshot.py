@@ -154,7 +154,9 @@ def _other_groups(
     return tuple(_other_group(other, recorder, rank_here, now) for other, recorder in others[:_MOST_GROUPS])
 
 
-def _other_group(place: RankIdentity, recorder: Recorder, rank_here: dict[str, int], now: float) -> OtherGroup:
+def _other_group(
+    place: RankIdentity, recorder: Recorder, rank_here: dict[str, int], now: float
+) -> OtherGroup:
     live = [entry for entry in _entries(recorder)[0] if not entry.ended or now - entry.ended < _JUST_FAILED]
     entries, complete = _ends_of_queues(live, _MOST_QUEUES_ELSEWHERE)
     pending = _operations(entries, now)

@@ -91,6 +91,13 @@ async def serve_or_connect(
         await asyncio.sleep(0.01)
 
 
+async def address_from_here(store: TCPStore) -> net.Address:
+    """A virtual IP or a published port may not lead back to its own host. Cancelling is harmless."""
+    if store.hosting and not any(map(net.is_own, await net.look_up(store.host))):
+        return net.Address(next(iter(net.own_addresses()), net.LOOPBACK), store.port)
+    return net.Address(store.host, store.port)
+
+
 async def why_unreachable(store: Store) -> str:
     """A sentence on what may keep other hosts from a store served here, if any. Cancelling is harmless."""
     if not (isinstance(store, TCPStore) and store.hosting):

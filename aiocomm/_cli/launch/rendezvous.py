@@ -353,7 +353,9 @@ async def meet(plan: LaunchOptions) -> AsyncIterator[JobContext]:
                 assignment = await hosts.assign_ranks(
                     plan.node_rank, plan.local_size, plan.timeout, leads=store.hosting
                 )
-                yield JobContext(plan, store, Address(plan.host, store.port), hosts, assignment, token)
+                yield JobContext(
+                    plan, store, await hosting.address_from_here(store), hosts, assignment, token
+                )
                 # Hosts that go on without this one have nothing to read, and a replacement needs the port.
                 linger &= plan.on_failure == "stop"
             finally:

@@ -376,7 +376,8 @@ class Rendezvous:
     async def _find_absent(self) -> set[int]:
         if self._config is not None:
             return await self._call_roll(self._config)
-        known = self._absent or set()
+        # Across hosts, a rank that others could not reach is named among the silent.
+        known = (self._absent or set()) - ({self._options.rank} if self._negotiation.across_hosts else set())
         try:
             async with within(timeouts.GIVING_UP):
                 if self._round is None:
