@@ -340,7 +340,8 @@ class _Stages:
         for peer in peers:
             receiver = self._lane.receiver(peer)
             while (frame := receiver.receive(stage)) is None:
-                yield (receiver,)
+                links = [self._lane.receiver(each) for each in (peers if stage == _PARTIAL else [peer])]
+                yield None if any(link.read_ahead() for link in links if link is not receiver) else links
             theirs = operand.decode(frame.form, frame.payload, piece)
             if out is None:
                 out = np.empty_like(theirs)

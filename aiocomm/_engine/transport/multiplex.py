@@ -3,10 +3,14 @@
 A frame's header says which collective and stage it belongs to. A collective reads its own frames in order.
 It sets aside copies of later collectives' frames to get at them, and waits for earlier collectives to take
 theirs. So the oldest one can always go on, and `WINDOW` bounds what is ever set aside.
+
+A link that is ahead of the others is not held back, at either end, until much is queued. TCP would take the
+wait for a slow network, and every link would sink to the rate of the slowest.
 """
 
 from __future__ import annotations
 
+import contextlib
 import struct
 from collections import deque
 from collections.abc import Callable
@@ -18,6 +22,8 @@ from aiocomm._engine.transport.link import Array, Link, LinkEnded, PayloadLayout
 #: How many bytes a rank sends ahead: for later collectives, and in a reduction. It is the product of rate
 #: and delay up to which links stay full, as for 6 Gbit/s and 40 ms.
 WINDOW = 32 << 20
+#: How many bytes may wait for full links: if the oldest collective is to add to them, and if a later one is.
+_QUEUED, _QUEUED_FOR_LATER = WINDOW // 2, WINDOW // 16
 
 _HEADER = struct.Struct("<qqqBB")  # number, stamp, key, stage, form
 
@@ -56,6 +62,8 @@ class Multiplexer:
         self.oldest = 0
         #: The sum of every `Usage.ahead`.
         self.ahead = 0
+        #: The bytes that senders have queued, and those that receivers have set aside.
+        self.queued = self.set_aside = 0
         #: Whether any frame has moved in this round.
         self.moved = False
         #: The links that have nothing for later collectives in this round.
@@ -97,9 +105,9 @@ class MuxSender(Sender):
         """Whether the current collective should send more. The oldest never waits for a later one's turn."""
         mux = self._mux
         if mux.current.number == mux.oldest:
-            room = self.ended or mux.current.last_frames.get(self, 0) <= self._taken
+            room = mux.queued < _QUEUED or self.ended or mux.current.last_frames.get(self, 0) <= self._taken
         else:
-            room = (self.ended or not self._queue) and mux.ahead < WINDOW
+            room = (mux.queued < _QUEUED_FOR_LATER or not self._queue) and mux.ahead < WINDOW
         if not room:
             mux.exhausted.add(self)
         return room
@@ -110,6 +118,7 @@ class MuxSender(Sender):
             raise LinkEnded(self.peer)
         mux = self._mux
         usage, mux.moved = mux.current, True
+        mux.queued += data.nbytes
         if usage.number != mux.oldest:
             usage.ahead += data.nbytes
             mux.ahead += data.nbytes
@@ -145,6 +154,7 @@ class MuxSender(Sender):
                 number, data, header = queue[0]
                 if took := link.put(data, 0, header):
                     queue.popleft()
+                    mux.queued -= data.nbytes
                     self._last_number, self._taken, nbytes, mux.moved = (
                         number,
                         self._taken + 1,
@@ -155,6 +165,7 @@ class MuxSender(Sender):
                         self._flushed = self._taken
         except LinkEnded:  # raised for each collective that needs the link, so earlier ones can finish
             self.ended = mux.moved = True
+            mux.queued -= sum(data.nbytes for _, data, _ in queue)
             queue.clear()
             return 0
         if queue and took:
@@ -209,11 +220,20 @@ class MuxReceiver(Receiver):
         if earlier is None:
             self._next, self._in_use = None, True
         else:
-            earlier.popleft()
+            mux.set_aside -= earlier.popleft().payload.nbytes
             if not earlier:
                 del self._set_aside[number]
         mux.moved = True
         return frame
+
+    def read_ahead(self) -> bool:
+        """Set aside a frame that the current collective is not ready for. Gives whether there was one."""
+        mux = self._mux
+        with contextlib.suppress(LinkEnded):  # it may have had nothing more to send
+            if mux.set_aside < WINDOW // 2 and (frame := self._peek(mux.current.number)) is not None:
+                self._keep(frame)
+                return True
+        return False
 
     def take(self, layout: PayloadLayout | None = None) -> Array | None:
         if (frame := self.receive(0)) is None:
@@ -255,9 +275,13 @@ class MuxReceiver(Receiver):
         if frame.number < number:
             mux.exhausted.add(self)
         else:
-            frame.payload, self._next = frame.payload.copy(), None
-            self._link.release()
-            self._set_aside.setdefault(frame.number, deque()).append(frame)
+            self._keep(frame)
             mux.mail.add(frame.number)
-            mux.moved = True
         return None
+
+    def _keep(self, frame: MuxFrame) -> None:
+        frame.payload, self._next = frame.payload.copy(), None
+        self._link.release()
+        self._set_aside.setdefault(frame.number, deque()).append(frame)
+        self._mux.set_aside += frame.payload.nbytes
+        self._mux.moved = True
