@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from time import monotonic
 from typing import TypeAlias
 
 import numpy as np
@@ -25,6 +26,8 @@ from aiocomm.backends.protocol import Operation
 _FLIGHTS = 256
 #: These bound the time to compare memory: the arrays of one collective, and of all in flight.
 _ARRAYS, _ALL_ARRAYS = 64, 1024
+#: A wait for a frame that is shorter than this is worth polling for.
+_BRISK = 250e-6
 
 #: An array's first address, its end, and whether it is written.
 _Extent: TypeAlias = tuple[int, int, bool]
@@ -72,6 +75,17 @@ class PipelinedLane(Lane):
         self._waiting: set[Link] = set()
         #: The next in the queue cannot start until another has ended.
         self._held_back = False
+        #: When the present wait for a frame began, and whether the last one was short.
+        self._stalled_at, self._brisk = 0.0, True
+
+    def run(self, until: float) -> None:
+        # Polling pays only if frames follow one another closely. On a slow link every packet would set it off.
+        reactor = self.reactor
+        may_spin, reactor.may_spin = reactor.may_spin, reactor.may_spin and self._brisk
+        try:
+            super().run(until)
+        finally:
+            reactor.may_spin = may_spin
 
     def start(self, program: Program, stamp: int, op: CollectiveOp, until: float) -> None:
         self._queue.append((program, stamp, op))
@@ -96,6 +110,17 @@ class PipelinedLane(Lane):
             link.close()
 
     def _step(self) -> Blocked:
+        blocked = self._take_turns()
+        if blocked is None or blocked is IDLE:
+            if self._stalled_at:
+                self._stalled_at, self._brisk = 0.0, monotonic() - self._stalled_at < _BRISK
+        elif not self._stalled_at:
+            self._stalled_at = monotonic()
+        elif self._brisk and monotonic() - self._stalled_at > _BRISK:
+            self._brisk = False
+        return blocked
+
+    def _take_turns(self) -> Blocked:
         mux, flights = self._mux, self._flights
         if self._turn < 0:
             if not (flights or self._queue):
