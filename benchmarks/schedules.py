@@ -28,6 +28,9 @@ class CountingLane(Lane):
         self.depth = self.sent = self.sent_far = 0
         self.peers, self.hops, self.hops_back = set(), [], []
 
+    def measure(self):
+        return 0.0, 0.0
+
     def sender(self, peer):
         self.peers.add(peer)
         return CountingLink(
@@ -35,15 +38,18 @@ class CountingLane(Lane):
         )
 
     def receiver(self, peer):
-        return CountingLink(self, self.wires[peer, self.rank], False)
+        return CountingLink(self, self.wires[peer, self.rank], False, peer)
 
 
 class CountingLink:
-    def __init__(self, lane, wire, far):
-        self.lane, self.wire, self.far = lane, wire, far
+    def __init__(self, lane, wire, far, peer=None):
+        self.lane, self.wire, self.far, self.peer = lane, wire, far, peer
 
     def has_room(self):
         return True
+
+    def read_ahead(self):
+        return False
 
     def post(self, data, stage=0, key=0, form=0):
         self.lane.sent += data.nbytes

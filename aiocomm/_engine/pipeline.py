@@ -17,9 +17,12 @@ from aiocomm._arrays import Stream
 from aiocomm._engine.lane import Crossed, Lane, Mismatch, Program
 from aiocomm._engine.network import Placement
 from aiocomm._engine.op import CollectiveOp, EngineListener
+from aiocomm._engine.reactor import Timer
 from aiocomm._engine.runner import IDLE, Blocked
 from aiocomm._engine.transport.link import PIECE, Array, Link, LinkEnded
 from aiocomm._engine.transport.multiplex import Multiplexer, MuxReceiver, MuxSender, Usage
+from aiocomm._engine.transport.tcp import TcpSender, Traffic
+from aiocomm._engine.transport.tuning import TcpSample
 from aiocomm.backends.protocol import Operation
 
 #: The most collectives in flight.
@@ -28,6 +31,8 @@ _FLIGHTS = 256
 _ARRAYS, _ALL_ARRAYS = 64, 1024
 #: A wait for a frame that is shorter than this is worth polling for.
 _BRISK = 250e-6
+#: A nap is as long as these bytes take, if that is within these seconds and this share of the work so far.
+_NAP_BYTES, _SHORTEST_NAP, _LONGEST_NAP, _NAP_SHARE = 128 << 10, 200e-6, 1e-3, 1 / 16
 
 #: An array's first address, its end, and whether it is written.
 _Extent: TypeAlias = tuple[int, int, bool]
@@ -57,6 +62,52 @@ class _Links(dict[int, Link]):
         return self.setdefault(peer, self._make(peer))
 
 
+class _Pace(Link):
+    """How a lane waits. On a slow link a frame comes as many packets, and waking for each would take a core.
+
+    So the lane polls only while frames follow one another closely, and naps while one is trickling in.
+    """
+
+    def __init__(self, lane: Lane, traffic: Traffic) -> None:
+        super().__init__(lane.rank, lane)
+        self.brisk = True
+        self._reactor, self._traffic = lane.reactor, traffic
+        self._stalled_at = self._nap_ends = 0.0
+        self._bytes = 0
+        #: The time and the count of bytes when the lane first had to wait, since it was last idle.
+        self._began: tuple[float, int] | None = None
+        self._timer: Timer | None = None
+
+    def after(self, blocked: Blocked) -> Blocked:
+        """What to wait for, after a step that reported `blocked`."""
+        if blocked is None or blocked is IDLE:
+            if self._stalled_at:
+                self.brisk = monotonic() - self._stalled_at < _BRISK
+                self._stalled_at = self._nap_ends = 0.0
+            if blocked is IDLE:
+                self._began = None
+            return blocked
+        now, before, self._bytes = monotonic(), self._bytes, self._traffic.sent + self._traffic.received
+        began, first_bytes = self._began = self._began or (now, self._bytes)
+        if not self._stalled_at:
+            self._stalled_at = now
+        elif now - self._stalled_at > _BRISK:
+            self.brisk = False
+        if self._bytes > max(before, first_bytes) and now > max(self._stalled_at, self._nap_ends):
+            nap = min((now - began) * min(_NAP_SHARE, _NAP_BYTES / (self._bytes - first_bytes)), _LONGEST_NAP)
+            if nap > _SHORTEST_NAP and not self.brisk and blocked:
+                self._nap_ends, self.peer = now + nap, blocked[0].peer
+        return (self,) if now < self._nap_ends else blocked
+
+    def arm(self) -> None:
+        self.disarm()
+        self._timer = self._reactor.call_later(self._nap_ends - monotonic(), self.user.wake)
+
+    def disarm(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+
 class PipelinedLane(Lane):
     """Goes through its collectives in rounds, oldest first. A round ends early if one has more to do."""
 
@@ -75,13 +126,11 @@ class PipelinedLane(Lane):
         self._waiting: set[Link] = set()
         #: The next in the queue cannot start until another has ended.
         self._held_back = False
-        #: When the present wait for a frame began, and whether the last one was short.
-        self._stalled_at, self._brisk = 0.0, True
+        self._pace = _Pace(self, placement.tcp.traffic)
 
     def run(self, until: float) -> None:
-        # Polling pays only if frames follow one another closely. On a slow link every packet would set it off.
         reactor = self.reactor
-        may_spin, reactor.may_spin = reactor.may_spin, reactor.may_spin and self._brisk
+        may_spin, reactor.may_spin = reactor.may_spin, reactor.may_spin and self._pace.brisk
         try:
             super().run(until)
         finally:
@@ -99,6 +148,13 @@ class PipelinedLane(Lane):
             return self._flights[0].op
         return super().current()
 
+    def measure(self) -> tuple[float, float]:
+        """Bytes a second out of this rank, and the longest round trip, by the kernel's figures or else 0."""
+        links = [link for link in self.channel.senders.values() if isinstance(link, TcpSender)]
+        samples = [TcpSample.of([link.sock]) for link in links if link.sock is not None]
+        round_trips = [each.round_trip for each in samples if each.acked]
+        return sum(each.delivery_rate for each in samples), max(round_trips, default=0.0)
+
     def admits(self, peer: int, stamp: int) -> bool:
         return True  # a frame is compared once its own collective has come to it
 
@@ -110,15 +166,7 @@ class PipelinedLane(Lane):
             link.close()
 
     def _step(self) -> Blocked:
-        blocked = self._take_turns()
-        if blocked is None or blocked is IDLE:
-            if self._stalled_at:
-                self._stalled_at, self._brisk = 0.0, monotonic() - self._stalled_at < _BRISK
-        elif not self._stalled_at:
-            self._stalled_at = monotonic()
-        elif self._brisk and monotonic() - self._stalled_at > _BRISK:
-            self._brisk = False
-        return blocked
+        return self._pace.after(self._take_turns())
 
     def _take_turns(self) -> Blocked:
         mux, flights = self._mux, self._flights

@@ -52,6 +52,11 @@ class Topology:
         """Which of every host's leaders handles this rank's block."""
         return self.neighbours(rank).index(rank) % self.leaders
 
+    def hosts_from(self, rank: int) -> list[list[int]]:
+        """Every host's ranks, round the ring from this rank's host."""
+        first = self._host_of[rank]
+        return self.hosts[first:] + self.hosts[:first]
+
     def along_ring(self, rank: int, distance: int) -> int:
         return self.ring[(self._position[rank] + distance) % self.size]
 

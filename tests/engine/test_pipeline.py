@@ -10,6 +10,7 @@ import pytest
 
 import aiocomm
 from aiocomm._engine.algorithms import reduce_across, select
+from aiocomm._engine.pipeline import PipelinedLane
 from aiocomm._engine.transport import multiplex
 from aiocomm._group.process_group import lifecycle_of
 from tests.helpers import on_all, until
@@ -68,23 +69,34 @@ async def random_program(pg, seed, length):
         await check_oldest()
 
 
-@pytest.mark.parametrize("hosts", ["ab", "abc", "aabb", "abcabca", "abcdeabcde"])
+@pytest.fixture(params=["straight", "ring"])
+def each_way(request, monkeypatch):
+    """At any size. A broadcast's root otherwise chooses by what it measures."""
+    ring = request.param == "ring"
+    monkeypatch.setattr(select, "RING_ACROSS_BLOCK", 0 if ring else 1 << 60)
+    monkeypatch.setattr(PipelinedLane, "measure", lambda _: (1.0, 0.0) if ring else (1e12, 1.0))
+
+
+@pytest.mark.usefixtures("each_way")
+@pytest.mark.parametrize("hosts", ["ab", "abc", "aabb", "abcabca", "abcdeaa", "abcdeabcde"])
 async def test_any_mix_in_flight(on_hosts, hosts):
     async with on_hosts(hosts) as groups:
         await on_all(groups, lambda pg: random_program(pg, len(hosts), 120 // len(hosts)))
 
 
-@pytest.mark.parametrize("hosts", ["abc", "aabbb"])
+@pytest.mark.usefixtures("each_way")
+@pytest.mark.parametrize("hosts", ["abcd", "aabbb", "aaaabbbbcccc"])
 async def test_with_the_smallest_window(on_hosts, hosts, monkeypatch):
     monkeypatch.setattr(multiplex, "WINDOW", 1)
+    monkeypatch.setattr(multiplex, "_QUEUED", 1)
     monkeypatch.setattr(reduce_across, "WINDOW", 1)
     async with on_hosts(hosts) as groups:
         await on_all(groups, lambda pg: random_program(pg, 7, 25))
 
 
 async def test_more_hosts_than_talk_straight_to_one_another(on_hosts, monkeypatch):
-    monkeypatch.setattr(select, "STRAIGHT_HOSTS", 2)
-    monkeypatch.setattr(select, "STRAIGHT_HOSTS_IF_LARGE", 2)
+    monkeypatch.setattr(select, "ACROSS_HOSTS", 2)
+    monkeypatch.setattr(select, "ACROSS_HOSTS_IF_LARGE", 2)
     async with on_hosts("abcde") as groups:
         await on_all(groups, lambda pg: random_program(pg, 8, 30))
 
@@ -138,6 +150,7 @@ async def test_a_collective_ends_while_a_peer_has_yet_to_issue_the_next(on_hosts
         await on_all(groups, program)
 
 
+@pytest.mark.usefixtures("each_way")
 @pytest.mark.parametrize("hosts", ["abc", "aaabbb"])
 @pytest.mark.parametrize(("kind", "count"), [("allreduce", 1), ("allreduce", 9_000), ("broadcast", 9_001)])
 async def test_a_mismatch_fails_its_own_collective_and_no_earlier_one(on_hosts, hosts, kind, count):
@@ -155,6 +168,7 @@ async def test_a_mismatch_fails_its_own_collective_and_no_earlier_one(on_hosts, 
         await on_all(groups, program)
 
 
+@pytest.mark.usefixtures("each_way")
 @pytest.mark.parametrize("hosts", ["ab", "abcde", "abcabc", "aaabbcc"])
 async def test_the_busiest_host_moves_the_fewest_bytes(on_hosts, crossings, hosts):
     count, share = 25_200 * len(hosts), 1 - 1 / len(set(hosts))
@@ -188,6 +202,7 @@ async def test_halves_are_rounded_once(on_hosts, hosts):
             assert np.array_equal(result, sum(arrays).astype("f2"))
 
 
+@pytest.mark.usefixtures("each_way")
 async def test_the_bits_do_not_depend_on_who_is_late(on_hosts):
     async def total(pg, late):
         x = np.random.default_rng(pg.rank).standard_normal(300_001, "f4")

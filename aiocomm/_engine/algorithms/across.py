@@ -1,11 +1,14 @@
 """What the algorithms between hosts share: stages that run side by side, and the comparison of calls.
 
-In these algorithms every host talks to every other, so any collective takes at most two steps on the network.
+Each sends the fewest bytes, in one of two ways. Sending *straight* to every host takes at most two steps on
+the network. A *ring* takes a step or two for each host, but keeps a link fuller, because one connection
+has it alone: several compete unevenly, and the slowest finishes last.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 from aiocomm._engine.lane import Program
 from aiocomm._engine.pipeline import PipelinedLane
@@ -32,7 +35,7 @@ def together(programs: list[Program]) -> Program:
 
 def while_comparing(
     rank: int, topology: Topology, sends_to: Collection[int], hears_from: Collection[int]
-) -> Callable[[PipelinedLane, list[Program]], Program]:
+) -> Callable[[Any, list[Program]], Program]:
     """Runs programs side by side with a barrier that takes one step on the network.
 
     The barrier is the butterfly within each host, and then a frame to every other host. No extra frame goes

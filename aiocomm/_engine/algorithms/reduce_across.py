@@ -7,12 +7,16 @@
 That is two steps on the network and the fewest bytes, and nothing is rounded more than once on either. The
 three stages run side by side, on different pieces. Every rank goes through the pieces in one order, and a
 result is always taken when it comes, so the earliest piece can always go on.
+
+In a ring, which suits only types that are not rounded on the way, each leader instead adds its partial total
+to the previous host's and passes that on until it reaches the owner. The result then goes round too.
 """
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from time import monotonic
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -37,6 +41,10 @@ _STORED, _WIDE, _COMPRESSED = range(3)
 #: About how many pieces each owner gets. The root of a reduce trails the other ranks by one of them.
 _PIECES, _PIECES_TO_A_ROOT = 4, 48
 _SHORTEST_PIECE, _SHORTEST_PIECE_TO_A_ROOT = 128 << 10, 32 << 10
+
+#: How far competing links run ahead: so many rounds, and the bytes of so many round trips.
+_ROUNDS_AHEAD, _ROUND_TRIPS_AHEAD = 2, 16
+_MEASURE_EVERY = 0.01
 
 Reduction: TypeAlias = Literal["allreduce", "reduce", "reduce_scatter"]
 
@@ -117,25 +125,27 @@ class _Piece(msgspec.Struct, eq=False):
 class Schedule:
     """One rank's part in every reduction of one kind."""
 
-    def __init__(self, rank: int, topology: Topology, kind: Reduction, root: int = 0) -> None:
+    def __init__(self, rank: int, topology: Topology, kind: Reduction, root: int, ring: bool) -> None:
         self.rank, self.topology, self.kind, self.root = rank, topology, kind, root
+        self.ring = ring
+        #: Whether this rank's links compete, and it alone decides how far ahead it runs.
+        self.competes = not ring and topology.size == len(topology.hosts) > 2
         self.neighbours = neighbours = topology.neighbours(rank)
         self.others = [peer for peer in neighbours if peer != rank]
-        here = topology.hosts.index(neighbours)
         #: Every host, from this one backwards: the order in which an owner adds.
-        self.hosts = [topology.hosts[here - distance] for distance in range(len(topology.hosts))]
+        self.hosts = [neighbours, *reversed(topology.hosts_from(rank)[1:])]
         columns = range(topology.leaders)
         #: For each piece of a round, its column and its owner.
         if kind == "reduce_scatter":
             self.places = [(topology.column_index(owner), owner) for owner in range(topology.size)]
-        elif kind == "reduce" and len(self.hosts) == 2:
+        elif kind == "reduce" and (ring or len(self.hosts) == 2):
             self.places = [(column, root) for column in columns]
         else:  # the root's link is busy enough with the results
             owning = [ranks for ranks in topology.hosts if kind == "allreduce" or root not in ranks]
             self.places = [(column, ranks[column]) for column in columns for ranks in owning]
         sends_to = {owner for column, owner in self.places if neighbours[column] == rank}
         hears_from = {ranks[column] for column, owner in self.places if owner == rank for ranks in self.hosts}
-        self._side_by_side = while_comparing(rank, topology, sends_to, hears_from)
+        self._side_by_side = while_comparing(rank, topology, *((), ()) if ring else (sends_to, hears_from))
         distances = [(owner - neighbours[-1] - 1) % topology.size for _, owner in self.places]
         #: Starting with the next host's piece spreads the hosts' first frames over all the links.
         self._order = sorted(range(len(self.places)), key=distances.__getitem__)
@@ -181,7 +191,10 @@ class Schedule:
     def _piece_size(self, operand: Operand, share: int) -> int:
         itemsize = operand.dtype.itemsize
         if self.kind == "reduce" and len(self.hosts) > 2:
-            wanted = max(share // _PIECES_TO_A_ROOT, _SHORTEST_PIECE_TO_A_ROOT)
+            steps = len(self.hosts) - 1 if self.ring else 1
+            wanted = max(share // steps // _PIECES_TO_A_ROOT, _SHORTEST_PIECE_TO_A_ROOT)
+        elif self.competes:
+            wanted = _SHORTEST_PIECE * itemsize // 4 * (1 if operand.codec is None else 2)
         else:
             wanted = max(share // _PIECES, _SHORTEST_PIECE)
         widest = PIECE * itemsize // operand.kernel.dtype.itemsize
@@ -203,15 +216,37 @@ class _Stages:
         self._awaited: dict[int, dict[int, _Piece]] = {}
         #: The bytes of both, which the window bounds.
         self._open = 0
+        #: In a ring, the pieces that have yet to pass this leader, and the frames that came too soon.
+        self._passing: dict[int, tuple[_Piece, Array]] = {}
+        self._too_soon: dict[int, Array] = {}
+        self._window, self._measured = WINDOW, 0.0
 
     def programs(self, rounds: Iterator[list[_Piece]]) -> list[Program]:
-        return [self._contribute(rounds), self._total(), self._collect()]
+        passing = [self._pass_on()] if self._schedule.ring else []
+        return [self._contribute(rounds), *passing, self._total(), self._collect()]
+
+    def _is_far_ahead(self, pieces: list[_Piece]) -> bool:
+        """Links that compete stay level only if no more is in flight than rate and delay call for."""
+        if self._schedule.competes and self._schedule.kind == "allreduce":
+            least = _ROUNDS_AHEAD * sum(piece.hi - piece.lo for piece in pieces)
+            if self._open <= least:
+                return False
+            if (now := monotonic()) > self._measured + _MEASURE_EVERY:
+                rate, round_trip = self._lane.measure()
+                self._window, self._measured = (
+                    int(_ROUND_TRIPS_AHEAD * rate * round_trip) if rate else WINDOW,
+                    now,
+                )
+            return self._open > min(least + self._window, WINDOW)
+        return self._open > WINDOW
 
     def _contribute(self, rounds: Iterator[list[_Piece]]) -> Program:
         lane, schedule = self._lane, self._schedule
         rank, neighbours, others = schedule.rank, schedule.neighbours, schedule.others
         for pieces in rounds:
-            while self._open > WINDOW:
+            if schedule.ring:
+                pieces = [piece for piece in pieces if piece.count]
+            while self._is_far_ahead(pieces):
                 yield ()
             # Not for each piece: two leaders would wait for one another to start taking them.
             for leader in neighbours[: schedule.topology.leaders]:
@@ -228,8 +263,10 @@ class _Stages:
                     yield None
             for piece in led:
                 operand = piece.operand
-                if piece.owner != rank:
-                    sender = lane.sender(piece.owner)
+                onward = schedule.hosts[-1][piece.column] if schedule.ring else piece.owner
+                begins = piece.owner in schedule.hosts[1] if schedule.ring else piece.owner != rank
+                if begins:
+                    sender = lane.sender(onward)
                     while not sender.has_room():
                         yield (sender,)
                 form, payload = _STORED, operand.source.read(piece.lo, piece.hi)
@@ -238,29 +275,70 @@ class _Stages:
                         piece, operand.decode(form, payload, piece), others, _INPUT
                     )
                     form, payload = _WIDE, total.view(np.uint8)
-                if piece.owner == rank:
-                    self._own(piece, operand.decode(form, payload, piece))
+                if not begins:
+                    self._open += piece.hi - piece.lo
+                    entry = piece, operand.decode(form, payload, piece)
+                    if schedule.ring:
+                        self._passing[piece.key] = entry
+                    else:
+                        self._owned.append(entry)
                     continue
                 if operand.codec is not None and piece.owner not in neighbours:
                     fewer = operand.compress(operand.decode(form, payload, piece), piece, len(payload))
                     form, payload = (form, payload) if fewer is None else (_COMPRESSED, fewer)
-                sender.post(payload, _PARTIAL, 0, form)
+                sender.post(payload, _PARTIAL, piece.key, form)
                 yield None
             for piece in pieces:
                 if piece.owner == rank and neighbours[piece.column] != rank:
-                    self._own(piece, None)
+                    self._owned.append((piece, None))
+                    self._open += piece.hi - piece.lo
         self._contributing = False
 
-    def _own(self, piece: _Piece, partial: Array | None) -> None:
-        self._owned.append((piece, partial))
-        self._open += piece.hi - piece.lo
+    def _pass_on(self) -> Program:
+        lane, schedule = self._lane, self._schedule
+        if (column := schedule.neighbours.index(schedule.rank)) >= schedule.topology.leaders:
+            return
+        receiver, onward = lane.receiver(schedule.hosts[1][column]), schedule.hosts[-1][column]
+        while self._passing or self._contributing:
+            if not (self._passing or receiver.peer in self._awaited):  # a result may be behind such a frame
+                yield ()
+                continue
+            key = next((key for key in self._too_soon if key in self._passing), None)
+            if key is not None:
+                payload = self._too_soon.pop(key)
+            elif schedule.kind == "reduce" and not lane.sender(onward).has_room():
+                yield (lane.sender(onward),)
+                continue
+            elif (frame := receiver.receive(_PARTIAL)) is None:
+                yield (receiver,)
+                continue
+            elif frame.key in self._passing:
+                key, payload = frame.key, frame.payload
+            else:
+                self._too_soon[frame.key] = frame.payload.copy()
+                yield None
+                continue
+            piece, partial = self._passing.pop(key)
+            mine = piece.owner == schedule.rank
+            total = piece.operand.window(piece) if mine or schedule.kind == "allreduce" else None
+            total = np.empty_like(partial) if total is None else total
+            piece.operand.kernel.combine(payload.view(total.dtype), partial, total)
+            receiver.release()
+            if mine:
+                self._owned.append((piece, total))
+            else:
+                peer = piece.owner if piece.owner in schedule.neighbours else onward
+                lane.sender(peer).post(total.view(np.uint8), _PARTIAL, key, _WIDE)
+                self._open -= piece.hi - piece.lo
+            yield None
 
     def _expect(self, piece: _Piece, leader: int) -> None:
         schedule = self._schedule
         if piece.owner == schedule.rank or not piece.count:
             return
         if schedule.kind == "allreduce":
-            origin = piece.owner if leader == schedule.rank else leader
+            afar = schedule.hosts[1][piece.column] if schedule.ring else piece.owner
+            origin = afar if leader == schedule.rank else leader
         elif schedule.kind == "reduce" and schedule.rank == schedule.root:
             origin = piece.owner
         else:
@@ -270,13 +348,13 @@ class _Stages:
 
     def _total(self) -> Program:
         lane, schedule = self._lane, self._schedule
-        while self._owned or self._contributing:
+        while self._owned or self._passing or self._contributing:
             if not self._owned:
                 yield ()
                 continue
             piece, partial = self._owned.popleft()
             operand = piece.operand
-            leaders = [ranks[piece.column] for ranks in schedule.hosts]
+            leaders = [ranks[piece.column] for ranks in schedule.hosts[: 1 if schedule.ring else None]]
             window = operand.window(piece)
             peers = leaders if partial is None else leaders[1:]
             total = yield from self._add_up(piece, partial, peers, _PARTIAL, window)
@@ -295,7 +373,7 @@ class _Stages:
                 pass
             elif schedule.kind == "allreduce":
                 form, payload = (_STORED, result) if fewer is None else (_COMPRESSED, fewer)
-                for peer in reversed(leaders[1:]):
+                for peer in [schedule.hosts[-1][piece.column]] if schedule.ring else reversed(leaders[1:]):
                     lane.sender(peer).post(payload, _RESULT, piece.key, form)
                 for peer in schedule.others:
                     lane.sender(peer).post(result, _RESULT, piece.key)
@@ -322,11 +400,13 @@ class _Stages:
                 operand, waiting = piece.operand, None
                 operand.store(frame.form, frame.payload, piece)
                 receiver.release()
-                if schedule.kind == "allreduce" and schedule.others and peer not in schedule.neighbours:
+                onward = schedule.hosts[-1][piece.column]
+                passed_to = [onward] * (schedule.ring and onward != piece.owner) + schedule.others
+                if schedule.kind == "allreduce" and passed_to and peer not in schedule.neighbours:
                     assert operand.target is not None
                     result = operand.target.read(piece.lo, piece.hi)
-                    for neighbour in schedule.others:
-                        lane.sender(neighbour).post(result, _RESULT, frame.key)
+                    for each in passed_to:
+                        lane.sender(each).post(result, _RESULT, frame.key)
                 self._open -= piece.hi - piece.lo
                 yield None
             if waiting is not None:

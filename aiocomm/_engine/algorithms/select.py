@@ -6,7 +6,7 @@ An algorithm holds no array, so it serves every later call of the same sizes, in
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from aiocomm._arrays import Compression, DType, Kernel, ReduceOp, Stream, bytes_of, codec_for, kernel_for
 from aiocomm._engine.algorithms import allgather, allreduce, alltoall, broadcast, move_across, reduce_scatter
-from aiocomm._engine.algorithms.reduce_across import Operand, Schedule
+from aiocomm._engine.algorithms.reduce_across import Operand, Reduction, Schedule
 from aiocomm._engine.lane import Algorithm, Ends, Lane, Program
 from aiocomm._engine.topology import Topology
 from aiocomm._engine.transport.link import PIECE, Array
@@ -40,12 +40,13 @@ CHAIN_BLOCK = PIECE
 ALL_PAIRS_BLOCK = PIECE
 SEGMENT = 2 << 20
 
-# Between hosts, sending straight to every host takes the fewest steps and the fewest bytes at once, whatever
-# the rate and delay. It costs a frame and a connection for each host.
+# The algorithms of `across` cost a frame and a connection for each host.
 
-#: Up to this many hosts do so, and the second number of them from `STRAIGHT_BLOCK` bytes for each.
-STRAIGHT_HOSTS, STRAIGHT_HOSTS_IF_LARGE = 32, 256
-STRAIGHT_BLOCK = 32 << 10
+#: Up to this many hosts use them, and the second number of them from `ACROSS_BLOCK` bytes for each.
+ACROSS_HOSTS, ACROSS_HOSTS_IF_LARGE = 32, 256
+ACROSS_BLOCK = 32 << 10
+#: From this many bytes for each host they use a ring, unless that would round more than once.
+RING_ACROSS_BLOCK = 512 << 10
 #: Up to this many bytes, allreduce uses recursive doubling there too.
 DOUBLING_ACROSS = 4 << 10
 #: The same for two ranks, where doubling sends no more bytes and saves a step.
@@ -79,9 +80,10 @@ def allreduce_of(
         return allreduce.doubling(kernel, shape)
 
     def choose(rank: int, topology: Topology) -> Algorithm:
-        if not _reduces_straight(topology, "allreduce", nbytes, compress):
+        if not _reduces_across(topology, "allreduce", nbytes, compress):
             return _allreduce_array(rank, topology, kernel, shape)
-        schedule, operand = _schedule(rank, topology, "allreduce", 0), _operands(dtype, op, size, compress)
+        schedule = _schedule(rank, topology, "allreduce", 0, nbytes, [dtype], op, compress)
+        operand = _operands(dtype, op, size, compress)
 
         def run(lane: Any, data: Array) -> Program:
             stream = Stream(nbytes, dtype.itemsize, np.frombuffer(data, np.uint8))
@@ -114,11 +116,13 @@ def _reduce_any(compress: Compression | None, lane: Any, operation: Operation) -
     assert op is not None and operation.kind in ("allreduce", "reduce")
     nbytes = 0 if len(topology.hosts) == 1 else sum(view.nbytes for view in operation.sources)
     streams = allreduce.streams_of(operation)
-    if _reduces_straight(topology, operation.kind, nbytes, compress):
+    if _reduces_across(topology, operation.kind, nbytes, compress):
         operands = (
             _operands(dtype, op, lane.size, compress)(source, target) for dtype, source, target in streams
         )
-        return _schedule(rank, topology, operation.kind, operation.peer).run(lane, operands)
+        dtypes = {view.dtype for view in operation.sources}
+        schedule = _schedule(rank, topology, operation.kind, operation.peer, nbytes, dtypes, op, compress)
+        return schedule.run(lane, operands)
     choose = partial(_allreduce_array, rank, topology)
     return allreduce.of_any_arrays(_segment_bytes(topology), choose, lane, op, streams)
 
@@ -130,7 +134,29 @@ def _operands(
     return partial(Operand, dtype, kernel_for(dtype, op, size, codec is not None), codec)
 
 
-_schedule = lru_cache(maxsize=64)(Schedule)
+_cached_schedule = lru_cache(maxsize=64)(Schedule)
+
+
+def _schedule(
+    rank: int,
+    topology: Topology,
+    kind: Reduction,
+    root: int,
+    nbytes: int,
+    dtypes: Iterable[DType],
+    op: ReduceOp,
+    compress: Compression | None,
+) -> Schedule:
+    """The order of additions decides the bits, so this choice cannot depend on anything measured."""
+    ring = compress is None and _fills_a_ring(topology, nbytes)
+    # The root's results would queue behind inputs, on its links to other leaders of its host.
+    ring = ring and (kind != "reduce" or topology.leaders == 1)
+    ring = ring and all(kernel_for(dtype, op, topology.size).widen is None for dtype in dtypes)
+    return _cached_schedule(rank, topology, kind, root, ring)
+
+
+def _fills_a_ring(topology: Topology, nbytes: int) -> bool:
+    return len(topology.hosts) > 2 and nbytes >= len(topology.hosts) * RING_ACROSS_BLOCK
 
 
 @lru_cache(maxsize=_CACHED)
@@ -166,12 +192,10 @@ def _reduce_scatter(
     kernel = kernel_for(dtype, op, size)
 
     def choose(rank: int, topology: Topology) -> Algorithm:
-        if not _goes_straight(topology, sum(send_bytes)):
+        if not _goes_across(topology, sum(send_bytes)):
             return reduce_scatter.ring(rank, topology, blocks, dtype, kernel)
-        schedule, operand = (
-            _schedule(rank, topology, "reduce_scatter", 0),
-            _operands(dtype, op, size, compress),
-        )
+        schedule = _schedule(rank, topology, "reduce_scatter", 0, sum(send_bytes), [dtype], op, compress)
+        operand = _operands(dtype, op, size, compress)
 
         def run(lane: Any, ends: Ends) -> Program:
             source, target = (
@@ -207,11 +231,13 @@ def _move(
         if _talks_to_all(topology):
             return alltoall.all_pairs(rank, size, routes())
         # Only in these two do all ranks know the number of bytes.
-        if _goes_straight(topology, nbytes if kind in ("broadcast", "allgather") else 0):
+        if _goes_across(topology, nbytes if kind in ("broadcast", "allgather") else 0):
             if kind == "broadcast":
                 return move_across.broadcast(rank, topology, root, nbytes)
             if kind == "allgather":
-                return move_across.allgather(rank, topology, routes().receives)
+                return move_across.allgather(
+                    rank, topology, routes().receives, ring=_fills_a_ring(topology, nbytes)
+                )
             return move_across.direct(rank, topology, routes())
         if kind == "broadcast":
             shape = topology.chain if nbytes >= size * CHAIN_BLOCK else topology.tree
@@ -229,16 +255,14 @@ def _doubles(size: int, kernel: Kernel, count: int) -> bool:
     return kernel.reproducible and count * kernel.dtype.itemsize <= limit
 
 
-def _reduces_straight(topology: Topology, kind: Primitive, nbytes: int, compress: Compression | None) -> bool:
+def _reduces_across(topology: Topology, kind: Primitive, nbytes: int, compress: Compression | None) -> bool:
     swaps = topology.size == 2 and kind == "allreduce" and compress is None
-    return nbytes > (DOUBLING_ACROSS_A_PAIR if swaps else DOUBLING_ACROSS) and _goes_straight(
-        topology, nbytes
-    )
+    return nbytes > (DOUBLING_ACROSS_A_PAIR if swaps else DOUBLING_ACROSS) and _goes_across(topology, nbytes)
 
 
-def _goes_straight(topology: Topology, nbytes: int) -> bool:
+def _goes_across(topology: Topology, nbytes: int) -> bool:
     hosts = len(topology.hosts)
-    return 1 < hosts <= (STRAIGHT_HOSTS_IF_LARGE if nbytes >= hosts * STRAIGHT_BLOCK else STRAIGHT_HOSTS)
+    return 1 < hosts <= (ACROSS_HOSTS_IF_LARGE if nbytes >= hosts * ACROSS_BLOCK else ACROSS_HOSTS)
 
 
 def _talks_to_all(topology: Topology) -> bool:
