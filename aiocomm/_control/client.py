@@ -117,13 +117,15 @@ class Member:
         """True on at least one rank while somebody waits to be let in."""
         return bool(self._agent.newcomers)
 
-    async def recover(self, progress: int, min_size: int = 1, grace: float | None = None) -> None:
+    async def recover(
+        self, progress: int, min_size: int = 1, grace: float | None = None, leaving: Sequence[int] = ()
+    ) -> None:
         """Agree on the next generation, and install its `session` and `membership`.
 
         Cancelling leaves the recovery running, and the next call takes up its result.
         """
         if self._recovery is None:
-            call = RecoveryCall(progress, min_size, grace, Recorder())
+            call = RecoveryCall(progress, min_size, grace, Recorder(), frozenset(leaving))
             self._recovery = monitor.submit(self._recover(self._current, call))
         recovery = self._recovery
         waiting = asyncio.wrap_future(recovery)
@@ -147,8 +149,8 @@ class Member:
         monitor.submit(amend())
 
     async def admit(self, progress: int, leaving: Sequence[int] = ()) -> None:
-        """The same, for a group that works. Every rank must call it."""
-        await self.recover(progress)
+        """The same, for a group that works. Every rank must call it, except that those `leaving` leave."""
+        await self.recover(progress, leaving=leaving)
 
     def unchanged(self, most_advanced: int) -> Membership:
         """Note an `admit` that found nobody waiting."""

@@ -39,6 +39,8 @@ class RecoveryCall(NamedTuple):
     min_size: int
     grace: float | None
     recorder: Recorder
+    #: The ranks that have said that they are leaving, whose goodbyes may still be on their way.
+    leaving: frozenset[int] = frozenset()
 
 
 class RecoveryTimeoutError(CommTimeoutError, RendezvousError):
@@ -115,7 +117,7 @@ class Recovery:
 
     def amend(self, progress: int, min_size: int, grace: float | None) -> None:
         if self._call is not None:
-            self.enter(RecoveryCall(progress, min_size, grace, self._call.recorder))
+            self.enter(self._call._replace(progress=progress, min_size=min_size, grace=grace))
 
     def newcomers_changed(self) -> None:
         self._agreement.set_newcomers(self._agent.newcomers.values())
@@ -174,6 +176,7 @@ class Recovery:
     def _left_out(self, members: Sequence[PeerInfo]) -> tuple[str, ...]:
         """Workers for a launcher to end: not one that closed the group, or still holds another rank."""
         closed = {rank for rank, status in self._statuses.items() if status.kind == "left"}
+        closed.update(self._call.leaving if self._call else ())
         workers = {info.worker for rank, info in enumerate(self._config.peers) if rank not in closed}
         return tuple(sorted(workers - {info.worker for info in members} - {""}))
 
