@@ -8,13 +8,23 @@ import functools
 import os
 import socket
 import struct
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
 
 import msgspec
 
 from aiocomm import _net as net
 from aiocomm._arrays.dtypes import Array
-from aiocomm._publishing.messages import LONGEST_MESSAGE, ORIGIN, ChunkReply, Fetch, Message, Unavailable
+from aiocomm._publishing.messages import (
+    LONGEST_MESSAGE,
+    ORIGIN,
+    ChunkBytes,
+    ChunkDeltas,
+    Fetch,
+    Message,
+    Unavailable,
+)
 
 #: A listener says this, and then whether it has a token. The last byte is the protocol's version.
 GREETING = b"aiocomm weights\x01"
@@ -22,6 +32,11 @@ GREETING = b"aiocomm weights\x01"
 BROKEN = (OSError, net.ProtocolError)
 
 _RECORD = 256 << 10
+_DELTA_BATCH = 128 << 10
+#: Within a chunk we sleep until a record's worth has come, but no longer than this, so that progress shows.
+_LONGEST_NAP = 0.02
+#: More than a reader has taken from the socket ahead of need.
+_READ_AHEAD = 32 << 10
 _MORE, _LAST = b"+", b"."
 _POLICY = net.AcceptPolicy(lambda count, _: count >= 256, grace=1.0, timeout=30.0)
 _MIN_RTT = struct.Struct("148xI")  # in struct tcp_info
@@ -43,6 +58,8 @@ class Channel:
         self._unsent = net.Outbox()
         self._readable, self._drained = asyncio.Event(), asyncio.Event()
         self._drained.set()
+        #: `received` will reach at least this, and the socket counts as readable with so many bytes.
+        self._expected, self._low_water = 0, 1
         self._watchdog = net.SocketWatchdog.of(self._loop)
 
     def round_trip(self) -> float:
@@ -78,6 +95,7 @@ class Channel:
 
     async def receive_into(self, buffer: Array) -> None:
         """The bytes that follow a message, which must be as many as `buffer` holds."""
+        self._expected = self.received + len(buffer) - _READ_AHEAD
         for start in range(0, len(buffer), _RECORD):
             room = buffer[start : start + _RECORD].data
             try:
@@ -140,11 +158,17 @@ class Channel:
         return body
 
     async def _wait_for_bytes(self) -> None:
+        if (low_water := max(min(self._expected - self.received, _RECORD), 1)) != self._low_water:
+            self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, low_water)
+            self._low_water = low_water
         self._readable.clear()
+        nap = self._loop.call_later(_LONGEST_NAP, self._readable.set) if low_water > 1 else None
         self._loop.add_reader(self._sock.fileno(), self._readable.set)
         try:
             await self._readable.wait()
         finally:
+            if nap is not None:
+                nap.cancel()
             if not self.closed:
                 self._loop.remove_reader(self._sock.fileno())
 
@@ -239,26 +263,37 @@ class Listener:
         self.close = net.Acceptor([sock], _POLICY, greet, admit).close
 
 
-#: Given a version, a chunk's index and the digest of a base: deltas from that base, or the chunk's bytes.
-ChunkSource = Callable[[int, int, bytes], Awaitable["list[bytes] | Array | None"]]
+class ChunkSource(Protocol):
+    def deltas(self, version: int, index: int, base: bytes) -> list[bytes] | None:
+        """Those that lead to a chunk from the one with the digest `base`, if they are at hand."""
+
+    async def chunk(self, version: int, index: int, base: bytes) -> Array | None:
+        """A chunk's bytes. None if it cannot be had, or if its deltas have come meanwhile."""
 
 
 async def serve_chunks(channel: Channel, source: ChunkSource, request: Message | None = None) -> None:
     """Answer one subscriber's fetches in order, until it hangs up."""
 
-    async def answer(version: int, index: int, base: bytes) -> None:
-        found = await source(version, index, base)
-        if found is None:
+    async def answer(version: int, wanted: deque[tuple[int, bytes]]) -> None:
+        batch, size = [], 0
+        while wanted and size < _DELTA_BATCH and (deltas := source.deltas(version, *wanted[0])):
+            wanted.popleft()
+            batch.append(deltas)
+            size += sum(map(len, deltas))
+        if batch:
+            channel.post(ChunkDeltas(batch))
+        elif (data := await source.chunk(version, *wanted[0])) is not None:
+            wanted.popleft()
+            channel.post(ChunkBytes(), data)
+        elif not source.deltas(version, *wanted[0]):
+            wanted.clear()
             channel.post(Unavailable())
-        elif isinstance(found, list):
-            channel.post(ChunkReply(found))
-        else:
-            channel.post(ChunkReply([]), found)
 
     with contextlib.closing(channel), contextlib.suppress(*BROKEN):
         while isinstance(request := request or await channel.receive(), Fetch):
-            for index, base in request.chunks:
-                await answer(request.version, index, base)
+            wanted = deque(request.chunks)
+            while wanted:
+                await answer(request.version, wanted)
                 await channel.drain()
                 await asyncio.sleep(0)
             request = None

@@ -20,7 +20,6 @@ from aiocomm._runtime import zstd
 #: With more of its elements changed than this, a chunk travels whole.
 DENSEST = 0.25
 
-_GAP = np.dtype("<u4")
 _ELEMENTS = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
 #: Added to differences, so that small negative ones have zeros in their high bytes too.
 _BIAS = 128
@@ -30,7 +29,8 @@ _STEP_OVERHEAD = 400
 
 class _Codecs(threading.local):
     def __init__(self) -> None:
-        self.compress = zstd.Compressor(level=1).compress
+        # Only runs of zeros are worth matching. The rest is left to the entropy coder, which is quicker.
+        self.compress = zstd.Compressor(level=1, min_match=7, hash_log=6, chain_log=6).compress
 
 
 _codecs = _Codecs()
@@ -82,19 +82,24 @@ def update(old: Array, new: Array, width: int, target: Array) -> bytes | None:
         before[indices] = values
     else:
         target[:] = new
-    gaps = indices.astype(_GAP)
-    gaps[1:] = indices[1:] - indices[:-1]
-    return _codecs.compress(_planes(gaps) + _planes(differences))
+    indices[1:] = indices[1:] - indices[:-1]
+    gaps = indices.astype(np.min_scalar_type(indices.max(initial=0)))
+    return _codecs.compress(bytes([gaps.itemsize]) + _planes(gaps) + _planes(differences))
 
 
 def apply(delta: bytes, data: Array, width: int) -> None:
     """Change the bytes `data` in place. Raises ValueError for what is no delta of so many bytes."""
-    elements, rows = data.view(_ELEMENTS[width]), _GAP.itemsize + width
-    planes = np.frombuffer(zstd.decompress(delta, len(elements) * rows), np.uint8).reshape(rows, -1)
-    indices = _values(planes[: _GAP.itemsize], _GAP).astype(np.intp).cumsum()
+    elements, fields = (
+        data.view(_ELEMENTS[width]),
+        zstd.decompress(delta, 1 + len(data) // width * (4 + width)),
+    )
+    if not fields or (gap_width := fields[0]) not in (1, 2, 4):
+        raise ValueError("a malformed delta")
+    planes = np.frombuffer(fields, np.uint8, offset=1).reshape(gap_width + width, -1)
+    indices = _values(planes[:gap_width], _ELEMENTS[gap_width]).astype(np.intp).cumsum()
     if len(indices) and indices[-1] >= len(elements):
         raise ValueError("a delta that reaches past its chunk")
-    elements[indices] = elements.take(indices) + _values(planes[_GAP.itemsize :], elements.dtype) - _BIAS
+    np.add.at(elements, indices, _values(planes[gap_width:], elements.dtype) - _BIAS)
 
 
 class _Step(NamedTuple):

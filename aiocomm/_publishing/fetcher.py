@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import logging
 import secrets
@@ -29,6 +30,7 @@ from aiocomm._publishing.snapshots import LARGEST_CHUNK, SMALLEST_CHUNK
 _log = logging.getLogger("aiocomm")
 
 _RETRY_SECONDS = 0.1
+_LONGEST_TURN = 0.002
 _PARTING_SECONDS = 1.0
 #: For reaching another subscriber, beside some round trips. There is always another source.
 _RELAY_PATIENCE = 0.5
@@ -74,6 +76,9 @@ class _Fetch:
     rewritten: bool = False
     complete: bool = False
     abandoned: bool = False
+
+    def has_more_than(self, count: int) -> bool:
+        return self.all_known or len(self.slots) > count
 
 
 class SubscriberEnd(BackgroundEnd):
@@ -402,54 +407,71 @@ class SubscriberEnd(BackgroundEnd):
         return base if base and base.chunk.nbytes == slot.chunk.nbytes else None
 
     async def _pull(self, fetch: _Fetch, source: Channel) -> None:
-        expected: deque[tuple[int, Slot | None]] = deque()
+        #: The chunks to make, in order. Those that differ from their bases are `awaited`, then `arrived`.
+        todo: deque[tuple[int, Slot | None]] = deque()
+        awaited: deque[tuple[int, bytes]] = deque()
+        arrived: dict[int, list[bytes]] = {}
 
         def ask(wanted: list[tuple[int, Slot | None]]) -> None:
-            expected.extend(wanted)
+            todo.extend(wanted)
             bases = [(index, base.chunk.digest if base else b"") for index, base in wanted]
             if changed := [(index, base) for index, base in bases if base != fetch.slots[index].chunk.digest]:
+                awaited.extend(changed)
                 source.post(m.Fetch(fetch.version, changed))
 
-        asked = fetch.prefix
+        async def next_reply() -> Array | None:
+            match await source.receive():
+                case m.ChunkBytes():
+                    data = self._scratch[: fetch.slots[awaited.popleft()[0]].chunk.nbytes]
+                    await source.receive_into(data)
+                    return data
+                case m.ChunkDeltas(batch) if 0 < len(batch) <= len(awaited) and awaited[0][1]:
+                    self._cache.trim(max(int(fetch.nbytes * _RELAYED_DELTAS), SMALLEST_CHUNK))
+                    for changes in batch:
+                        index, base = awaited.popleft()
+                        arrived[index] = changes
+                        self._cache.add(index, base, fetch.slots[index].chunk.digest, changes)
+                    self.notify()  # Others can have them before we have applied them.
+                    await asyncio.sleep(0)
+                    return None
+            raise _SourceLacks
+
+        asked, rested = fetch.prefix, time.monotonic()
         while True:
             if asked < len(fetch.slots):
                 new, asked = range(asked, len(fetch.slots)), len(fetch.slots)
                 ask([(index, self._base_for(fetch, index)) for index in new if index not in fetch.done])
-            if expected:
-                index, base = expected.popleft()
-                if not await self._fill(fetch, source, index, base):
+            if todo:
+                index, base = todo.popleft()
+                is_due = bool(awaited) and awaited[0][0] == index
+                data = await next_reply() if is_due else None
+                if not await self._fill(fetch, index, base, arrived.pop(index, []), data):
                     ask([(index, None)])
-                await asyncio.sleep(0)
+                self._mark = source.received
+                if data is not None or time.monotonic() - rested > _LONGEST_TURN:
+                    await asyncio.sleep(0)
+                    rested = time.monotonic()
             elif fetch.all_known:
                 return
             else:
                 self._report(fetch)
-                await self.until(lambda known=asked: fetch.all_known or len(fetch.slots) > known)  # type: ignore[misc]
+                await self.until(functools.partial(fetch.has_more_than, asked))
 
-    async def _fill(self, fetch: _Fetch, source: Channel, index: int, base: Slot | None) -> bool:
+    async def _fill(
+        self, fetch: _Fetch, index: int, base: Slot | None, changes: list[bytes], data: Array | None
+    ) -> bool:
         """Make one chunk, and say whether it is right. If not, the base was not what we thought."""
-        slot, changes, data = fetch.slots[index], [], None
-        chunk = slot.chunk
-        if base is None or base.chunk.digest != chunk.digest:
-            if not isinstance(reply := await source.receive(), m.ChunkReply):
-                raise _SourceLacks
-            if not (changes := reply.deltas) or base is None:
-                await source.receive_into(data := self._scratch[: chunk.nbytes])
-            else:
-                self._cache.add(index, base.chunk.digest, chunk.digest, changes)
-                self._cache.trim(max(int(fetch.nbytes * _RELAYED_DELTAS), SMALLEST_CHUNK))
+        slot = fetch.slots[index]
         if fetch.destination and fetch.destination.in_place:
             self.version = None
         self._base = "", 0
         on_gpu = slot.extents.on_gpu or (base is not None and base.extents.on_gpu)
         if data is None:
-            assert base is not None
-            right = await self.copying(on_gpu, slot.derive, base, changes)
+            right = base is not None and await self.copying(on_gpu, slot.derive, base, changes)
         elif right := await self.copying(on_gpu, slot.store, data):
             fetch.rewritten |= index in fetch.repeats
         else:
             raise _SourceLacks
-        self._mark = source.received
         if not right:
             self._held.pop(index, None)
             return False
@@ -464,34 +486,29 @@ class SubscriberEnd(BackgroundEnd):
     # Relaying
 
     def _on_relay_channel(self, channel: Channel) -> None:
-        self._start(serve_chunks(channel, self._chunk))
+        self._start(serve_chunks(channel, self))
 
-    async def _chunk(self, version: int, index: int, base: bytes) -> list[bytes] | Array | None:
+    def _holding_of(self, version: int) -> _Fetch | None:
+        fetch = self._holding
+        return fetch if fetch and (fetch.publisher, fetch.version) == (self._publisher, version) else None
+
+    def deltas(self, version: int, index: int, base: bytes) -> list[bytes] | None:
+        if not base or (fetch := self._holding_of(version)) is None or not 0 <= index < len(fetch.slots):
+            return None
+        return self._cache.path(index, base, fetch.slots[index].chunk.digest, fetch.slots[index].chunk.nbytes)
+
+    async def chunk(self, version: int, index: int, base: bytes) -> Array | None:
         """It waits for a chunk that is on its way here. The publisher's word of it may be, too."""
 
-        def deltas() -> list[bytes] | None:
-            if self._holding is None or not 0 <= index < len(self._holding.slots):
-                return None
-            chunk = self._holding.slots[index].chunk
-            return self._cache.path(index, base, chunk.digest, chunk.nbytes)
-
         def settled() -> bool:
-            fetch = self._holding
-            if (
-                fetch is None
-                or fetch.publisher != self._publisher
-                or fetch.version < version
-                or fetch.abandoned
-            ):
-                return self._asking is None
-            return fetch.version > version or fetch.complete or index in fetch.done or bool(deltas())
+            if (fetch := self._holding_of(version)) is None or fetch.abandoned:
+                return self._asking is None or self._asking.version > version
+            return fetch.complete or index in fetch.done or bool(self.deltas(version, index, base))
 
         await self.until(settled)
-        fetch = self._holding
-        if fetch is None or (fetch.publisher, fetch.version) != (self._publisher, version):
+        fetch = self._holding_of(version)
+        if fetch is None or index not in fetch.done or self.deltas(version, index, base):
             return None
-        if (found := deltas()) or index not in fetch.done:
-            return found
         try:
             return await self.copying(fetch.slots[index].extents.on_gpu, fetch.slots[index].read)
         except (MovedError, RuntimeError):  # The caller has freed the array's memory.

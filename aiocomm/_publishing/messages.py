@@ -144,10 +144,14 @@ class Fetch(_Tagged):
     chunks: list[tuple[int, bytes]]
 
 
-class ChunkReply(_Tagged):
-    """With no deltas, the chunk's bytes follow."""
+class ChunkBytes(_Tagged):
+    """The next chunk's bytes follow."""
 
-    deltas: list[bytes]
+
+class ChunkDeltas(_Tagged):
+    """For each of the next few chunks, the deltas to apply in turn."""
+
+    deltas: list[list[bytes]]
 
 
 class Unavailable(_Tagged):
@@ -168,6 +172,7 @@ Message: TypeAlias = (
     | UseSource
     | Retract
     | Fetch
-    | ChunkReply
+    | ChunkBytes
+    | ChunkDeltas
     | Unavailable
 )

@@ -307,7 +307,7 @@ class PublisherEnd(BackgroundEnd):
                 case m.Subscribe() as hello:
                     await self._serve_subscriber(channel, hello)
                 case request:
-                    await serve_chunks(channel, self._chunk, request)
+                    await serve_chunks(channel, self, request)
 
     async def _serve_subscriber(self, channel: Channel, hello: m.Subscribe) -> None:
         if earlier := self._subscriptions.get(hello.id):
@@ -450,14 +450,21 @@ class PublisherEnd(BackgroundEnd):
                 address = None if source == m.ORIGIN else self._subscriptions[source].relay
                 each.channel.post(m.UseSource(each.want.request, source, address))
 
-    async def _chunk(self, version: int, index: int, base: bytes) -> list[bytes] | Array | None:
+    def _edition_with(self, version: int, index: int) -> Edition | None:
         for edition in (self._newest, self._older):
             if edition is not None and edition.number == version and 0 <= index < len(edition.chunks):
-                chunk = edition.chunks[index]
-                with contextlib.suppress(MovedError):
-                    return self._cache.path(index, base, chunk.digest, chunk.nbytes) or await edition.read(
-                        index, self
-                    )
+                return edition
+        return None
+
+    def deltas(self, version: int, index: int, base: bytes) -> list[bytes] | None:
+        if (edition := self._edition_with(version, index)) is None:
+            return None
+        return self._cache.path(index, base, edition.chunks[index].digest, edition.chunks[index].nbytes)
+
+    async def chunk(self, version: int, index: int, base: bytes) -> Array | None:
+        with contextlib.suppress(MovedError):
+            if edition := self._edition_with(version, index):
+                return await edition.read(index, self)
         return None
 
     async def _watch(self) -> None:

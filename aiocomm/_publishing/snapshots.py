@@ -12,6 +12,7 @@ import numpy as np
 
 from aiocomm._arrays import Encoded, View, encode_object
 from aiocomm._arrays.dtypes import Array
+from aiocomm._arrays.objects import padded
 from aiocomm._arrays.stream import LARGE
 from aiocomm._arrays.view import ALIGNMENT
 from aiocomm._publishing import deltas
@@ -99,6 +100,8 @@ class Edition:
         chunks = list(_cut(extents, total))
         self.chunks += chunks
         self.data += [extents] * len(chunks)
+        if retain:
+            self._allocate(max(first, len(spare.data) if spare else 0))
         remaining = iter(range(first, len(self.chunks)))
 
         def work() -> None:
@@ -123,6 +126,14 @@ class Edition:
         self.chunk_size = max([self.chunk_size, *(chunk.nbytes for chunk in chunks)])
         return Part(bytes(head.owner), encoded.host_bytes, encoded.device_bytes, chunks)
 
+    def _allocate(self, first: int) -> None:
+        """For chunks that have no memory to take over. One large block gets huge pages, and fills sooner."""
+        bounds = list(accumulate((padded(chunk.nbytes) for chunk in self.chunks[first:]), initial=0))
+        block = np.empty(bounds[-1], np.uint8)
+        self.data[first:] = [
+            block[start:][: chunk.nbytes] for start, chunk in zip(bounds, self.chunks[first:], strict=False)
+        ]
+
     def _memory_like(self, index: int, chunk: Chunk) -> Array | None:
         data = self.data[index] if index < len(self.data) else None
         return data if isinstance(data, np.ndarray) and len(data) == chunk.nbytes else None
@@ -130,9 +141,9 @@ class Edition:
     def _copy(self, index: int, new: Array, base: Edition | None, spare: Edition | None) -> Array:
         chunk = self.chunks[index]
         old = None if base is None else base._memory_like(index, chunk)
-        copy = None if spare is None else spare._memory_like(index, chunk)
+        copy = self._memory_like(index, chunk)
         if spare is not None and index < len(spare.data):
-            spare.data[index] = None
+            copy, spare.data[index] = spare._memory_like(index, chunk), None
         if copy is None:
             copy = np.empty(chunk.nbytes, np.uint8)
         if base is None or old is None:
