@@ -1,4 +1,4 @@
-"""Serves a language model over HTTP, and swaps in the weights that trainer.py pushes.
+"""Serves a language model over HTTP, and updates its weights in place as trainer.py publishes them.
 
 python server.py --port 8001
 curl '127.0.0.1:8001/generate?text=Collectives+are'
@@ -6,7 +6,7 @@ curl '127.0.0.1:8001/generate?text=Collectives+are'
 
 import argparse
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
 
 import torch
 import uvloop
@@ -16,24 +16,32 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import aiocomm
 
 NEW_TOKENS = 8
+LONGEST_UPDATE = 30
 
 
 class Model:
-    """One thread answers requests and swaps weights, so a request sees one version throughout."""
+    """Requests and updates take turns with the lock, so a request sees one version throughout."""
 
     def __init__(self, name):
         self.version = None
         self._tokenizer = AutoTokenizer.from_pretrained(name)
-        with torch.device("meta"):  # every weight comes from the trainer
-            self._network = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name)).eval()
-        self._thread = ThreadPoolExecutor(1)
+        config = AutoConfig.from_pretrained(name)  # every weight comes from the trainer
+        self._network = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        self._lock = asyncio.Lock()
 
     async def run(self, method, *args):
-        return await asyncio.get_running_loop().run_in_executor(self._thread, method, *args)
+        async with self._lock:
+            return await asyncio.to_thread(method, *args)
 
-    def swap(self, version, weights):
-        self._network.load_state_dict(weights, assign=True)  # takes the tensors, and copies nothing
-        self.version = version
+    async def follow(self, subscriber):
+        weights = dict(self._network.named_parameters())
+        while True:
+            await subscriber.ready()
+            async with self._lock:
+                # If the trainer dies in mid-update, requests get an error and do not wait for the next one.
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(subscriber.receive(into=weights), LONGEST_UPDATE)
+                self.version = subscriber.version  # None if the weights are half written
 
     @torch.inference_mode()
     def score(self, text):
@@ -53,7 +61,7 @@ class Model:
 
     def _tokens(self, text, fewest):
         if self.version is None:
-            raise web.HTTPServiceUnavailable(text="the trainer has not pushed any weights yet")
+            raise web.HTTPServiceUnavailable(text="waiting for weights from the trainer")
         tokens = self._tokenizer(text, return_tensors="pt").input_ids
         most = self._network.config.max_position_embeddings - NEW_TOKENS
         if not fewest <= tokens.numel() <= most:
@@ -85,9 +93,8 @@ async def main(args):
     model = Model(args.model)
     url = await listen(model, args.port)
     print("serving at", url, flush=True)
-    async with aiocomm.Subscriber(args.trainer, name=url) as updates:
-        async for version, weights in updates:
-            await model.run(model.swap, version, weights)
+    async with aiocomm.Subscriber(args.trainer, name=url) as subscriber:
+        await model.follow(subscriber)
 
 
 if __name__ == "__main__":

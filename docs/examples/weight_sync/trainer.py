@@ -1,38 +1,60 @@
-"""Teaches a language model one sentence, and pushes its weights to every server.py at each step."""
+"""Teaches a language model one sentence under FSDP2, and streams its weights to every server.py at each step.
+
+aiocomm run -n 2 trainer.py
+"""
 
 import argparse
-import asyncio
+import contextlib
 import time
 
 import torch
-import uvloop
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import aiocomm
+import aiocomm.blocking
+import aiocomm.torch
 
 
-async def main(args):
+def full_weights(model):
+    """Gathers one tensor at a time, so no rank needs room for them all. Every rank must run it."""
+    for name, shard in model.named_parameters():
+        yield name, shard.detach().bfloat16().full_tensor()
+
+
+def main(args):
+    dist.init_process_group("aiocomm")
     model = AutoModelForCausalLM.from_pretrained(args.model).eval()  # no dropout, like the servers
     tokens = AutoTokenizer.from_pretrained(args.model)(args.text, return_tensors="pt").input_ids
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*model.transformer.h, model):
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     optimizer = torch.optim.SGD(model.parameters(), lr=args.learning_rate)
 
-    def learn():
-        optimizer.zero_grad()
-        loss = model(tokens, labels=tokens).loss
-        loss.backward()
-        optimizer.step()
-        return loss.item()
-
-    async with aiocomm.Publisher(args.address) as publisher:
-        print("waiting for servers at", publisher.address, flush=True)
-        await publisher.wait_for_subscribers(args.servers)
-        for version in range(args.steps):
+    with (
+        aiocomm.blocking.Publisher(args.address)
+        if dist.get_rank() == 0
+        else contextlib.nullcontext() as publisher
+    ):
+        if publisher:
+            print("waiting for servers at", publisher.address, flush=True)
+            publisher.wait_for_subscribers(args.servers).result()
+        for _ in range(args.steps):
             started = time.perf_counter()
-            reached = await publisher.publish((version, model.state_dict()))
-            pushed = f"pushed in {time.perf_counter() - started:.3f} s to {reached}"
-            # In a thread, so that the loop can let in a restarted server meanwhile.
-            loss = await asyncio.to_thread(learn)
-            print(f"version {version} has loss {loss:.6f}, {pushed}", flush=True)
+            if publisher:
+                reached = publisher.publish(full_weights(model)).result()
+                pushed = f"pushed in {time.perf_counter() - started:.3f} s to {reached}"
+            else:
+                for _ in full_weights(model):
+                    pass
+            loss = model(tokens, labels=tokens).loss
+            if publisher:
+                print(f"version {publisher.version} has loss {loss.item():.6f}, {pushed}", flush=True)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
@@ -46,5 +68,5 @@ if __name__ == "__main__":
         "--text", default="Collectives are just futures that you await.", help="what to learn"
     )
     parser.add_argument("--learning-rate", type=float, default=2e-4, help="for plain SGD")
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
-    uvloop.run(main(parser.parse_args()))
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2 on the hub, or its folder")
+    main(parser.parse_args())
