@@ -19,6 +19,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from contextvars import Context
+from operator import attrgetter
 from types import CoroutineType, FrameType, FunctionType, GeneratorType
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -138,8 +139,7 @@ def cancel_finished(future: asyncio.Future[Any], message: object) -> None:
     asyncio.Future.cancel(future, message)
 
 
-def callbacks_of(future: asyncio.Future[Any]) -> list[tuple[Any, Context]]:
-    return future._callbacks or []
+callbacks_of: Callable[[asyncio.Future[Any]], list[tuple[Any, Context]] | None] = attrgetter("_callbacks")
 
 
 def exception_of(future: asyncio.Future[Any]) -> BaseException | None:
@@ -186,6 +186,11 @@ class LightFuture(concurrent.futures.Future[T]):
         self._waiters = waiters = _Waiters()
         waiters.on_first = on_watched
         self._done_callbacks: list[Callable[[Any], object]] = []
+
+    def begin_finished(self, result: Any) -> None:
+        """In place of `__init__`."""
+        self._condition, self._waiters = _Guard(), []  # type: ignore[assignment]
+        self._state, self._result = FINISHED, result
 
     def done(self) -> bool:
         return self._state is not PENDING

@@ -60,7 +60,7 @@ def _read_tensor(x: Any, written: bool) -> Array | None:
             return None
         memory = _memory_at(pointer)
         memory.holder = storage
-        host: Array = ndarray(x.shape, dtype, memory)
+        host: Array = ndarray((*x.shape,), dtype, memory)  # a plain tuple is read twice as fast
     except (KeyError, RuntimeError):
         return None
     if written:

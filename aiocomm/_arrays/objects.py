@@ -23,7 +23,7 @@ import re
 import struct
 import traceback
 from collections.abc import Collection, Generator, Hashable, Iterable
-from itertools import pairwise, repeat
+from itertools import chain, pairwise, repeat
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import msgspec
@@ -412,13 +412,36 @@ class _SkeletonBuilder:
         if len(items) > 8:  # many simple items need no visit each
             kinds = set(map(type, items))
             if kinds <= _SHORT_VALUES:
-                if (packed := self._pack_short_values(list(items), kinds)) is not None:
+                if (packed := self._pack_short_values(values := list(items), kinds, values)) is not None:
+                    return packed
+            elif kinds in ({dict}, {list}, {tuple}):
+                if (packed := self._pack_records(list(items), depth + 1)) is not None:
                     return packed
             elif len(kinds) == 1 and (kind := _shared_array_kind(items, self._exact)):
                 return array.array("I", self._blocks.add_all(list(items), kind)).tobytes()
         return [self.node(item, depth) for item in items]
 
-    def _pack_short_values(self, items: list[Any], kinds: set[type]) -> msgspec.Raw | None:
+    def _pack_records(self, records: list[Any], depth: int) -> msgspec.Raw | None:
+        """Containers of one type, if they hold only short values."""
+        kind, before = type(records[0]), self._bytes
+        self._charge(sum(map(len, records)) * ITEM_BYTES * (1 + (kind is dict)), depth)
+        items = list(chain.from_iterable(records))
+        if kind is dict:
+            items += chain.from_iterable(map(dict.values, records))
+        packed = None
+        if (kinds := set(map(type, items))) <= _SHORT_VALUES:
+            if kind is dict:
+                fields = map(tuple, records), map(tuple, map(dict.values, records))
+                nodes: list[Any] = list(zip(repeat(int(MAPPINGS[kind])), *fields))
+            else:
+                nodes = list(zip(repeat(int(COLLECTIONS[kind])), records))
+            packed = self._pack_short_values(items, kinds, nodes)
+        if packed is None:
+            self._bytes = before
+        return packed
+
+    def _pack_short_values(self, items: list[Any], kinds: set[type], nodes: list[Any]) -> msgspec.Raw | None:
+        """`nodes`, which hold `items`, whose types are `kinds`."""
         if str in kinds:
             lengths = list(map(len, items)) if len(kinds) == 1 else [len(x) for x in items if type(x) is str]
             if max(lengths) >= LONG:
@@ -426,7 +449,7 @@ class _SkeletonBuilder:
         before = self._bytes
         self._charge(sum(lengths) if str in kinds else 0)
         try:
-            return msgspec.Raw(_pack(items))
+            return msgspec.Raw(_pack(nodes))
         except (OverflowError, UnicodeEncodeError):
             self._bytes = before
             return None

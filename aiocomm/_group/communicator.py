@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import copy
 from asyncio import current_task
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
 from socket import socket
@@ -14,7 +14,7 @@ from sys import _getframe
 from threading import get_ident
 from time import monotonic
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from aiocomm._compat import Canceller, is_held
 from aiocomm._control import ControlClient
@@ -24,7 +24,7 @@ from aiocomm._diagnostics.stats import NOTICEABLE, Stats
 from aiocomm._engine.engine import Engine
 from aiocomm._engine.lane import Lane, Program
 from aiocomm._engine.network import Placement
-from aiocomm._engine.op import TASK_BITS, CollectiveOp, Op, RecvOp, RecvState, SendOp
+from aiocomm._engine.op import TASK_BITS, CollectiveOp, Op, RecvOp, RecvState
 from aiocomm._engine.p2p.receiving import Delivery
 from aiocomm._engine.p2p.scope import ScopeState
 from aiocomm._engine.p2p.scopes import TAGGED
@@ -46,6 +46,8 @@ from aiocomm._group.variable import VariablePlanner
 from aiocomm._group.work import Work, prompt_work, settle, work_for
 from aiocomm._runtime import forking, monitor
 from aiocomm.backends.protocol import Channel, Operation
+
+T = TypeVar("T")
 
 CLOSED = "this group is closed: make a new one"
 
@@ -103,6 +105,8 @@ class Communicator:
         self._recorder, self._settings = control.recorder, settings
         self._deadlines = Deadlines(self.lock, self.pending, self._poll, self.engine.is_moving, self.expire)
         self._counters: OrderedDict[object, int] = OrderedDict()
+        #: How many sends, and how many receives, there have been for each peer.
+        self._messages: tuple[Counter[int | None], ...] = Counter(), Counter()
         self._watched: set[int | None] = {None}
         #: The peers known to have closed the group, and how many untagged collectives each had done.
         self._left: dict[int, int] = {}
@@ -150,12 +154,11 @@ class Communicator:
                 else:
                     op.on_done = self._settle_on_loop
                     self._track(op, group)
-                    self._hurry_up()
+                    if self._settings.blocking:
+                        self.progress.hand_over()
                 return work
             except BaseException as error:
-                if (
-                    op.entry is not None
-                ):  # a signal's: the caller cannot know whether the peers count this call
+                if op.entry is not None:  # a signal's: the caller cannot know if the call counts
                     self.crashed(None, error)
                 raise
 
@@ -169,17 +172,26 @@ class Communicator:
             self.order.switch_to(None)
 
     def submit(
-        self, op: Op, timeout: Timeout, tag: Any, group: object, site: CallSite, caller: Caller
-    ) -> None:
-        """From any thread: start `op`, which has its `future` and `on_done`."""
+        self,
+        op: Op,
+        timeout: Timeout,
+        tag: Any,
+        group: object,
+        site: CallSite,
+        caller: Caller,
+        follow: Callable[[Op], T],
+    ) -> T:
+        """From any thread: start `op`. `follow` makes its future, and sets `on_done` unless it has ended."""
         if is_held(self.lock):
             raise RuntimeError(_REENTERED)
         with self.lock:
             self._recorder.caller = get_ident()
             self.order.switch_to(None, caller)
             self._start(op, timeout, tag, group, site, monotonic() + SLICE)
+            future = follow(op)
             if not op.entry.ended:
                 self._track(op, group)
+            return future
 
     def mirror(self, op: Op) -> Work[Any]:
         """On the loop: a `Work` for a submitted operation, beside the future that it has."""
@@ -222,10 +234,10 @@ class Communicator:
             return None
         if op.scope is not None:
             return None if cause is not None else self._start_in_scope(op, tag, until)
-        if tag is not None or type(op) is not CollectiveOp:
-            self._number(op)
-            recorder.recent.append(entry)
-            return None if cause is not None else self._start_unordered(op, until)
+        if type(op) is not CollectiveOp:
+            return self._start_message(op, cause is not None)
+        if tag is not None:
+            return self._start_tagged(op, until, cause is not None)
         recorder.issued = number + 1
         recorder.recent.append(entry)
         if cause is not None or self._left:
@@ -248,27 +260,28 @@ class Communicator:
             return None if self.control.cause else changing
         return None if self.state is GroupState.CLOSING and self.handlers.is_caller() else CLOSED
 
-    def _number(self, op: Op) -> None:
-        entry = op.entry
-        key: object = entry.tag
-        if isinstance(op, (SendOp, RecvOp)):
-            entry.peer = op.peer
-            key = (type(op), op.peer)
-        entry.seq = self._counters.pop(key, 0)
-        self._counters[key] = entry.seq + 1
-        if len(self._counters) > _COUNTERS:
-            self._counters.popitem(last=False)
+    def _start_message(self, op: Any, only_record: bool) -> None:
+        entry, peer, receives = op.entry, op.peer, type(op) is RecvOp
+        counts = self._messages[receives]
+        entry.peer, entry.seq = peer, counts[peer]
+        counts[peer] = entry.seq + 1
+        self._recorder.recent.append(entry)
+        if not only_record:
+            if peer not in self._watched:
+                self._watch(peer)
+            (self.engine.receiving if receives else self.engine.sending).start(op, tag_key(entry.tag))
 
-    def _start_unordered(self, op: Any, until: float) -> None:
-        key = tag_key(op.entry.tag)
-        if type(op) is CollectiveOp:
-            if self._left:
-                return self._blame_leaver(op)
-            self._reactor.until = until
-            return self.engine.sequencer.submit(key, op, partial(self._start_on, self.engine.tagged, op, key))
-        if op.peer not in self._watched:
-            self._watch(op.peer)
-        return (self.engine.receiving if type(op) is RecvOp else self.engine.sending).start(op, key)
+    def _start_tagged(self, op: CollectiveOp, until: float, only_record: bool) -> None:
+        entry, counters = op.entry, self._counters
+        entry.seq = counters.pop(entry.tag, 0)
+        counters[entry.tag] = entry.seq + 1
+        if len(counters) > _COUNTERS:
+            counters.popitem(last=False)
+        self._recorder.recent.append(entry)
+        if only_record or self._left:
+            return None if only_record else self._blame_leaver(op)
+        self._reactor.until, key = until, tag_key(entry.tag)
+        return self.engine.sequencer.submit(key, op, partial(self._start_on, self.engine.tagged, op, key))
 
     def _watch(self, peer: int) -> None:
         self._watched.add(peer)
@@ -286,17 +299,13 @@ class Communicator:
         if self.failure.error is not None:
             return self.failure.fail(op)
         self.pending[op], op.group = None, group
-        if self._was_started(entry):
+        # One that came after the failure only waits for the report to name the culprits.
+        recent = self._recorder.recent
+        if self.control.cause is None or (recent and recent[-1] is entry):
             self._recorder.pending[id(entry)] = entry
             if entry.started + entry.timeout < self._deadlines.next:
                 self._deadlines.wake_at(entry.started + entry.timeout)
         return None
-
-    def _was_started(self, entry: Entry) -> bool:
-        """One that came after the failure only waits for the report to name the culprits."""
-        return self.control.cause is None or (
-            bool(self._recorder.recent) and self._recorder.recent[-1] is entry
-        )
 
     # Scopes
 
@@ -410,21 +419,22 @@ class Communicator:
         if op.finish is not None or op.steps is not None:
             return self._make_result(op)
         entry, scope = op.entry, op.scope
-        if scope is not None and not scope.may_succeed(op):
+        if entry.ended or (scope is not None and not scope.may_succeed(op)):
             return None
-        entry.ended, entry.state = monotonic(), entry.state.to(_SUCCEEDED)
+        entry.ended = ended = monotonic()
+        entry.state = _SUCCEEDED
         totals = self._totals[entry.signature.op]
         totals.count += 1
         totals.bytes += entry.signature.nbytes
-        totals.seconds += (elapsed := entry.ended - entry.started)
+        totals.seconds += (elapsed := ended - entry.started)
         if elapsed > NOTICEABLE:
             totals.add_waiting(entry)
         if scope is not None:
             scope.remove(op)
         elif type(op) is CollectiveOp:
             self.succeeded += 1
-        if op.on_done is not None:
-            op.on_done(op)
+        if (on_done := op.on_done) is not None:
+            on_done(op)
             self._drop(op)
             if self.control.cause is not None:
                 self.on_loop(partial(self.failure.reconsider, self.control.cause))
@@ -577,8 +587,10 @@ class Communicator:
     # What works ask of their owner
 
     def hurry(self, op: Op) -> None:
-        if type(op) is not CollectiveOp and current_task(self.loop) and get_ident() == self.affinity.thread:
+        needs_messages = type(op) is not CollectiveOp or (op.entry.tag is not None and not op.entry.matched)
+        if needs_messages and get_ident() == self.affinity.thread and not is_held(self.lock):
             with self.lock:
+                self._reactor.until = self.slice_ends
                 self.engine.p2p.run(self.slice_ends)
 
     def catch_up_with(self, is_done: Callable[[], bool]) -> None:

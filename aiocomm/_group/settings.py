@@ -54,6 +54,8 @@ class Settings:
 
 
 def seconds(timeout: object, name: str = "timeout", *, zero: bool = False) -> float:
+    if type(timeout) is float and timeout > 0:
+        return timeout
     value = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be seconds or a timedelta, not {timeout!r}")
@@ -86,6 +88,8 @@ def device_index(device: Any) -> int | None:
 
 def checked_tag(tag: object) -> Tag:
     """`tag` in plain types, so that equal tags are spelt alike."""
+    if type(tag) is str and len(tag) <= _LONGEST_TAG:
+        return tag
     plain = tuple(map(_tag_part, tag)) if isinstance(tag, tuple) else _tag_part(tag)
     if (sum(map(_length, plain)) if isinstance(plain, tuple) else _length(plain)) > _LONGEST_TAG:
         raise ValueError(f"a tag may have at most {_LONGEST_TAG} characters or digits: use a shorter one")
@@ -102,7 +106,7 @@ def _length(part: str | int) -> int:
 def _tag_part(part: object) -> str | int:
     if isinstance(part, str):
         return str.__str__(part)
-    if isinstance(part, numbers.Integral):
+    if isinstance(part, (int, numbers.Integral)):
         return int(part)
     raise TypeError(f"a tag must be a string, an int or a tuple of them, not {part!r}")
 

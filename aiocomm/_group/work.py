@@ -312,7 +312,8 @@ class Work(Recorded, Chainable[T]):
             owner.hurry(self._op)
         # Awaiting a finished future never yields, so a tight loop of fast operations would starve
         # every other task.
-        if entry.state is _SUCCEEDED and not entry.ended > owner.slice_ends > 0.0 and self.done():
+        in_time = entry.state is _SUCCEEDED and not entry.ended > owner.slice_ends > 0.0
+        if in_time and (self._op is None or self.done()):
             if self._delivery is not None:
                 self._keep()
             return _finished(self)
@@ -332,6 +333,7 @@ class _PromptWork(Work[T]):
     """Work that succeeded inside its call, with time left in the slice. Awaiting it runs no Python."""
 
     __slots__ = ()
+    _op = None
     __await__ = __iter__ = _finished
 
 
@@ -426,7 +428,7 @@ class _Sequel(Chainable[Any]):
 def prompt_work(op: Op, owner: Owner) -> Work[Any]:
     """The future of an operation that has succeeded inside its call."""
     work: Work[Any] = _PromptWork(loop=owner.loop)
-    work._owner, work._entry, work._op = owner, op.entry, None
+    work._owner, work._entry = owner, op.entry
     _Future.set_result(work, op.result)
     return work
 
@@ -457,7 +459,7 @@ def settle(op: Op, work: Work[Any]) -> None:
         work._op = None  # it refers back, and its arrays must not wait for the collector
     except BaseException:  # a signal handler's
         if _is_done(work):
-            _compat.wake_the_rest(work, waiters)
+            _compat.wake_the_rest(work, waiters or ())
         raise
 
 

@@ -224,9 +224,17 @@ class Work(Recorded, Chainable[T]):
     """
 
     def __init__(self, thread: LoopThread, communicator: Communicator, op: Op) -> None:
-        LightFuture.__init__(self, communicator.progress.hand_over)
+        """With the engine's lock, once `op` has been started."""
         self._thread, self._communicator, self._op = thread, communicator, op
+        if op.entry.state is State.SUCCEEDED:
+            self.begin_finished(result := op.result)
+            op.forget_arrays()
+            op.result = result
+            return
+        LightFuture.__init__(self, communicator.progress.hand_over)
         op.future, op.on_done = self, self._op_ended
+        if op.entry.ended:
+            self._op_ended(op)
 
     @property
     def _entry(self) -> Entry:  # type: ignore[override]
@@ -271,6 +279,6 @@ def expire(late: Work[Any]) -> None:
     late._thread.post(late._communicator.expire, late._op)
 
 
-def has_failed(future: Future[Any]) -> bool:
-    """Of one that is done. Asking does not count as seeing the failure."""
-    return future.cancelled() or future.outcome_now()[1] is not None
+def has_succeeded(future: Future[Any]) -> bool:
+    """Asking does not count as seeing a failure."""
+    return future.done() and not future.cancelled() and future.outcome_now()[1] is None

@@ -45,13 +45,12 @@ class _ThreadSubmitter:
             communicator.planner,
             communicator.variable,
         )
-        self._group, self._thread = wrapped, thread
+        self._group, self._submit = wrapped, communicator.submit
+        self._follow: Callable[[Op], Work[Any]] = partial(Work, thread, communicator)
 
     def issue(self, op: Op, timeout: Timeout, tag: Tag | None, _: object) -> Work[Any]:
-        future: Work[Any] = Work(self._thread, self.communicator, op)
         site, caller = CallSite.of(_getframe(2)), callers.current()
-        uninterrupted(self.communicator.submit, op, timeout, tag, self._group, site, caller)
-        return future
+        return uninterrupted(self._submit, op, timeout, tag, self._group, site, caller, self._follow)
 
 
 if TYPE_CHECKING:

@@ -16,17 +16,21 @@ import torch.distributed as dist
 from torch import Tensor
 
 _Kind = dist.ReduceOp.RedOpType
+_PREMUL_SUM = int(_Kind.PREMUL_SUM)
+#: By number, since torch's enums are slow to hash and compare.
 _REDUCTIONS = {
-    _Kind.SUM: "sum",
-    _Kind.PREMUL_SUM: "sum",
-    _Kind.AVG: "avg",
-    _Kind.PRODUCT: "prod",
-    _Kind.MIN: "min",
-    _Kind.MAX: "max",
-    _Kind.BAND: "band",
-    _Kind.BOR: "bor",
-    _Kind.BXOR: "bxor",
+    int(_Kind.SUM): "sum",
+    _PREMUL_SUM: "sum",
+    int(_Kind.AVG): "avg",
+    int(_Kind.PRODUCT): "prod",
+    int(_Kind.MIN): "min",
+    int(_Kind.MAX): "max",
+    int(_Kind.BAND): "band",
+    int(_Kind.BOR): "bor",
+    int(_Kind.BXOR): "bxor",
 }
+#: For each of torch's classes of options: whether it has a root, a reduction and `asyncOp`.
+_fields: dict[type, list[bool]] = {}
 
 
 class Call:
@@ -36,6 +40,8 @@ class Call:
     factor: Any = None
     #: What to divide sums by, for AVG on integers.
     divisor = 0
+    #: Whether torch will wait for the work at once, and then drop it.
+    synchronous = False
     _shape: Any = -1
 
     def __init__(self, options: Iterable[Any], timeout: float) -> None:
@@ -44,28 +50,39 @@ class Call:
         #: What is left to do, in order, once the data has arrived.
         self.steps: list[Callable[[], object]] = []
         for option in options:
-            if isinstance(option, int):
+            if type(option) in _fields:
+                self._read_options(option)
+            elif isinstance(option, int):
                 self.root = option
             elif isinstance(option, timedelta):
                 self._set_timeout(option)
             elif isinstance(option, (dist.ReduceOp, _Kind)):
                 self._set_reduction(option)
             elif option is not None:
-                self._set_timeout(option.timeout)
-                self.root = getattr(option, "rootRank", 0)
-                if hasattr(option, "reduceOp"):
-                    self._set_reduction(option.reduceOp)
+                _fields[type(option)] = [
+                    hasattr(option, name) for name in ("rootRank", "reduceOp", "asyncOp")
+                ]
+                self._read_options(option)
+
+    def _read_options(self, options: Any) -> None:
+        rooted, reduces, may_wait = _fields[type(options)]
+        self._set_timeout(options.timeout)
+        if rooted:
+            self.root = options.rootRank
+        if reduces:
+            self._set_reduction(options.reduceOp)
+        self.synchronous = may_wait and not options.asyncOp
 
     def _set_timeout(self, timeout: timedelta) -> None:
         if (seconds := timeout.total_seconds()) > 0:  # -1 ms means that none was given
             self.timeout = seconds
 
     def _set_reduction(self, op: Any) -> None:
-        kind = getattr(op, "op", op)
-        if kind not in _REDUCTIONS:
+        kind = op if type(op) is _Kind else op.op
+        if (reduction := _REDUCTIONS.get(number := int(kind))) is None:
             raise ValueError(f"{kind} is not a reduction: use one such as ReduceOp.SUM")
-        self.reduction = _REDUCTIONS[kind]
-        if kind == _Kind.PREMUL_SUM:
+        self.reduction = reduction
+        if number == _PREMUL_SUM:
             self.factor = op.__getstate__()[1]
 
     def average(self, tensors: Sequence[Tensor], size: int) -> None:
@@ -84,7 +101,7 @@ class Call:
         """Where to put what `tensor` should hold. With `read`, it is a source too."""
         tensor = plain(tensor)
         if tensor.is_contiguous() and not (read and self.factor is not None):
-            flat = tensor.view(self._shape)
+            flat = tensor if tensor.ndim == 1 and not self.divisor else tensor.view(self._shape)
         else:
             flat = self.source(tensor) if read else tensor.new_empty(tensor.numel()).view(self._shape)
             self.steps.append(partial(_fill, [tensor], lambda: [flat]))

@@ -15,6 +15,7 @@ from torch import Tensor
 from aiocomm import blocking
 from aiocomm._arrays import Compression
 from aiocomm._group.settings import seconds
+from aiocomm.blocking.future import has_succeeded
 from aiocomm.torch.call import Call, only, plain
 from aiocomm.torch.dispatch import dispatched, is_ordinary, never_compiled
 from aiocomm.torch.members import FixedMembers
@@ -25,6 +26,7 @@ NAME = "aiocomm"
 _log = logging.getLogger("aiocomm")
 
 Part = blocking.Work[Any]
+_FINISHED = Work.of_all([])
 
 
 @never_compiled
@@ -301,15 +303,17 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     # What the calls share
 
     def _call(self, options: Sequence[Any], named: dict[str, Any]) -> Call:
-        return Call((*options, *named.values()), self._timeout)
+        return Call((*options, *named.values()) if named else options, self._timeout)
 
     def _work(
         self, call: Call, parts: Sequence[Part], outputs: Sequence[Tensor], tensor: Tensor | None = None
     ) -> Work:
         tensor = outputs[0] if outputs else tensor
         device = tensor.device if tensor is not None and tensor.is_cuda else None
-        work = Work(parts, call.steps, list(outputs), device, self.options.wait_on_stream)
         self._sequence_number += 1
+        if call.synchronous and len(parts) == 1 and not call.steps and has_succeeded(parts[0]):
+            return _FINISHED  # making one of torch's takes as long as a small collective
+        work = Work(parts, call.steps, list(outputs), device, self.options.wait_on_stream)
         if call.steps and outputs:
             self._unfinished.add(work)
         if self._coalesced is not None:

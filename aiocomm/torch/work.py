@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from aiocomm import blocking
 from aiocomm._errors import CommTimeoutError, Error
-from aiocomm.blocking.future import expire, has_failed, wait_for_all
+from aiocomm.blocking.future import expire, has_succeeded, wait_for_all
 from aiocomm.torch import overlap
 from aiocomm.torch.errors import for_torch
 
@@ -54,6 +54,8 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Wait for success. Passing `timeout` breaks the group, as passing the group's would."""
+        if not (self._parts or self._steps or self._step_error):
+            return True
         if timeout and timeout.total_seconds() > 0:
             wait_for_all(self._parts, timeout.total_seconds())
             for part in self._parts:
@@ -153,7 +155,7 @@ class Work(dist.Work):  # type: ignore[misc]
             return
         wait_for_all(self._parts)
         with self._stepping:
-            if self._steps and not any(map(has_failed, self._parts)):
+            if self._steps and all(map(has_succeeded, self._parts)):
                 stream = contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
                 try:
                     # Grad mode is per thread, and this mode may write any tensor.

@@ -107,6 +107,13 @@ def test_an_unusual_array_among_many_keeps_its_meaning(odd):
     assert_same(travel(sent), sent)
 
 
+@pytest.mark.parametrize("odd", [1, 2**70, "\ud800", "x" * 70_000, b"raw", [1], np.float32(2)], ids=type)
+@pytest.mark.parametrize("make", [list, tuple, lambda values: dict(enumerate(values))])
+def test_an_unusual_value_among_many_records_keeps_its_meaning(make, odd):
+    sent = [make([]), *(make([index, "é", None, True, 0.5]) for index in range(20)), make([odd])]
+    assert_same(travel(sent), sent)
+
+
 def test_one_tensor_among_many_keeps_its_attribute_by_pickle():
     sent = list(torch.rand(30, 2))
     sent[20].note = "kept"

@@ -106,7 +106,8 @@ class _Outbox:
 class P2PEngine(Runner):
     def __init__(self, number: int, placement: Placement, listener: EngineListener) -> None:
         super().__init__(placement)
-        self.channel = Channel(number, placement, self, expectant=False)
+        # With a single peer, spinning on its link keeps no other waiting.
+        self.channel = Channel(number, placement, self, expectant=placement.topology.size == 2)
         self._readers: dict[int, Reader] = {}
         self._handlers: list[FrameHandler] = []
         #: The handlers' operations under way.
@@ -156,7 +157,8 @@ class P2PEngine(Runner):
         stamp = number << _KIND_BITS | kind
         try:
             queued = peer in self._outboxes and self._outboxes[peer].frames
-            if queued or not self.channel.sender(peer).put(data, stamp, extra):
+            sender = self.channel.senders.get(peer) or self.channel.sender(peer)
+            if queued or not sender.put(data, stamp, extra):
                 return self._outbox(peer).frames.append((data, stamp, extra, then))
         except LinkEnded:
             self._cannot_send(peer)

@@ -83,7 +83,7 @@ class Receiving:
         self._p2p.pending += 1
         self.matcher.post(receive)
         if tag in self.matcher.lines:
-            for peer in self.matcher.senders(tag):
+            for peer in self.matcher.senders(tag) if receive.peer is None else (receive.peer,):
                 self._match(peer, tag)
         if self._p2p.gone:
             self._give_up_later(receive)

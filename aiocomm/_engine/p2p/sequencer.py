@@ -6,7 +6,7 @@ keep order, every rank hears of the starts in the root's order.
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 
 from aiocomm._engine.network import Placement
@@ -16,12 +16,14 @@ from aiocomm._engine.transport.link import Array, Receiver
 
 
 class _Tag:
+    __slots__ = ("announced", "issued", "ready")
+
     def __init__(self) -> None:
         self.issued: deque[tuple[Op, Callable[[], None]]] = deque()
         #: How many of those the parent has heard of.
         self.announced = 0
         #: For each child, how many more times its subtree has issued the tag.
-        self.ready: Counter[int] = Counter()
+        self.ready: dict[int, int] = {}
 
 
 class Sequencer:
@@ -36,7 +38,7 @@ class Sequencer:
     def submit(self, key: int, op: Op, start: Callable[[], None]) -> None:
         """Call `start` once every rank has submitted `key`, in the same order on all of them."""
         self._p2p.pending += 1
-        self._tags.setdefault(key, _Tag()).issued.append((op, start))
+        (self._tags.get(key) or self._add(key)).issued.append((op, start))
         self._announce(key)
         self._p2p.wake_soon()
         for peer in self._p2p.gone:
@@ -52,11 +54,15 @@ class Sequencer:
     def forget(self) -> None:
         self._tags.clear()
 
+    def _add(self, key: int) -> _Tag:
+        tag = self._tags[key] = _Tag()
+        return tag
+
     def _announce(self, key: int) -> None:
         tag = self._tags[key]
         if len(tag.issued) == tag.announced or len(tag.ready) < len(self._children):
             return
-        tag.ready -= Counter(self._children)
+        tag.ready = {child: count - 1 for child, count in tag.ready.items() if count > 1}
         tag.announced += 1
         if self._parent is None:
             self._start(key)
@@ -77,7 +83,8 @@ class Sequencer:
 
     def _on_ready(self, child: int, key: int, link: Receiver, payload: Array) -> None:
         link.release()
-        self._tags.setdefault(key, _Tag()).ready[child] += 1
+        ready = (self._tags.get(key) or self._add(key)).ready
+        ready[child] = ready.get(child, 0) + 1
         self._announce(key)
 
     def _on_start(self, parent: int, key: int, link: Receiver, payload: Array) -> None:
