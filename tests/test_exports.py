@@ -1,5 +1,7 @@
 import importlib
 import inspect
+import re
+import inspect
 import subprocess
 import sys
 
@@ -39,3 +41,26 @@ def test_importing_loads_nothing_heavy_and_starts_no_thread(name):
     threads, *loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert HEAVY & set(loaded) == set()
     assert threads == "1"
+
+
+def documented(name, thing):
+    """Each public function, and the docstring that must explain its arguments."""
+    if inspect.isfunction(thing):
+        yield name, thing, inspect.getdoc(thing)
+    elif inspect.isclass(thing) and not issubclass(thing, BaseException):
+        for key, member in inspect.getmembers(thing, lambda each: inspect.isroutine(each)):
+            is_ours = (getattr(member, "__module__", None) or "").startswith("aiocomm")
+            if is_ours and not key.startswith("_"):
+                yield f"{name}.{key}", member, inspect.getdoc(member)
+
+
+@pytest.mark.parametrize("module", ["aiocomm", "aiocomm.blocking", "aiocomm.testing"])
+def test_docstrings_name_every_argument(module):
+    module = importlib.import_module(module)
+    missing = {}
+    for name in module.__all__:
+        for where, function, text in documented(name, getattr(module, name)):
+            arguments = set(inspect.signature(function).parameters) - {"self"}
+            if unnamed := arguments - set(re.findall(r"\w+", text or "")):
+                missing[where] = sorted(unnamed)
+    assert missing == {}

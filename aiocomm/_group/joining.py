@@ -65,13 +65,21 @@ def init_process_group(
     token: str | None = None,
     join: bool | None = None,
 ) -> Joining:
-    """Join a group. Await the result, or enter it with `async with`.
+    """Join a group. Await the result, or enter it with `async with`. Cancelling leaves nothing behind.
 
-    `init_method` is "tcp://host:port", "file:///path" or "etcd://host:port/JOB". By default the
-    launcher's environment says where to meet, and without one this is a group of one. `timeout`
-    bounds joining and is the default for every operation. With `join`, wait to be let into a running
-    group. With `accumulate="float32"`, NCCL adds up half precision in float32, at twice the bytes.
-    Cancelling leaves nothing behind.
+    - `init_method`: where to meet, as "tcp://host:port", "file:///path" or "etcd://host:port/JOB". By
+      default the launcher says, and with no launcher this is a group of one.
+    - `store`: a store to meet through, in place of `init_method`.
+    - `rank`, `world_size`: this process's number, and how many there are. By default the launcher's.
+    - `name`: tells apart groups that meet in one place.
+    - `backend`: "auto", "tcp" for no shared memory, "nccl" for no CUDA IPC, or a plug-in's name.
+      `backend_options` go to a plug-in.
+    - `device`: the group's GPU. By default that of the first GPU array.
+    - `accumulate`: with "float32", NCCL adds up half precision in float32, at twice the bytes.
+    - `timeout`: seconds or a timedelta. It bounds joining, and is the default for every operation.
+    - `error_mode`: with "exit", a failure that no handler recovers from ends the process.
+    - `token`: the secret that admits ranks and encrypts their links. By default AIOCOMM_TOKEN.
+    - `join`: wait to be let into a group that is already running.
     """
     if not isinstance(backend, str):
         raise TypeError(f"backend must be a name, such as {', '.join(map(repr, BUILT_IN))}, not {backend!r}")

@@ -48,14 +48,17 @@ class ProcessGroup(Operations):
 
     @property
     def rank(self) -> int:
+        """This process's number in the group, from 0."""
         return self._communicator.rank
 
     @property
     def world_size(self) -> int:
+        """How many ranks the group has."""
         return self._communicator.size
 
     @property
     def name(self) -> str:
+        """What the group is called in errors and reports."""
         return self._life.member.name
 
     @property
@@ -132,7 +135,10 @@ class ProcessGroup(Operations):
     ) -> Membership:
         """Agree with the survivors on who is left, and make the group work again.
 
-        Stop every task that uses the group first. Cancelling stops the wait but not the recovery.
+        The survivor with the greatest `progress`, such as its step, is `most_advanced`; by default that
+        counts collectives. With fewer than `min_size` ranks it waits for newcomers. `grace` is how many
+        seconds a silent rank is waited for. Stop every task that uses the group first. Cancelling stops the
+        wait but not the recovery.
         """
         self._life.require_open()
         if operator.index(min_size) < 1:
