@@ -188,7 +188,7 @@ class LightFuture(concurrent.futures.Future[T]):
         self._done_callbacks: list[Callable[[Any], object]] = []
 
     def begin_finished(self, result: Any) -> None:
-        """In place of `__init__`."""
+        """In place of `__init__`, for one that has its `result` from the start."""
         self._condition, self._waiters = _Guard(), []  # type: ignore[assignment]
         self._state, self._result = FINISHED, result
 
@@ -208,11 +208,13 @@ class LightFuture(concurrent.futures.Future[T]):
         return True
 
     def forget_callback(self, callback: Callable[[Any], object]) -> None:
+        """Undo `when_done(callback)`."""
         with self._condition:
             if self._state is PENDING:
                 self._done_callbacks.remove(callback)
 
     def end(self, result: Any, error: BaseException | None, *, cancelled: bool = False) -> None:
+        """With `result`, with `error` or as `cancelled`. Only the first call counts."""
         with self._condition:
             if self._state is not PENDING:
                 return

@@ -1,7 +1,6 @@
 import importlib
 import inspect
 import re
-import inspect
 import subprocess
 import sys
 

@@ -81,6 +81,7 @@ class Membership(msgspec.Struct, frozen=True):
 
     @classmethod
     def unchanged(cls, world_size: int, most_advanced: int = 0) -> Membership:
+        """That of `world_size` ranks who have kept their numbers, with this `most_advanced`."""
         return cls((), (), tuple(range(world_size)), most_advanced)
 
 

@@ -157,8 +157,7 @@ class Operations:
         return comm.issue(comm.planner.barrier(), timeout, tag, self)
 
     def send(self, x: Any, dst: int, *, timeout: Timeout = None, tag: Tag | None = None) -> Work[None]:
-        """Send `x`, an array or tree, to the rank `dst`. Done once that has received it, whatever its size.
-        """
+        """Send `x`, an array or tree, to the rank `dst`. Done once that has it, whatever its size."""
         comm = self._communicator
         return comm.issue(comm.planner.send(x, dst), timeout, tag, self)
 
@@ -181,8 +180,7 @@ class Operations:
         timeout: Timeout = None,
         tag: Tag | None = None,
     ) -> Work[Any]:
-        """The `obj` of the rank `root`: plain data and arrays, or anything with `allow_pickle` at both ends.
-        """
+        """The `obj` of the rank `root`: data and arrays, or anything with `allow_pickle` at both ends."""
         comm = self._communicator
         return comm.issue(comm.variable.broadcast_object(obj, root, allow_pickle), timeout, tag, self)
 

@@ -290,12 +290,15 @@ class Work(Recorded, Chainable[T]):
         return super().exception()
 
     def cancel(self, msg: Any = None) -> bool:
+        """Cancel it, with `msg` for the CancelledError. False if it has ended, or has to end first."""
         if self.done():
             return self._cancel_finished(msg)
         caller, self._message = _caller(), msg
         assert self._op is not None
         if self._owner.cancel(self._op, _compat.canceller_at(caller)):
             return self.done()
+        if self.done():  # another thread has just finished it
+            return self._cancel_finished(msg)
         self._awaited = True
         _compat.if_deadline_gives_up(caller, self.cancel)
         return False

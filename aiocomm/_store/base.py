@@ -167,16 +167,16 @@ class Store(abc.ABC):
         self._timeout = seconds(timeout)
 
     async def set(self, key: Key, value: Value) -> None:
-        """Store `value`. If cancelled, the write may still land."""
+        """Store `value` under `key`. If cancelled, the write may still land."""
         await self._call(StoreOp.SET, [encode_key(self._prefix, key), encode_value(value)])
 
     async def get(self, key: Key, timeout: Timeout | None = None) -> bytes:
-        """The value, once the key exists. Cancelling ends only this wait."""
+        """The value, once `key` exists. `timeout` replaces the store's. Cancelling ends only this wait."""
         values: list[bytes] = await self._wait_for(StoreOp.GET, [encode_key(self._prefix, key)], timeout)
         return values[0]
 
     async def add(self, key: Key, amount: int) -> int:
-        """Add to a counter that starts at 0, and give the total. If cancelled, it may still count."""
+        """Add `amount` to the counter `key`, from 0, and give the total. If cancelled, it may still count."""
         total: int = await self._call(StoreOp.ADD, [encode_key(self._prefix, key)], integer("amount", amount))
         return total
 
@@ -194,7 +194,7 @@ class Store(abc.ABC):
         await self._call(StoreOp.APPEND, [encode_key(self._prefix, key), encode_value(value)])
 
     async def wait(self, keys: Iterable[Key], timeout: Timeout | None = None) -> None:
-        """Return once all the keys exist. Cancelling ends only this wait."""
+        """Return once all `keys` exist. `timeout` replaces the store's. Cancelling ends only this wait."""
         await self._wait_for(StoreOp.WAIT, await self._keys(keys), timeout)
 
     async def check(self, keys: Iterable[Key]) -> bool:
@@ -206,12 +206,12 @@ class Store(abc.ABC):
         return bool(await self._call(StoreOp.DELETE_KEY, [encode_key(self._prefix, key)]))
 
     async def multi_get(self, keys: Iterable[Key], timeout: Timeout | None = None) -> list[bytes]:
-        """The values, once all the keys exist. Cancelling ends only this wait."""
+        """The values, once all `keys` exist. `timeout` replaces the store's. Cancelling ends the wait."""
         values: list[bytes] = await self._wait_for(StoreOp.MULTI_GET, await self._keys(keys), timeout)
         return values
 
     async def multi_set(self, keys: Iterable[Key], values: Iterable[Value]) -> None:
-        """Store each value under its key. If cancelled, the writes may still land."""
+        """Store each of `values` under its one of `keys`. If cancelled, the writes may still land."""
         names, contents = await self._keys(keys), await encode_all("values", values, encode_value)
         if len(names) != len(contents):
             raise ValueError(f"multi_set got {len(names)} keys and {len(contents)} values: give one for each")
@@ -233,6 +233,7 @@ class Store(abc.ABC):
     async def barrier(self, name: Key, size: int, timeout: Timeout | None = None) -> None:
         """Return once `size` callers have arrived. A name serves once: later callers pass at once.
 
+        `timeout` replaces the store's.
         A caller that is cancelled or times out may stay counted.
         """
         if integer("size", size) < 1:
@@ -265,17 +266,18 @@ class Store(abc.ABC):
             await self._execute(StoreOp.WAIT, [gate], 0, max(deadline - time.monotonic(), 0))
 
     async def queue_push(self, key: Key, value: Value) -> None:
-        """Put `value` at the back of a queue. If cancelled, it may still be put."""
+        """Put `value` at the back of the queue `key`. If cancelled, it may still be put."""
         await self._call(StoreOp.QUEUE_PUSH, [encode_key(self._prefix, key), encode_value(value)])
 
     async def queue_len(self, key: Key) -> int:
-        """The number of items in a queue. Cancelling changes nothing."""
+        """The number of items in the queue `key`. Cancelling changes nothing."""
         length: int = await self._call(StoreOp.QUEUE_LEN, [encode_key(self._prefix, key)])
         return length
 
     async def queue_pop(self, key: Key, block: bool = True, timeout: Timeout | None = None) -> bytes:
-        """Take the item at the front of a queue; without `block`, raise QueueEmptyError if it has none.
+        """Take the item at the front of the queue `key`; without `block`, raise QueueEmptyError if none.
 
+        `timeout` replaces the store's.
         Cancelling loses nothing: an item that was already on its way goes to the back of the queue.
         """
         queue, limit = encode_key(self._prefix, key), self._limit(timeout)

@@ -70,7 +70,7 @@ class EtcdStore(MonitoredStore):
 
     @classmethod
     async def connect(cls, host: str | Iterable[str], port: int = DEFAULT_PORT, **options: Any) -> Self:
-        """A store whose etcd has answered. It takes the arguments of the class.
+        """A store whose etcd has answered. `host`, `port` and `options` are those of the class.
 
         Cancelling leaves nothing open.
         """

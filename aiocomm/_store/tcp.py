@@ -568,6 +568,7 @@ class TCPStore(Store):
     ) -> Self:
         """Host a store on `host` alone, until the client that this returns is closed.
 
+        A `port` of 0 picks a free one. `timeout` is the default for the client's calls.
         `token` defaults to AIOCOMM_TOKEN; with none, only this user is admitted, on a loopback address.
         Cancelling leaves nothing open.
         """
@@ -587,7 +588,7 @@ class TCPStore(Store):
         retry: bool = True,
         allow_tokenless: bool = False,
     ) -> Self:
-        """Connect, trying again until the server is up. `timeout` is also the default for later calls.
+        """Connect to `host` and `port`, trying until `timeout`, which is also the default for later calls.
 
         Without `retry`, NoStoreError says that nothing listens. `token` defaults to AIOCOMM_TOKEN.
         A client with a token refuses a server with none, such as torch's, unless `allow_tokenless`.

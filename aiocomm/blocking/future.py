@@ -47,7 +47,7 @@ class Future(LightFuture[T]):
             del self, error  # the traceback refers to this frame
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        """Wait as `result` does, and give the error or None."""
+        """Wait as `result` does, for up to `timeout`, and give the error or None."""
         if not self.done():
             self._watch(timeout)
         if (error := self.outcome_now()[1]) is not None:

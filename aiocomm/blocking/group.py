@@ -28,6 +28,7 @@ from aiocomm._group.scope import ScopeHandle, ScopeProperties
 from aiocomm._group.settings import Accumulate, ErrorMode, Timeout, seconds
 from aiocomm._runtime import shutdown
 from aiocomm._store import Store as AsyncStore
+from aiocomm.blocking.docstrings import documented_like
 from aiocomm.blocking.future import Future, Task, Work, wait_for_all
 from aiocomm.blocking.loop import LoopThread, loop_thread, off_loop
 from aiocomm.blocking.store import Store
@@ -191,8 +192,8 @@ class ProcessGroup(_Operations):
     def newcomers_waiting(self) -> bool:
         return self._group.newcomers_waiting
 
+    @documented_like(group.ProcessGroup.empty)
     def empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike = np.float64) -> npt.NDArray[Any]:
-        """An uninitialised NumPy array that peers on this host reach in place, saving copies."""
         self._thread.check_process()
         return self._group.empty(shape, dtype)
 
@@ -220,35 +221,35 @@ class ProcessGroup(_Operations):
         """What every rank is doing now. The peers need not call anything."""
         return Task(self._thread, self._group.diagnose)
 
+    @documented_like(group.ProcessGroup.recover)
     def recover(
         self, *, progress: int | None = None, min_size: int = 1, grace: Timeout = None
     ) -> Future[Membership]:
-        """Agree with the survivors on who is left, and make the group work again."""
         recover = partial(self._group.recover, progress=progress, min_size=min_size, grace=grace)
         return Task(self._thread, recover)
 
+    @documented_like(group.ProcessGroup.admit)
     def admit(self, progress: int | None = None) -> Future[Membership]:
-        """Let in whoever waits to join. All members call it, between steps."""
         return Task(self._thread, _for, callers.current(), partial(self._group.admit, progress))
 
     def leave(self) -> Future[None]:
         """Leave a group that goes on, and close it. Call it between steps, where the others call `admit`."""
         return self._awaited_at_exit(Task(self._thread, _for, callers.current(), self._group.leave))
 
+    @documented_like(group.ProcessGroup.split)
     def split(self, color: object, key: int = 0, *, tag: Tag | None = None) -> Future[ProcessGroup | None]:
-        """A new group of the ranks that gave this `color`, or None for None. All ranks call it."""
         call = self._group, callers.current(), CallSite.of(_getframe(1)), color, key, tag
         split = partial(subgroups_of(self._group).split, *call)
         return Task(self._thread, _wrapped, split)
 
+    @documented_like(group.ProcessGroup.new_group)
     def new_group(self, ranks: Iterable[int], *, tag: Tag | None = None) -> Future[ProcessGroup]:
-        """A new group of `ranks`, numbered in that order. They alone call it."""
         call = self._group, callers.current(), CallSite.of(_getframe(1)), list(ranks), tag
         new = partial(subgroups_of(self._group).new_group, *call)
         return Task(self._thread, _wrapped, new)
 
+    @documented_like(group.ProcessGroup.close)
     def close(self, timeout: Timeout = None) -> Future[None]:
-        """Finish the work under way and leave. The future raises a failure that nobody has seen."""
         closing = Task(
             self._thread, self._group.close, None if timeout is None else seconds(timeout, zero=True)
         )
@@ -295,6 +296,10 @@ async def _wrapped(make: Callable[[], Awaitable[group.ProcessGroup | None]]) -> 
     return None if made is None else ProcessGroup(made, loop_thread())
 
 
+@documented_like(
+    group.init_process_group,
+    "Join a group, and return once all ranks have. `with` closes it. Ctrl-C leaves nothing behind.",
+)
 def init_process_group(
     init_method: str | None = None,
     *,
@@ -311,10 +316,6 @@ def init_process_group(
     token: str | None = None,
     join: bool | None = None,
 ) -> ProcessGroup:
-    """Join a group, with the arguments of `aiocomm.init_process_group`. `with` closes it afterwards.
-
-    It returns once all ranks have joined. Ctrl-C leaves nothing behind.
-    """
     options: dict[str, Any] = locals() | {"store": store.wrapped if isinstance(store, Store) else store}
     joined = partial(_wrapped, partial(group.init_process_group, **options))
     joining: Task[ProcessGroup] = Task(loop_thread(), _for, callers.joiner(), joined)

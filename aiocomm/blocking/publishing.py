@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, Self, TypeVar
 
+from aiocomm import _publishing
 from aiocomm._publishing.background import Errand
 from aiocomm._publishing.publisher import PublisherBase
 from aiocomm._publishing.replica import CallersTree
 from aiocomm._publishing.subscriber import SubscriberBase
+from aiocomm.blocking.docstrings import documented_like
 from aiocomm.blocking.future import Future, Task
 from aiocomm.blocking.loop import loop_thread
 
@@ -33,15 +35,10 @@ class Publisher(PublisherBase):
         """A future that is done once at least `count` are connected."""
         return _future(self._subscribed(count))
 
+    @documented_like(_publishing.Publisher.publish)
     def publish(
         self, obj: object, wait: int | None = None, *, allow_pickle: bool = False
     ) -> Future[list[str]]:
-        """Take a snapshot of `obj`, and give a future of the sorted names of those who have it.
-
-        The snapshot is taken, and an iterator is run, within this call and on this thread. So the arrays
-        may change as soon as it returns, unless `retain` is False. The arguments are those of
-        `aiocomm.Publisher.publish`.
-        """
         publication = self._publication(obj, wait, allow_pickle)
         try:
             for item in publication.items:

@@ -20,12 +20,12 @@ class Store:
 
     @classmethod
     def serve(cls, *args: Any, **options: Any) -> Store:
-        """Host a store, as `TCPStore.serve` does."""
+        """Host a store. `args` and `options` are those of `TCPStore.serve`."""
         return cls(Task(loop_thread(), lambda: store.TCPStore.serve(*args, **options)).result_or_cancel())
 
     @classmethod
     def connect(cls, *args: Any, **options: Any) -> Store:
-        """Reach a store, as `TCPStore.connect` does."""
+        """Reach a store. `args` and `options` are those of `TCPStore.connect`."""
         return cls(Task(loop_thread(), lambda: store.TCPStore.connect(*args, **options)).result_or_cancel())
 
     def clone(self) -> Future[Store]:

@@ -37,6 +37,7 @@ def _check(function: Check) -> Check:
 async def check_conformance(pg: ProcessGroup, kind: ArrayKind | None = None, seed: int = 0) -> None:
     """Run every check on this rank, raising AssertionError at the first wrong result.
 
+    Every rank of `pg` calls it with the same `seed`. `kind` makes the arrays, by default NumPy's.
     It ends by provoking a mismatch, so the group is broken afterwards, as it is after cancelling.
     """
     for check in CHECKS.values():
@@ -48,7 +49,7 @@ class _Case:
         self.shared, self.own = random.Random(f"{seed} {number}"), random.Random(f"{seed} {number} {pg.rank}")
         self.kind, self.ranks, self.seed = kind, range(pg.world_size), (seed, number)
         self.dtype = np.dtype(self.shared.choice(kind.dtypes))
-        self.op = self.shared.choice(ops_for(self.dtype))
+        self.op: Any = self.shared.choice(ops_for(self.dtype))
         self.root = self.shared.choice(self.ranks)
         self.tag = self.shared.choice([None, None, "tag", ("layer", number)])
         small: list[tuple[int, ...]] = [(), (0,), (1,), (3, 0, 2), (7,), (5, 3), (2, 3, 4)]

@@ -21,7 +21,7 @@ def kill(pg: ProcessGroup) -> None:
 
 
 def freeze(pg: ProcessGroup) -> None:
-    """Have this rank answer nothing and keep its connections open, as a stopped process would.
+    """Have the rank `pg` answer nothing and keep its connections open, as a stopped process would.
 
     The peers time out waiting for it. For the rank itself it is the same as `kill`, which may follow.
     """

@@ -44,6 +44,7 @@ class Rank:
         return (self._files / "output").read_text(errors="replace")
 
     def send_signal(self, number: int) -> None:
+        """Send the process the signal with this `number`."""
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
@@ -90,7 +91,7 @@ class Ranks(list[Rank]):
         self._start = start
 
     async def start(self, rank: int, **options: Any) -> Rank:
-        """Start one more process, such as a replacement with `join=True`."""
+        """Start one more process as `rank`. `options` replace the others', as `join=True` would."""
         self.append(await self._start(rank, options))
         return self[-1]
 
@@ -209,6 +210,9 @@ async def start_ranks(
 
 
 async def run_ranks(function: Callable[..., Awaitable[T]], n: int, *args: Any, **options: Any) -> list[T]:
-    """`start_ranks`, and then every rank's result. Cancelling kills them."""
+    """Run `await function(pg, *args)` in `n` new processes, and give every rank's result.
+
+    `options` are those of `start_ranks`. Cancelling kills the processes.
+    """
     async with start_ranks(function, n, *args, **options) as ranks:
         return await ranks.results()

@@ -41,9 +41,11 @@ class ArrayKind:
         return view(array)
 
     def read(self, array: Any) -> Array:
+        """The values of `array`, which is of this kind, in NumPy."""
         return np.asarray(array)
 
     def laid_out(self, values: Array, layout: str) -> Any:
+        """An array of this kind with these `values`, in the `layout`, which is one of `layouts`."""
         if layout == "swapped" and values.dtype.kind in "iufc":
             return self.array(values.astype(values.dtype.newbyteorder()))
         if values.ndim and layout == "strided":

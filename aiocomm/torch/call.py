@@ -15,10 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from aiocomm._group.operations import Reduction
+
 _Kind = dist.ReduceOp.RedOpType
 _PREMUL_SUM = int(_Kind.PREMUL_SUM)
 #: By number, since torch's enums are slow to hash and compare.
-_REDUCTIONS = {
+_REDUCTIONS: dict[int, Reduction] = {
     int(_Kind.SUM): "sum",
     _PREMUL_SUM: "sum",
     int(_Kind.AVG): "avg",
@@ -35,7 +37,7 @@ _fields: dict[type, list[bool]] = {}
 
 class Call:
     root = 0
-    reduction = "sum"
+    reduction: Reduction = "sum"
     #: PREMUL_SUM's.
     factor: Any = None
     #: What to divide sums by, for AVG on integers.

@@ -4,12 +4,14 @@ import asyncio
 import concurrent.futures
 import contextlib
 import itertools
+import time
 
 import numpy as np
 import pytest
 import uvloop
 
 from aiocomm import blocking
+from aiocomm._group.communicator import Communicator
 from aiocomm.testing import local_groups
 from tests.helpers import sample
 
@@ -156,6 +158,22 @@ async def wait_for(receive, count):
 WAYS = [work, works, task, chain, task_in_wait_for, task_in_gather, task_group]
 WAYS += [timeout, timeout_of_gather, wait_for]
 KINDS = [Arrays(8), Objects(8), Trees(8), Arrays(300_000), Objects(300_000)]
+
+
+async def test_a_receive_that_ends_as_it_is_being_cancelled_gives_its_message_back(monkeypatch):
+    def cancel(communicator, op, canceller):
+        while not op.entry.ended:  # the progress thread gets there first
+            time.sleep(0.001)
+        return really_cancel(communicator, op, canceller)
+
+    really_cancel, kind = Communicator.cancel, Arrays(8)
+    async with local_groups(2, timeout=10) as (sender, receiver):
+        gathered, sending = asyncio.gather(kind.receive(receiver)), kind.send(sender, 0)
+        with monkeypatch.context() as patch:
+            patch.setattr(Communicator, "cancel", cancel)
+            gathered.cancel()
+        await asyncio.gather(gathered, sending, return_exceptions=True)
+        assert kind.number(await kind.receive(receiver)) == 0
 
 
 async def exchange(sender, receiver, kind, way, count):

@@ -50,6 +50,7 @@ def sharded(kind):
 
 mesh, x = init_device_mesh("cpu", (dist.get_world_size(),)), torch.ones(2, 4)
 process_group.Work = AsOnGpu
+process_group.has_succeeded = lambda part: False  # no kernel ends inside its call
 
 for model in (sharded(nn.Sequential), sharded(Recomputed)):
     hooks = len(model._forward_hooks)

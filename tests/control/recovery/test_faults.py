@@ -180,7 +180,7 @@ async def give_up_on_admit(pg, then):
         pass
     if pg.rank == 1:
         # It stops between the two phases of admit(), which no public call can arrange.
-        lifecycle_of(pg).member.admit = lambda _: os.kill(os.getpid(), signal.SIGSTOP)
+        lifecycle_of(pg).member.admit = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
         await pg.admit()
     admitting = asyncio.ensure_future(pg.admit())
     await until(lambda: lifecycle_of(pg).communicator.state == "changing")
