@@ -74,6 +74,8 @@ class CountingLink:
         self.lane.depth = max(self.lane.depth, depth)
         return frame
 
+    receive_first = receive
+
     def take(self, layout=None):
         frame = self.receive(0)
         return frame and (frame.payload.view(layout.dtype) if layout else frame.payload)

@@ -149,11 +149,11 @@ class PipelinedLane(Lane):
         return super().current()
 
     def measure(self) -> tuple[float, float]:
-        """Bytes a second out of this rank, and the longest round trip, by the kernel's figures or else 0."""
+        """Bytes a second on the fastest link, and the longest round trip, by the kernel's figures or else 0."""
         links = [link for link in self.channel.senders.values() if isinstance(link, TcpSender)]
         samples = [TcpSample.of([link.sock]) for link in links if link.sock is not None]
         round_trips = [each.round_trip for each in samples if each.acked]
-        return sum(each.delivery_rate for each in samples), max(round_trips, default=0.0)
+        return max((each.delivery_rate for each in samples), default=0), max(round_trips, default=0.0)
 
     def admits(self, peer: int, stamp: int) -> bool:
         return True  # a frame is compared once its own collective has come to it

@@ -94,6 +94,14 @@ async def test_with_the_smallest_window(on_hosts, hosts, monkeypatch):
         await on_all(groups, lambda pg: random_program(pg, 7, 25))
 
 
+async def test_ranks_may_measure_different_windows(on_hosts, monkeypatch):
+    monkeypatch.setattr(PipelinedLane, "measure", lambda lane: (1e9, 1.0 * (lane.rank == 0)))
+    x = values(0, 0, 1_000_001).astype("f2")
+    async with on_hosts("abc") as groups:
+        for result in await on_all(groups, lambda pg: pg.allreduce(x.copy())):
+            assert np.array_equal(result, 3 * x)
+
+
 async def test_more_hosts_than_talk_straight_to_one_another(on_hosts, monkeypatch):
     monkeypatch.setattr(select, "ACROSS_HOSTS", 2)
     monkeypatch.setattr(select, "ACROSS_HOSTS_IF_LARGE", 2)

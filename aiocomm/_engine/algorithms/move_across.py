@@ -24,7 +24,7 @@ _DATA, _CHOICE = 1, 2
 _RELAYED_PIECES = 48
 _SHORTEST_PIECE = 32 << 10
 #: About this share of a link is lost when several connections compete for it.
-_DEALING_LOSES = 0.12
+_DEALING_LOSES = 0.25
 
 
 class _Outflow(NamedTuple):

@@ -43,7 +43,7 @@ _PIECES, _PIECES_TO_A_ROOT = 4, 48
 _SHORTEST_PIECE, _SHORTEST_PIECE_TO_A_ROOT = 128 << 10, 32 << 10
 
 #: How far competing links run ahead: so many rounds, and the bytes of so many round trips.
-_ROUNDS_AHEAD, _ROUND_TRIPS_AHEAD = 2, 16
+_ROUNDS_AHEAD, _ROUND_TRIPS_AHEAD = 2, 12
 _MEASURE_EVERY = 0.01
 
 Reduction: TypeAlias = Literal["allreduce", "reduce", "reduce_scatter"]
@@ -227,18 +227,15 @@ class _Stages:
 
     def _is_far_ahead(self, pieces: list[_Piece]) -> bool:
         """Links that compete stay level only if no more is in flight than rate and delay call for."""
-        if self._schedule.competes and self._schedule.kind == "allreduce":
-            least = _ROUNDS_AHEAD * sum(piece.hi - piece.lo for piece in pieces)
-            if self._open <= least:
-                return False
-            if (now := monotonic()) > self._measured + _MEASURE_EVERY:
-                rate, round_trip = self._lane.measure()
-                self._window, self._measured = (
-                    int(_ROUND_TRIPS_AHEAD * rate * round_trip) if rate else WINDOW,
-                    now,
-                )
-            return self._open > min(least + self._window, WINDOW)
-        return self._open > WINDOW
+        schedule = self._schedule
+        if not (schedule.competes and schedule.kind == "allreduce"):
+            return self._open > WINDOW
+        least = _ROUNDS_AHEAD * sum(piece.hi - piece.lo for piece in pieces)
+        if self._open > least and (now := monotonic()) > self._measured + _MEASURE_EVERY:
+            rate, round_trip = self._lane.measure()
+            in_flight = _ROUND_TRIPS_AHEAD * round_trip * rate * len(schedule.hosts)
+            self._window, self._measured = int(in_flight) if rate else WINDOW, now
+        return self._open > min(least + self._window, WINDOW)
 
     def _contribute(self, rounds: Iterator[list[_Piece]]) -> Program:
         lane, schedule = self._lane, self._schedule
@@ -390,7 +387,10 @@ class _Stages:
         while self._awaited or self._contributing:
             waiting: list[Link] | None = []
             for peer in tuple(self._awaited):
-                if (frame := (receiver := lane.receiver(peer)).receive(_RESULT)) is None:
+                receiver = lane.receiver(peer)
+                # A peer that measures a wider window sends partial totals that we are not ready for.
+                frame = receiver.receive_first(_RESULT) if schedule.competes else receiver.receive(_RESULT)
+                if frame is None:
                     if waiting is not None:
                         waiting.append(receiver)
                     continue

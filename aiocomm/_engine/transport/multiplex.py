@@ -28,7 +28,7 @@ _QUEUED, _QUEUED_FOR_LATER = WINDOW // 2, WINDOW // 16
 _HEADER = struct.Struct("<qqqBB")  # number, stamp, key, stage, form
 
 
-class MuxFrame(msgspec.Struct, gc=False):
+class MuxFrame(msgspec.Struct, eq=False, gc=False):
     payload: Array
     #: The collective's place in its lane.
     number: int
@@ -225,6 +225,22 @@ class MuxReceiver(Receiver):
                 del self._set_aside[number]
         mux.moved = True
         return frame
+
+    def receive_first(self, stage: int) -> MuxFrame | None:
+        """Like `receive`, but it overtakes frames of other stages. The algorithm must bound those."""
+        mux = self._mux
+        number = mux.current.number
+        if (frame := self.receive(stage)) is not None:
+            return frame
+        earlier = self._set_aside.get(number, deque())
+        for frame in earlier:
+            if frame.stage == stage:
+                earlier.remove(frame)
+                earlier.appendleft(frame)
+                return self.receive(stage)
+        if (frame := self._peek(number)) is not None:
+            self._keep(frame)
+        return None
 
     def read_ahead(self) -> bool:
         """Set aside a frame that the current collective is not ready for. Gives whether there was one."""
