@@ -1,6 +1,6 @@
 """One view of any array; trees, byte streams and reduction kernels over views; objects made of them."""
 
-from aiocomm._arrays.compression import Codec, Compression, check_compression, codec_for, compression_of
+from aiocomm._arrays.compression import Compression, LossyCodec, check_compression, codec_for, compression_of
 from aiocomm._arrays.describe import view_of
 from aiocomm._arrays.device import Place, current_place
 from aiocomm._arrays.dtypes import DType, dtype_of
@@ -14,11 +14,11 @@ from aiocomm._arrays.view import View, address, by_dtype
 
 __all__ = [
     "Bytes",
-    "Codec",
     "Compression",
     "DType",
     "Encoded",
     "Kernel",
+    "LossyCodec",
     "Place",
     "ReduceOp",
     "Stream",

@@ -22,7 +22,7 @@ _BLOCK = 256
 _LEVELS = 127
 
 
-class Codec(Protocol):
+class LossyCodec(Protocol):
     """Values are contiguous float32 or float64. `starts` are the indices, after 0, where arrays begin."""
 
     def encode(self, values: Array, starts: Sequence[int], limit: int) -> Array | None:
@@ -121,7 +121,7 @@ def check_compression(dtypes: Iterable[DType], op: ReduceOp) -> None:
 
 
 @functools.cache
-def codec_for(compression: Compression | None, dtype: DType) -> Codec | None:
+def codec_for(compression: Compression | None, dtype: DType) -> LossyCodec | None:
     if compression is None or dtype.category != "float" or dtype.itemsize > 8:
         return None
     return _Int8Codec() if compression == "int8" else _Bfloat16Codec()

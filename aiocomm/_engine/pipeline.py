@@ -149,7 +149,7 @@ class PipelinedLane(Lane):
         return super().current()
 
     def measure(self) -> tuple[float, float]:
-        """Bytes a second on the fastest link, and the longest round trip, by the kernel's figures or else 0."""
+        """Bytes a second on the fastest link, and the longest round trip: the kernel's figures, or 0."""
         links = [link for link in self.channel.senders.values() if isinstance(link, TcpSender)]
         samples = [TcpSample.of([link.sock]) for link in links if link.sock is not None]
         round_trips = [each.round_trip for each in samples if each.acked]

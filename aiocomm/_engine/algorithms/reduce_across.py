@@ -22,7 +22,7 @@ from typing import Literal, TypeAlias
 import msgspec
 import numpy as np
 
-from aiocomm._arrays import Codec, DType, Kernel, Stream
+from aiocomm._arrays import DType, Kernel, LossyCodec, Stream
 from aiocomm._engine.algorithms.across import while_comparing
 from aiocomm._engine.algorithms.transfer import share_of
 from aiocomm._engine.lane import Program
@@ -54,7 +54,7 @@ class Operand(msgspec.Struct, eq=False):
 
     dtype: DType
     kernel: Kernel
-    codec: Codec | None
+    codec: LossyCodec | None
     source: Stream
     target: Stream | None
 
