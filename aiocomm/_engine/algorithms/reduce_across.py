@@ -44,7 +44,8 @@ _SHORTEST_PIECE, _SHORTEST_PIECE_TO_A_ROOT = 128 << 10, 32 << 10
 
 #: How far competing links run ahead: so many rounds, and the bytes of so many round trips.
 _ROUNDS_AHEAD, _ROUND_TRIPS_AHEAD = 2, 12
-_MEASURE_EVERY = 0.01
+#: What the hosts add to a round trip, and how long a measurement serves.
+_HOST_DELAY, _MEASURE_EVERY = 0.001, 0.01
 
 Reduction: TypeAlias = Literal["allreduce", "reduce", "reduce_scatter"]
 
@@ -194,7 +195,7 @@ class Schedule:
             steps = len(self.hosts) - 1 if self.ring else 1
             wanted = max(share // steps // _PIECES_TO_A_ROOT, _SHORTEST_PIECE_TO_A_ROOT)
         elif self.competes:
-            wanted = _SHORTEST_PIECE * itemsize // 4 * (1 if operand.codec is None else 2)
+            wanted = _SHORTEST_PIECE if operand.codec is None else _SHORTEST_PIECE * itemsize
         else:
             wanted = max(share // _PIECES, _SHORTEST_PIECE)
         widest = PIECE * itemsize // operand.kernel.dtype.itemsize
@@ -233,7 +234,7 @@ class _Stages:
         least = _ROUNDS_AHEAD * sum(piece.hi - piece.lo for piece in pieces)
         if self._open > least and (now := monotonic()) > self._measured + _MEASURE_EVERY:
             rate, round_trip = self._lane.measure()
-            in_flight = _ROUND_TRIPS_AHEAD * round_trip * rate * len(schedule.hosts)
+            in_flight = _ROUND_TRIPS_AHEAD * (round_trip + _HOST_DELAY) * rate * len(schedule.hosts)
             self._window, self._measured = int(in_flight) if rate else WINDOW, now
         return self._open > min(least + self._window, WINDOW)
 
