@@ -43,7 +43,7 @@ def _address(launcher_id: str) -> str:
 
 
 async def send_update(update: RankUpdate) -> None:
-    """Return once the launcher has taken it in, so that later output gets the new rank.
+    """If the rank is new, return once the launcher has taken it in, so that later output has it in front.
 
     It never raises, and cancelling is harmless.
     """
@@ -54,7 +54,8 @@ async def send_update(update: RankUpdate) -> None:
             async with within(timeouts.RANK_UPDATE):
                 await loop.sock_sendall(sock, msgspec.msgpack.encode(update))
                 sock.shutdown(socket.SHUT_WR)
-                await loop.sock_recv(sock, 1)
+                if update.listing.config.membership.previous[update.rank] != update.rank:
+                    await loop.sock_recv(sock, 1)
 
 
 async def serve_updates(

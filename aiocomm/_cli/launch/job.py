@@ -85,6 +85,8 @@ class FailureLog:
 _STORE_GRACE_SECONDS = 2.0
 #: How long a rank's failure is kept from the other hosts, if it follows from another's that should go first.
 _CULPRIT_SECONDS = 1.0
+#: A restart waits this long, because its imports would take a core from the survivors as they recover.
+_RESTART_PAUSE_SECONDS = 0.1
 
 
 class LocalJob:
@@ -95,7 +97,8 @@ class LocalJob:
         self._id = launcher.new_launcher_id()
         self._failover = StoreFailover(context, self._follow_news)
         self._live: dict[int, RankProcess] = {}
-        self._starts: Counter[int] = Counter()
+        self._restarting = 0
+        self._restarts: Counter[int] = Counter()
         self._failure_log = FailureLog(forgiving=self._plan.on_failure != "stop")
         self._shutdown = Shutdown(self._live.values(), self._plan.shutdown_timeout, output.say)
         self._all_ended = asyncio.Event()
@@ -112,7 +115,7 @@ class LocalJob:
         first = self._context.assignment.first_rank
         for rank in range(first, first + self._plan.local_size):
             if not self._shutdown.signalled:
-                self._start(rank)
+                self._start(rank, 0)
         self._reap()
         following = asyncio.create_task(self._follow_news(self._context.store))
         others = asyncio.create_task(self._follow_other_hosts())
@@ -154,10 +157,8 @@ class LocalJob:
     def _has_failed(self) -> bool:
         return self._failure_log.has_failures or self._stopped.done()
 
-    def _start(self, rank: int) -> str:
-        """Start a process for `rank`, or else end the job, and give the process's name."""
-        restarts = self._starts[rank]
-        self._starts[rank] += 1
+    def _start(self, rank: int, restarts: int) -> None:
+        """Start a process for `rank`, or else end the job."""
         worker = launcher.worker_name(self._id, rank, restarts)
         variables = self._context.variables(rank, worker, restarts, self._failover.address)
         try:
@@ -166,7 +167,20 @@ class LocalJob:
         except OSError as error:
             if not self._shutdown.signalled:
                 self.interrupt(signal.SIGTERM, JobFailure(1, f"cannot start rank {rank}: {error}"))
-        return worker
+
+    def _restart(self, rank: int) -> str:
+        """Gives the name that the new process will have."""
+
+        def start() -> None:
+            self._restarting -= 1
+            if not self._shutdown.begun:
+                self._start(rank, restarts)
+            self._reap()
+
+        restarts = self._restarts[rank] = self._restarts[rank] + 1
+        self._restarting += 1
+        asyncio.get_running_loop().call_later(_RESTART_PAUSE_SECONDS, start)
+        return launcher.worker_name(self._id, rank, restarts)
 
     def _reap(self) -> None:
         for pid, status in ended_children():
@@ -177,7 +191,7 @@ class LocalJob:
                     self._on_failure(process, status)
                 elif self._early_exit is None and not self._context.assignment.late:
                     self._early_exit = asyncio.create_task(self._announce_early_exit(process.first_rank))
-        if not self._live:
+        if not self._live and not self._restarting:
             self._all_ended.set()
         self._end_stragglers()
 
@@ -199,7 +213,7 @@ class LocalJob:
         if replace:
             count = f"{self._failure_log.restarts + 1} of at most {plan.max_restarts}"
             self._output.say(f"{failure.reason}; restarting it ({count})")
-            self._failure_log.replaced(worker, self._start(process.first_rank))
+            self._failure_log.replaced(worker, self._restart(process.first_rank))
         elif needed and plan.on_failure == "respawn":
             self._output.say(f"{failure.reason}; --max-restarts {plan.max_restarts} allows no restart")
         elif self._live or plan.on_failure != "stop":
@@ -213,7 +227,8 @@ class LocalJob:
 
     def _end_stragglers(self) -> None:
         """A frozen rank that its group went on without must not keep the job from ending."""
-        if self._live and all(self._failure_log.left_out(process.worker) for process in self._live.values()):
+        left_out = [self._failure_log.left_out(process.worker) for process in self._live.values()]
+        if left_out and all(left_out) and not self._restarting:
             self._shutdown.after(self._plan.grace)
 
     def _make_way(self) -> None:
