@@ -553,12 +553,18 @@ class Agent:
                     sum(f.kind != "left" for f in self.current.statuses.values()),
                 )
                 self._registrar.sign_out(config.generation, len(config.peers) - lost)
-            elif self.exclusion is None and self.current.view.rank == 0 and not net.is_loopback(self.info.ip):
+            elif self.exclusion is None and self.current.view.rank == 0 and self._reachable_from_afar():
                 self._registrar.mark_closed(self.current.config.id)
         endings = [self._parting, *self._registrar.close(), *(visitor.closed for visitor in self._visitors)]
         endings += self.witnesses.close()
         if unfinished := [ending for ending in endings if ending is not None]:
             await asyncio.wait(unfinished, timeout=0.5)
+
+    def _reachable_from_afar(self) -> bool:
+        """Whether this member is in a group that has formed, and that other hosts may try to join."""
+        assert self.current is not None
+        formed = self.current.barrier.released is not None or self.current.config.generation > 0
+        return formed and not net.is_loopback(self.info.ip)
 
     def _recovering(self) -> Recovery:
         assert self.current is not None

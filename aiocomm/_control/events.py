@@ -1,4 +1,4 @@
-"""Carries a session's events to its group, on the monitor thread."""
+"""Carries a generation's events to its group, on the monitor thread."""
 
 from __future__ import annotations
 

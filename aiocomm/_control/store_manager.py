@@ -483,7 +483,8 @@ class Registrar:
 
     async def _stay_listed_at_first_address(self) -> None:
         """A restarted script knows no other. Its port was held, as by a stopped rank or another group."""
-        first = StoreManager(self._stores.first_url, self._stores.token, self._stores.timeout)
+        stores = self._stores
+        first = StoreManager(stores.first_url, stores.token, stores.timeout, one_host=stores.one_host)
         with contextlib.closing(first):
             for pause in pauses(0.02, 0.5):
                 try:

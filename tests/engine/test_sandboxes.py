@@ -1,15 +1,21 @@
 """Ranks whose shared memory or descriptors are denied or limited."""
 
+import errno
+import fcntl
+import itertools
 import mmap
 import os
 import platform
 import resource
 import sys
+import types
 
 import numpy as np
 import pytest
 
+from aiocomm._control.mesh import binding
 from aiocomm.testing import start_ranks
+from tests.helpers import on_all
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="has the system calls' numbers")
 
@@ -87,3 +93,20 @@ async def test_the_descriptor_limit_is_raised_for_shared_memory():
     async with start_ranks(with_no_descriptor_to_spare, 2) as ranks:
         await ranks.results()
         assert [rank.output for rank in ranks] == ["", ""]
+
+
+def test_a_namespace_whose_number_keeps_changing_is_one_host(monkeypatch):
+    numbers = itertools.count()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", lambda _: types.SimpleNamespace(st_ino=next(numbers)))
+        assert binding.this_host() == binding.this_host()
+
+
+async def test_hosts_recover_where_a_sockets_queue_cannot_be_read(on_hosts, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOPROTOOPT, "as in gVisor")
+
+    monkeypatch.setattr(fcntl, "ioctl", refuse)
+    async with on_hosts("ab") as groups:
+        await on_all(groups, lambda pg: pg.recover())
+        assert await on_all(groups, lambda pg: pg.allreduce(np.array(pg.rank + 1))) == [3, 3]

@@ -186,7 +186,7 @@ class Endpoint:
     async def is_listening(self, info: PeerInfo, seconds: float) -> bool:
         """The kernel answers for a stopped process too, so this tests the network and not the peer."""
         route = self.known_route(info)
-        return await accepts([route] if route else info.addresses, seconds)
+        return await accepts([route] if route else _candidates(info, False), seconds)
 
     def known_route(self, info: PeerInfo) -> net.Address | None:
         """The member's only address, or the one that has worked for its host."""
@@ -195,10 +195,7 @@ class Endpoint:
         return next((each for each in info.addresses if each.host == self._routes.get(info.host)), None)
 
     async def _find_route(self, info: PeerInfo, timeout: float) -> net.Address:
-        addresses = info.addresses
-        if info.host == self.info.host:  # An advertised address would be a detour.
-            addresses = tuple(sorted(addresses, key=lambda each: each.host == self.binding.advertised))
-        address = await find_route(info, self.secret, addresses, timeout)
+        address = await find_route(info, self.secret, _candidates(info, info.host == self.info.host), timeout)
         self._routes[info.host] = address.host
         return address
 
@@ -260,6 +257,11 @@ async def dial(
             raise OSError(f"{where} ({reason})") from error
 
 
+def _candidates(info: PeerInfo, here: bool) -> Sequence[net.Address]:
+    """Hosts reuse private addresses, so our own are worth trying only for a member that is `here`."""
+    return [each for each in info.addresses if net.is_own(each.host) == here] or info.addresses
+
+
 async def find_route(
     info: PeerInfo, secret: bytes, addresses: Sequence[net.Address], timeout: float = math.inf
 ) -> net.Address:
@@ -299,7 +301,7 @@ async def visit(info: PeerInfo, secret: bytes) -> AsyncIterator[ControlStream]:
     if may_be_here(info, this_host()) and (net.is_loopback(info.ip) or is_here(info)):
         address = None
     elif info.alternates:
-        address = await find_route(info, secret, info.addresses)
+        address = await find_route(info, secret, _candidates(info, False))
     with ControlStream(await dial(info, secret, Hello(Purpose.VISIT), address)) as conversation:
         yield conversation
 

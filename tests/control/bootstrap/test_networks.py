@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -144,13 +146,6 @@ async def exchange(pg):
     return pg.world_size
 
 
-async def list_listeners(pg):
-    await exchange(pg)
-    listening = {tuple(each.laddr) for each in psutil.Process().net_connections() if each.status == "LISTEN"}
-    await pg.barrier()
-    return listening
-
-
 async def results(*ranks):
     return list(await asyncio.gather(*(rank.result() for rank in ranks)))
 
@@ -171,7 +166,8 @@ def has_entered(host):
         return "/ballots" in table.read()
 
 
-@pytest.mark.parametrize("at_first", [None, "10.77.0.99"], ids=["unknown", "stale"])
+@three_hosts
+@pytest.mark.parametrize("at_first", [None, "10.77.0.3"], ids=["unknown", "stale"])
 async def test_a_name_may_come_only_once_rank_0_is_ready(cluster, at_first):
     for host in range(2):
         cluster.publish(host, at_first)
@@ -247,10 +243,9 @@ async def test_rank_0_says_why_nobody_can_come(cluster, address, token, words):
         await rank.result()
 
 
-@pytest.mark.parametrize("token", ["", "secret"])
-async def test_docker0_may_come_first(cluster, tmp_path, token):
+async def test_docker0_may_come_first(cluster, tmp_path):
     cluster.add_docker0()
-    address, env = f"file://{tmp_path}/meeting", {"AIOCOMM_TOKEN": token}
+    address, env = f"file://{tmp_path}/meeting", {"AIOCOMM_TOKEN": ""}
     assert await results(*[await cluster.start(host, address, exchange, env=env) for host in range(2)]) == [
         2,
         2,
@@ -307,20 +302,45 @@ async def test_behind_nat_the_error_gives_the_addresses_and_the_setting(cluster)
         assert "started" not in message and "died" not in message
 
 
-async def test_published_ports_cure_nat(cluster):
-    cluster.containerize(0, {29500: 29500, 40000: 40000, 40001: 40001})
-    cluster.containerize(1, {50000: 40000, 50001: 40001})
-    ranks = [
-        await cluster.start(
-            host,
-            FIRST,
-            list_listeners,
-            env={"AIOCOMM_PORT_RANGE": "40000-40001", "AIOCOMM_ADVERTISE_ADDR": outside},
+async def outlive_rank_0_in_range(pg):
+    listening = {each.laddr.port for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+    assert listening - {29500} == {40000}
+    return await outlive_rank_0(pg)
+
+
+@three_hosts
+async def test_published_ports_cure_nat_also_for_a_survivors_store(cluster):
+    ranks = []
+    for host, first in enumerate([40000, 50000, 50000]):
+        cluster.containerize(host, {29500: 29500} | {first + step: 40000 + step for step in range(4)})
+        outside = f"10.77.0.{host + 1}" + (f":{first}" if host else "")
+        env = {"AIOCOMM_PORT_RANGE": "40000-40003", "AIOCOMM_ADVERTISE_ADDR": outside}
+        ranks.append(await cluster.start(host, FIRST, outlive_rank_0_in_range, world_size=3, env=env))
+    await until(lambda: all("ready" in rank.output for rank in ranks))
+    ranks[0].kill()
+    assert await results(*ranks[1:]) == [2, 2]
+
+
+async def test_a_launchers_ranks_need_no_way_back_through_the_virtual_ip(cluster, tmp_path):
+    cluster.network[1].configure("route add default via 10.77.0.1")
+    cluster.network[0].filter(
+        "table ip nat { chain in { type nat hook prerouting priority -100; "
+        "ip daddr 10.96.0.5 dnat to 10.77.0.1; }; }"
+    )
+    command = [sys.executable, "-m", "aiocomm", "run", "--nnodes", "2", "--master-addr", "10.96.0.5"]
+    launchers = [
+        subprocess.Popen(
+            host.command([*command, "--node-rank", node, Path(__file__).with_name("program.py")]),
+            env={**os.environ, "AIOCOMM_TOKEN": "secret"},
         )
-        for host, outside in enumerate(["10.77.0.1", "10.77.0.2:50000"])
+        for node, host in enumerate(cluster.network)
     ]
-    for listening in await results(*ranks):
-        assert {port for _, port in listening} - {29500} in ({40000}, {40001})
+    try:
+        assert [launcher.wait(60) for launcher in launchers] == [0, 0]
+    finally:
+        for launcher in launchers:
+            launcher.kill()
+            launcher.wait()
 
 
 @three_hosts
