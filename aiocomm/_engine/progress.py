@@ -36,6 +36,7 @@ class Progress:
         """Make it on `loop`'s thread. With no loop, the foreground is whoever calls `wait`."""
         self._reactor, self._loop, self._loop_thread = reactor, loop, get_ident()
         self._scheduled = False
+        self._next_turn: asyncio.Handle | None = None
         self._sleepers: set[EventFd] = set()
         self._driven_at = self._taken_over_at = monotonic()
         self._pushed_at = 0.0
@@ -46,7 +47,7 @@ class Progress:
         self._background.call_soon_threadsafe(self._start_background)
         reactor.on_demand = self._demand
         if loop is not None:
-            loop.add_reader(reactor.fileno(), self._turn)
+            loop.add_reader(reactor.fileno(), self._on_readable)
 
     def close(self) -> None:
         """On the loop's thread, with the lock, before the reactor closes."""
@@ -58,7 +59,9 @@ class Progress:
     def _demand(self) -> None:
         if self._loop is not None and not self._scheduled and get_ident() == self._loop_thread:
             self._scheduled = True
-            self._loop.call_soon(self._turn)
+            if self._next_turn is not None:  # or each would go on scheduling another, and hold up the loop
+                self._next_turn.cancel()
+            self._next_turn = self._loop.call_soon(self._turn)
         if (now := monotonic()) > self._pushed_at + _PUSH_EVERY:
             self._pushed_at = now
             self._standby.set(STANDBY_SECONDS)
@@ -72,9 +75,14 @@ class Progress:
 
     # The loop
 
+    def _on_readable(self) -> None:
+        if not self._scheduled:
+            with self._reactor.lock:
+                self._drive()
+
     def _turn(self) -> None:
         with self._reactor.lock:
-            self._scheduled = False
+            self._scheduled, self._next_turn = False, None
             self._drive()
 
     # A caller who blocks

@@ -40,6 +40,16 @@ def test_any_bytes_come_back_under_any_mask():
         assert np.array_equal(unpacked(Codec(1 << 20).pack(data, mask)), data)
 
 
+def test_blocks_stay_as_they_are_once_time_is_up():
+    data, codec = np.tile(NORMAL, 2).view("u1"), Codec(1 << 20)
+    sizes = []
+    for deadline in (0, float("inf")):
+        packed = codec.pack(data, 0xFF, deadline)
+        assert np.array_equal(unpacked(packed), data)
+        sizes.append(len(packed))
+    assert sizes[0] > len(data) > sizes[1]
+
+
 def test_damaged_frames_give_bytes_that_fit_or_a_protocol_error():
     draw, codec, room, refused = random.Random(2), Codec(1 << 20), np.empty(1000, "u1"), 0
     data = NORMAL.astype("f4").view("u1")[:999]

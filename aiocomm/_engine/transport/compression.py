@@ -4,11 +4,15 @@ A *plane* is one byte of every element, such as the one with a float's sign and 
 which planes are far from random. Those go through zstd's entropy coder, and the rest stay as they are.
 
     size, width, mask of the coded planes;  the parts, highest bytes first;  what is left of an element
+
+A coded plane is in blocks, each behind its length. A length of 0 means that the block is as it was.
 """
 
 from __future__ import annotations
 
+import math
 import struct
+from time import thread_time
 
 import numpy as np
 
@@ -25,6 +29,8 @@ _FIRST_BINS = np.arange(8, dtype=np.uint16) << 8
 _BITS = np.array([0, *(n / _SAMPLES * np.log2(_SAMPLES / n) for n in range(1, _SAMPLES + 1))])
 #: A random plane seems to have 7.8 bits in so small a sample.
 _MOST_BITS = 7.0
+#: zstd would cut there anyway, and the allocator keeps results of this size without page faults.
+_BLOCK = 128 << 10
 #: Less than this is not worth sampling.
 SMALLEST = 16 << 10
 
@@ -57,14 +63,17 @@ class Codec:
         self._packed, self._end = np.empty(limit + limit // 64 + 1024, np.uint8), 0
         self._halves = {half: np.empty(limit // half // 2, _UNSIGNED[half]) for half in _WIDTHS[:-1]}
 
-    def pack(self, data: Array, mask: int) -> memoryview:
-        """The bytes `data` with the planes in `mask` coded, until the next call. Rarely, that is longer."""
+    def pack(self, data: Array, mask: int, deadline: float = math.inf) -> memoryview:
+        """The bytes `data` with the planes in `mask` coded, until the next call. Rarely, that is longer.
+
+        No block is coded once `thread_time()` is past `deadline`.
+        """
         width = 8
         while width > 1 and (halves := _halves(width, mask))[1] == halves[2]:
             width, mask, _ = halves
         whole, self._end = len(data) & -width, 0
         self._append(_PREFIX.pack(len(data), width, mask))
-        self._split(data[:whole].view(_UNSIGNED[width]), mask)
+        self._split(data[:whole].view(_UNSIGNED[width]), mask, deadline)
         self._append(data[whole:].data)
         return self._packed.data[: self._end]
 
@@ -89,28 +98,33 @@ class Codec:
 
     # NumPy narrows and widens whole vectors at a time, which is several times faster than a strided copy.
 
-    def _split(self, values: Array, mask: int) -> None:
+    def _split(self, values: Array, mask: int, deadline: float) -> None:
         if not mask:
             self._append(values.view(np.uint8).data)
         elif values.itemsize == 1:
-            coded = self._compressor.compress(values.data)
-            self._append(_LENGTH.pack(len(coded)))
-            self._append(coded)
+            for start in range(0, len(values), _BLOCK):
+                block = values.data[start : start + _BLOCK]
+                coded = self._compressor.compress(block) if thread_time() < deadline else b""
+                self._append(_LENGTH.pack(len(coded)))
+                self._append(coded or block)
         else:
             width, low_mask, high_mask = _halves(values.itemsize, mask)
             half = self._halves[width][: len(values)]
-            self._split(np.right_shift(values, 8 * width, out=half, casting="unsafe"), high_mask)
+            self._split(np.right_shift(values, 8 * width, out=half, casting="unsafe"), high_mask, deadline)
             np.copyto(half, values, casting="unsafe")
-            self._split(half, low_mask)
+            self._split(half, low_mask, deadline)
 
     def _merge(self, packed: memoryview, target: Array, mask: int) -> tuple[Array, memoryview]:
         """The values for `target`, there or elsewhere, from the front of `packed`; and the rest of that."""
         if not mask:
             return np.frombuffer(packed, target.dtype, len(target)), packed[target.nbytes :]
         if target.itemsize == 1:
-            end = _LENGTH.size + _LENGTH.unpack_from(packed)[0]
-            plane = zstd.decompress(packed[_LENGTH.size : end], len(target))
-            return np.frombuffer(plane, np.uint8, len(target)), packed[end:]
+            for start in range(0, len(target), _BLOCK):
+                block, (length,) = target.data[start : start + _BLOCK], _LENGTH.unpack_from(packed)
+                end = _LENGTH.size + (length or len(block))
+                stored, packed = packed[_LENGTH.size : end], packed[end:]
+                block[:] = zstd.decompress(stored, len(block)) if length else stored
+            return target, packed
         width, low_mask, high_mask = _halves(target.itemsize, mask)
         half = self._halves[width][: len(target)]
         target[:], packed = self._merge(packed, half, high_mask)

@@ -43,6 +43,8 @@ _FIRST_WINDOW = 2 << 20
 #: A shorter body may lie anywhere in a reader's buffer, so it is copied to where it is aligned.
 _IN_PLACE = 32 << 10
 _LEAST_SAVING = 0.04
+#: Floats take half of this. Data with every plane to code would hold up the loop.
+_PACKING_SECONDS = 0.0006
 
 
 class LinkCorrupt(Exception):
@@ -195,8 +197,8 @@ class TcpSender(Sender):
         mask, saving = compression.survey(payload)
         if saving < _LEAST_SAVING:
             return None
-        packed = self._transport.codec.pack(payload, mask)
-        uplink.coded(len(payload), thread_time() - began)
+        packed = self._transport.codec.pack(payload, mask, began + _PACKING_SECONDS)
+        uplink.codec_seconds -= thread_time() - began
         return packed if len(packed) < len(payload) else None
 
     def _queue_stripes(self, body: memoryview, match_bits: int, header: bytes, compressed: bool) -> None:

@@ -19,6 +19,8 @@ _TCP_INFO = struct.Struct("16xI4xI92xQ16xII8xQ8xQQ36xI")
 #: Less than this may only be waiting for a delayed acknowledgement.
 _BACKLOG = 16 << 10
 _SHORTEST_LOOK, _LONGEST_LOOK = 0.001, 0.05
+#: Bytes a second. A core packs floats about three times as fast, and has the link to serve as well.
+_SLOW = 700e6
 #: The codec may have this share of the time spent waiting for the network, and save up so many seconds.
 _CODEC_SHARE, _MOST_SAVED = 1 / 3, 0.05
 #: Flows whose windows are the limit are made enough to have this much in flight.
@@ -65,20 +67,15 @@ class Uplink:
         self.acked = 0
         #: Seconds that the codec may take. Only waiting for a slow link earns them, so a fast one never pays.
         self.codec_seconds = 0.0
-        self._seconds_a_byte = 0.5e-9
         self._earned_until = 0.0
 
     def waited(self, since: float, until: float, rate: float) -> bool:
         """A link has drained a backlog at `rate`. Says whether the codec would have kept up with ease."""
-        slow = rate * self._seconds_a_byte < _CODEC_SHARE
+        slow = rate < _SLOW
         if slow:
             earned = _CODEC_SHARE * (until - max(since, self._earned_until))
             self.codec_seconds, self._earned_until = min(self.codec_seconds + earned, _MOST_SAVED), until
         return slow
-
-    def coded(self, size: int, seconds: float) -> None:
-        self.codec_seconds -= seconds
-        self._seconds_a_byte += (seconds / size - self._seconds_a_byte) / 8
 
 
 @dataclass
