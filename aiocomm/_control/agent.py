@@ -44,6 +44,7 @@ from aiocomm._control.store_manager import Registrar, StoreManager
 from aiocomm._control.view import Configuration, GroupView, Newcomer, PeerInfo
 from aiocomm._diagnostics import Cause, RankIdentity, Recorder, Report, Snapshot, Subject, name_ranks
 from aiocomm._errors import AbortedError, CommTimeoutError, Error, RendezvousError
+from aiocomm._net import trusted_network
 from aiocomm._net.tasks import TaskSet, detached, finished, within
 from aiocomm._runtime.shielding import shielded
 
@@ -657,4 +658,11 @@ class Agent:
     def _listing(self) -> Listing:
         assert self.current is not None
         fingerprint = directory.fingerprint_of(self.endpoint.secret)
-        return Listing(self.name, self.group_id, self.salt, fingerprint, self.current.config)
+        return Listing(
+            name=self.name,
+            group_id=self.group_id,
+            salt=self.salt,
+            fingerprint=fingerprint,
+            config=self.current.config,
+            trusted_network=trusted_network(),
+        )

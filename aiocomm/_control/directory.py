@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import hmac
 import itertools
 import os
@@ -11,6 +12,8 @@ from urllib.parse import quote
 
 import msgspec
 
+from aiocomm._control import timeouts
+from aiocomm._control.mesh.endpoint import is_running
 from aiocomm._control.messages import PROTOCOL_VERSION
 from aiocomm._control.view import Configuration
 from aiocomm._errors import CommTimeoutError, RendezvousError
@@ -23,28 +26,40 @@ _INDEX, _NEWS = "aiocomm/groups", "aiocomm/news"
 #: Set by a launcher once a rank has died for good, so that nobody waits for it to join.
 LOST_RANK = "aiocomm/lost"
 ANOTHER_VERSION = "install the same version of aiocomm on every host"
+SAME_TRUST = "set AIOCOMM_TRUSTED_NETWORK=1, which turns encryption off, for every rank or for none"
+#: A listing of another version is taken to be stale if this many of its members have gone.
+_MOST_PROBED = 32
 
 
-class Listing(msgspec.Struct, frozen=True, rename={"fingerprint": "seal", "config": "lineup"}):
+class Listing(
+    msgspec.Struct,
+    frozen=True,
+    kw_only=True,
+    rename={"name": "group", "fingerprint": "seal", "config": "lineup"},
+):
     """A group's latest generation, and what it takes beside the token to reach its members.
 
-    Stores outlive versions, so the fields keep the keys that they were first stored under.
+    Stores outlive versions, so the fields keep the keys that they were first stored under. Only `name`
+    has a new one. Version 1 cannot read a listing without it, and says so, where it would find no member.
     """
 
-    name: str
+    name: str = ""
     group_id: str
     salt: bytes
     fingerprint: bytes
     config: Configuration
     version: int = PROTOCOL_VERSION
+    trusted_network: bool = False
 
-    def check_version(self) -> None:
-        """Call it once a member has answered: a group that has ended may be of any version."""
+    async def check_version(self) -> None:
+        """A group that has ended may be of any version. Cancelling is harmless."""
         if self.version != PROTOCOL_VERSION:
-            raise RendezvousError(
-                f"group {self.name!r} speaks protocol version {self.version}, "
-                f"and this process {PROTOCOL_VERSION}: {ANOTHER_VERSION}"
-            )
+            probes = (is_running(info, timeouts.RANK_PROBE) for info in self.config.peers[:_MOST_PROBED])
+            if any(await asyncio.gather(*probes)):
+                raise RendezvousError(
+                    f"the running group speaks protocol version {self.version}, "
+                    f"and this process {PROTOCOL_VERSION}: {ANOTHER_VERSION}"
+                )
 
 
 class News(msgspec.Struct, frozen=True):

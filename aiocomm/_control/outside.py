@@ -11,7 +11,7 @@ from aiocomm import _net as net
 from aiocomm._control import directory, timeouts
 from aiocomm._control.directory import Listing, News, news, news_so_far, wrong_token
 from aiocomm._control.mesh.endpoint import GoneError, visit
-from aiocomm._control.messages import Inspect, Inspection, WorkerExited
+from aiocomm._control.messages import PROTOCOL_VERSION, Inspect, Inspection, WorkerExited
 from aiocomm._control.store_manager import StoreManager, normal_url
 from aiocomm._control.view import PeerInfo
 from aiocomm._diagnostics import Absence, Cause, Snapshot
@@ -88,11 +88,11 @@ def _secret(listing: Listing, token: str) -> bytes:
 async def _tell(listing: Listing, token: str, exited: WorkerExited) -> None:
     """One member is enough: it tells the rest."""
     if secret := _secret(listing, token):
+        await listing.check_version()
         for info in listing.config.peers:
             if info.worker != exited.worker:
                 with contextlib.suppress(OSError):
                     async with within(timeouts.ANNOUNCEMENT_ACK), visit(info, secret) as member:
-                        listing.check_version()
                         member.send(exited)
                         await member.receive()
                         return
@@ -102,11 +102,13 @@ async def _observe(
     listing: Listing, token: str, history: int, timeout: float, visits: asyncio.Semaphore
 ) -> Observation:
     config, secret = listing.config, _secret(listing, token)
+    await listing.check_version()
 
     async def inspect(rank: int, info: PeerInfo) -> Inspection | Absence:
+        if listing.version != PROTOCOL_VERSION:
+            return Absence(rank, "left")
         try:
             async with visits, within(timeout), visit(info, secret) as member:
-                listing.check_version()
                 member.send(Inspect(history))
                 while message := await member.receive():
                     if isinstance(message, Inspection):

@@ -71,6 +71,10 @@ class Spinner:
         return events
 
 
+class _OtherVersion(ProtocolError):
+    pass
+
+
 class Greeted(NamedTuple):
     """With a session, replies are numbered from the start."""
 
@@ -95,7 +99,7 @@ def greeting(secret: bytes, *, remote: bool = False, encrypt: bool = True) -> ne
         return Greeted(early=hello)
     if hello != expected:
         yield wire.WRONG_VERSION, 0
-        raise ProtocolError("it speaks another version of the protocol")
+        raise _OtherVersion("it speaks another version of the protocol")
     markers = wire.MARKERS if secret else wire.MARKERS._replace(challenge=wire.OPEN_CHALLENGE)
     session, _ = yield from net.demand_proof(secret, wire.PURPOSE, markers, encrypt=encrypt)
     return Greeted(session)
@@ -224,6 +228,7 @@ class Server:
 
     def __init__(self, listener: socket.socket, token: str) -> None:
         self._secret = os.fsencode(token)
+        self._warned_of_version = False
         self._trusted = net.trusted_network()
         self._table = StoreTable()
         self._epoll = select.epoll()
@@ -341,7 +346,17 @@ class Server:
             yield wire.OTHER_USER, 0
             raise
         remote = not (self._secret or net.is_loopback(sock.getpeername()[0]))
-        return (yield from greeting(self._secret, remote=remote, encrypt=not self._trusted))
+        try:
+            return (yield from greeting(self._secret, remote=remote, encrypt=not self._trusted))
+        except _OtherVersion:
+            if not self._warned_of_version:  # Only once, as it has proved nothing.
+                self._warned_of_version = True
+                log.warning(
+                    "the store turned away %s, which speaks another protocol version: "
+                    "install the same version of aiocomm on every host",
+                    net.peer_name(sock),
+                )
+            raise
 
     def _crowded(self, unproven: int, longest_wait: float) -> bool:
         limit = net.descriptor_limit()

@@ -133,6 +133,7 @@ class Admission:
         options, stores, peers = self._options, self._stores, listing.config.peers
         if listing.fingerprint != directory.fingerprint_of(directory.secret_of(stores.token, listing.salt)):
             raise wrong_token(options.name)
+        await listing.check_version()
         self._listing = None
         self._requests.cancel()
         host = binding.this_host()
@@ -179,7 +180,6 @@ class Admission:
                     alive.append(info)
                     if not answered.done():
                         answered.set_result(None)
-                    listing.check_version()
                     member.send(CallBack(agent.info))
                     while message := await member.receive():
                         if isinstance(message, CallBackResult):
@@ -235,10 +235,9 @@ class Admission:
                 self._failures.pop(info.id, None)
                 self._trying[info.id] = math.inf
                 with ControlStream(sock) as contact:
-                    try:
-                        listing.check_version()
-                    except RendezvousError as error:
-                        return self._refuse(error)
+                    if listing.trusted_network != net.trusted_network():
+                        problem = f"group {listing.name!r} and this process disagree on trusting the network"
+                        return self._refuse(RendezvousError(f"{problem}: {directory.SAME_TRUST}"))
                     # Without a witness, a death just after its admission could not be proved.
                     await agent.witnesses.add_now(info)
                     contact.send(JoinRequest(Newcomer(agent.info, self._options.rank)))

@@ -53,6 +53,7 @@ class RoundEntry(msgspec.Struct, frozen=True, rename={"fingerprint": "seal", "in
     #: With no token, the only user of its host that it will link with.
     user: int | None = None
     standing: Standing = Standing()
+    trusted_network: bool = False
 
 
 class RoundOutcome(msgspec.Struct, frozen=True):
@@ -73,6 +74,10 @@ def find_conflict(entries: Sequence[RoundEntry], name: str) -> tuple[str, RoundE
                 f"speak protocol versions {first.version} and {entry.version}: {directory.ANOTHER_VERSION}"
             )
             return f"the ranks of group {name!r} {problem}", first, entry
+        if entry.trusted_network != first.trusted_network:
+            trusting, wary = (first, entry) if first.trusted_network else (entry, first)
+            problem = f"{_whose(trusting.info)} trusts the network, and {_whose(wary.info)} does not"
+            return f"in group {name!r}, {problem}: {directory.SAME_TRUST}", first, entry
         if entry.world_size != first.world_size:
             return _disputed_size(name, first, entry), first, entry
         if entry.rank is not None and (holder := holders.setdefault(entry.rank, entry)) is not entry:
@@ -195,7 +200,11 @@ class Rendezvous:
         self._own_ids.add(agent.info.id)
         number = await store.add(f"{options.folder}/round", 0)
         if number:
-            await self._check_rank_is_free(agent, number - 1)
+            previous = self._ours(await self._read_entries(number - 1))
+            await self._let_earlier_versions_go_first(previous, number)
+            await self._check_rank_is_free(
+                agent, [e for e in previous if e.version == messages.PROTOCOL_VERSION]
+            )
         mine = RoundEntry(
             messages.PROTOCOL_VERSION,
             self._fingerprint,
@@ -204,6 +213,7 @@ class Rendezvous:
             agent.info,
             self._user,
             self._negotiation.standing,
+            net.trusted_network(),
         )
         log.debug("joining group %r as rank %s in round %d", options.name, options.rank, number)
         await store.append(self._key("entries", number), messages.encode(mine))
@@ -212,7 +222,12 @@ class Rendezvous:
         self._round = number
         entries = self._ours(entries)
         if conflict := find_conflict(entries, options.name):
-            alive = [await self._is_alive(entry.info) for entry in conflict[1:]]
+            alive = [
+                await self._is_alive(entry.info)
+                if entry.version == mine.version
+                else await endpoint.is_running(entry.info, timeouts.RANK_PROBE)
+                for entry in conflict[1:]
+            ]
             outcome = await self._settle(RoundOutcome(conflict=conflict[0] if all(alive) else ""))
         elif len(entries) >= entries[0].world_size:
             outcome = await self._settle(RoundOutcome(full=True))
@@ -262,12 +277,14 @@ class Rendezvous:
 
     def _ours(self, entries: Sequence[RoundEntry]) -> list[RoundEntry]:
         host = binding.this_host()
-        # One person may have different ids on different hosts.
+        # One person may have different ids on different hosts. If only one names a user, that is a conflict.
         return [
             e
             for e in entries
             if e.fingerprint == self._fingerprint
-            and (e.user == self._user or not binding.may_be_here(e.info, host))
+            and (
+                e.user == self._user or None in (e.user, self._user) or not binding.may_be_here(e.info, host)
+            )
         ]
 
     async def _settle(self, outcome: RoundOutcome) -> RoundOutcome:
@@ -313,16 +330,20 @@ class Rendezvous:
         """The latecomer is the one refused, and the others pass over its entry."""
         if earlier and not self._ours(earlier):
             for entry in earlier:
-                afar = not binding.may_be_here(entry.info, binding.this_host())
-                if endpoint.is_here(entry.info) or (
-                    afar and await endpoint.accepts(entry.info.addresses[:1], timeouts.RANK_PROBE)
-                ):
+                if await endpoint.is_running(entry.info, timeouts.RANK_PROBE):
                     raise (other_user if entry.fingerprint == self._fingerprint else wrong_token)(
                         self._options.name
                     )
 
-    async def _check_rank_is_free(self, agent: Agent, previous: int) -> None:
-        for entry in self._ours(await self._read_entries(previous)):
+    async def _let_earlier_versions_go_first(self, previous: Sequence[RoundEntry], number: int) -> None:
+        """The later of two ranks tells both of their conflict, but version 1 would take us for dead."""
+        met = any(entry.info.id in self._own_ids for entry in previous)
+        if met and any(entry.version < messages.PROTOCOL_VERSION for entry in previous):
+            with contextlib.suppress(CommTimeoutError):
+                await self._store.wait([self._key("entries", number)], timeouts.RANK_PROBE)
+
+    async def _check_rank_is_free(self, agent: Agent, previous: Sequence[RoundEntry]) -> None:
+        for entry in previous:
             rank, ours = self._options.rank, entry.info.process == agent.info.process
             if (ours if rank is None else entry.rank == rank) and entry.info.id not in self._own_ids:
                 state = None

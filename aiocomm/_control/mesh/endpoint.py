@@ -312,6 +312,12 @@ def is_here(info: PeerInfo) -> bool:
         return sock.connect_ex(_unix_address(info)) in (0, errno.EAGAIN)
 
 
+async def is_running(info: PeerInfo, seconds: float) -> bool:
+    """Whether a member seems to be open, where no handshake with it can succeed. Cancelling is harmless."""
+    afar = not may_be_here(info, this_host())
+    return is_here(info) or (afar and await accepts(info.addresses[:1], seconds))
+
+
 async def accepts(addresses: Sequence[net.Address], seconds: float) -> bool:
     """Whether anything listens at one of them. Cancelling leaves nothing open."""
 
