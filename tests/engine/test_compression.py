@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from aiocomm._engine.transport.compression import SMALLEST, Codec, survey
+from aiocomm._engine.transport.compression import SMALLEST, PlaneCodec, survey
 from aiocomm._net import ProtocolError
 from aiocomm._runtime import zstd
 
@@ -13,7 +13,7 @@ NORMAL = np.random.default_rng(0).standard_normal(50_000)
 
 
 def unpacked(packed):
-    return Codec(1 << 20).unpack(memoryview(packed), np.empty(1 << 20, "u1"))
+    return PlaneCodec(1 << 20).unpack(memoryview(packed), np.empty(1 << 20, "u1"))
 
 
 @pytest.mark.parametrize("offset", [0, 1, 6])
@@ -23,7 +23,7 @@ def unpacked(packed):
 def test_the_exponents_of_any_float_are_found_wherever_they_lie(dtype, share, offset):
     data = NORMAL.astype(dtype).view("u1")[offset:]
     mask, saving = survey(data)
-    packed = Codec(1 << 20).pack(data, mask)
+    packed = PlaneCodec(1 << 20).pack(data, mask)
     assert np.array_equal(unpacked(packed), data)
     assert len(packed) / len(data) < share
     assert 1 - len(packed) / len(data) == pytest.approx(saving, abs=0.02)
@@ -37,11 +37,11 @@ def test_any_bytes_come_back_under_any_mask():
     draw = random.Random(1)
     for mask in range(256):
         data = np.frombuffer(draw.randbytes(draw.choice([0, 1, 7, 8, 1001])), "u1")
-        assert np.array_equal(unpacked(Codec(1 << 20).pack(data, mask)), data)
+        assert np.array_equal(unpacked(PlaneCodec(1 << 20).pack(data, mask)), data)
 
 
 def test_blocks_stay_as_they_are_once_time_is_up():
-    data, codec = np.tile(NORMAL, 2).view("u1"), Codec(1 << 20)
+    data, codec = np.tile(NORMAL, 2).view("u1"), PlaneCodec(1 << 20)
     sizes = []
     for deadline in (0, float("inf")):
         packed = codec.pack(data, 0xFF, deadline)
@@ -51,7 +51,7 @@ def test_blocks_stay_as_they_are_once_time_is_up():
 
 
 def test_damaged_frames_give_bytes_that_fit_or_a_protocol_error():
-    draw, codec, room, refused = random.Random(2), Codec(1 << 20), np.empty(1000, "u1"), 0
+    draw, codec, room, refused = random.Random(2), PlaneCodec(1 << 20), np.empty(1000, "u1"), 0
     data = NORMAL.astype("f4").view("u1")[:999]
     frames = [bytes(codec.pack(data, mask)) for mask in (0, 0x88, 0xAA, 0xC0, 0xFF)]
     for _ in range(20_000):
@@ -68,7 +68,7 @@ def test_damaged_frames_give_bytes_that_fit_or_a_protocol_error():
 
 def test_a_frame_cannot_expand_beyond_its_room():
     bomb = zstd.Compressor(1).compress(bytes(64 << 20))
-    codec, room = Codec(1000), np.empty(1000, "u1")
+    codec, room = PlaneCodec(1000), np.empty(1000, "u1")
     tracemalloc.start()
     try:
         for size in (1000, 64 << 20):

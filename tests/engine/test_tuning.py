@@ -18,6 +18,7 @@ class Path:
     peer_window: int = 32 << 20
     flow_rate: float = math.inf
     reader_rate: float = math.inf
+    most_flows: int = 1
 
     def run(self, seconds):
         """The tuner and the uplink after a backlog of that long, and the rate by then."""
@@ -32,7 +33,8 @@ class Path:
             sample = TcpSample(
                 flows * self.buffer, acked, rate, window, by_window, by_buffer, self.round_trip
             )
-            step = tuner.look(now, sample, flows)
+            sample = sample._replace(queueing=0.01 * (rate == self.rate))
+            step, self.most_flows = tuner.look(now, sample, flows), max(self.most_flows, flows)
             now, acked = now + step, acked + int(rate * step)
             by_window += flows * step * (rate in (by_windows, self.reader_rate))
             by_buffer += flows * step * (rate == by_buffers)
@@ -46,8 +48,9 @@ class Path:
         (Path(125 * MB, 0.04), 1),
         (Path(125 * MB, 0.02, peer_window=200 << 10), 1),
         (Path(3000 * MB, flow_rate=600 * MB), 5),
+        (Path(20 * MB, 0.04, flow_rate=6 * MB), 9),
     ],
-    ids=["small buffer", "long and fast", "small window", "limit on each flow"],
+    ids=["small buffer", "long and fast", "small window", "limit on each flow", "long and lossy"],
 )
 def test_flows_are_added_until_the_link_is_full(path, seconds):
     tuner, _, rate = path.run(seconds)
@@ -72,6 +75,11 @@ def test_flows_that_would_not_help_are_not_kept(path):
 def test_only_a_slow_network_earns_time_for_the_codec(path, compresses):
     tuner, uplink, _ = path.run(0.7)
     assert (tuner.slow, uplink.codec_seconds > 0) == (compresses, compresses)
+
+
+def test_a_long_path_that_is_full_is_spared_the_trial():
+    (path := Path(12 * MB, 0.04)).run(30)
+    assert path.most_flows == 1
 
 
 def test_links_that_wait_at_once_earn_once():

@@ -51,7 +51,7 @@ def _halves(width: int, mask: int) -> tuple[int, int, int]:
     return half, mask & (1 << half) - 1, mask >> half
 
 
-class Codec:
+class PlaneCodec:
     """Packs up to `limit` bytes at a time, for one thread at a time.
 
     Its buffers are its own, since new ones of this size would cost a page fault for every 4 KiB.

@@ -70,7 +70,7 @@ class TcpTransport:
     def __init__(self, call_later: Callable[[float, Callback], Timer]) -> None:
         self.call_later = call_later
         self.traffic = Traffic()
-        self.codec = compression.Codec(PIECE)
+        self.codec = compression.PlaneCodec(PIECE)
         self.uplink = Uplink()
         #: How many more flows its links may open, beyond the first of each.
         self.spare_flows = min(net.descriptor_limit() // 8, 512)

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 MOST_FLOWS = 16
-# From struct tcp_info: snd_mss, unacked, bytes_acked, notsent_bytes, min_rtt, delivery_rate, rwnd_limited,
-# sndbuf_limited, snd_wnd.
-_TCP_INFO = struct.Struct("16xI4xI92xQ16xII8xQ8xQQ36xI")
+# From struct tcp_info: snd_mss, unacked, rtt, bytes_acked, notsent_bytes, min_rtt, delivery_rate,
+# rwnd_limited, sndbuf_limited, snd_wnd.
+_TCP_INFO = struct.Struct("16xI4xI40xI48xQ16xII8xQ8xQQ36xI")
 #: Less than this may only be waiting for a delayed acknowledgement.
 _BACKLOG = 16 << 10
 _SHORTEST_LOOK, _LONGEST_LOOK = 0.001, 0.05
@@ -25,6 +25,7 @@ _SLOW = 700e6
 _CODEC_SHARE, _MOST_SAVED = 1 / 3, 0.05
 #: Flows whose windows are the limit are made enough to have this much in flight.
 _LEAST_WINDOW = 4 << 20
+_LONG_PATH = 0.002
 #: More flows stay after a trial if the rate has grown by this share of their own growth.
 _WORTHWHILE = 0.15
 
@@ -40,23 +41,26 @@ class TcpSample(NamedTuple):
     window_limited: float = 0.0
     buffer_limited: float = 0.0
     round_trip: float = 0.0
+    #: The most that queues on the way have lately added to it.
+    queueing: float = 0.0
 
     @classmethod
     def of(cls, socks: Iterable[socket.socket]) -> Self:
-        rows, round_trip = [], math.inf
+        rows, round_trip, queueing = [], math.inf, 0.0
         for sock in socks:
             try:
                 info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
             except OSError:  # a Unix socket, or a sandbox
                 info = b""
-            mss, unacked, acked, unsent, least, rate, by_window, by_buffer, window = _TCP_INFO.unpack(
-                info.ljust(_TCP_INFO.size, b"\0")
+            mss, unacked, smoothed, acked, unsent, least, rate, by_window, by_buffer, window = (
+                _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
             )
             # One short segment is counted as a whole one, and on loopback that would pass for a backlog.
             queued = unsent + max(unacked - 1, 0) * mss
             rows.append((queued, acked, rate, window, by_window / 1e6, by_buffer / 1e6))
             round_trip = min(round_trip, least / 1e6)
-        return cls._make([*map(sum, zip(*rows, strict=True)), round_trip])
+            queueing = max(queueing, (smoothed - least) / 1e6)
+        return cls._make([*map(sum, zip(*rows, strict=True)), round_trip, queueing])
 
 
 class Uplink:
@@ -87,6 +91,7 @@ class _Period:
     window_limited: float = 0.0
     buffer_limited: float = 0.0
     most_queued: int = 0
+    most_queueing: float = 0.0
 
 
 class LinkTuner:
@@ -149,9 +154,10 @@ class LinkTuner:
         if flows == self.flows:
             self._epoch.seconds += seconds
             self._epoch.acked += uplink_acked
+            self._epoch.most_queueing = max(self._epoch.most_queueing, after.queueing)
             if self._epoch.seconds >= max(0.25, 30 * after.round_trip):
                 epoch, self._epoch = self._epoch, _Period()
-                self._try_more_flows(epoch.acked / epoch.seconds)
+                self._try_more_flows(epoch, after.round_trip)
 
     def _check_windows(self, period: _Period, round_trip: float) -> None:
         """A window is the limit if the kernel says so, and much of it is delivered in each round trip."""
@@ -167,15 +173,18 @@ class LinkTuner:
             self._add_flows(int(self.flows * _LEAST_WINDOW / in_flight))
         self._window_bound = by_buffer or by_peer
 
-    def _try_more_flows(self, rate: float) -> None:
+    def _try_more_flows(self, epoch: _Period, round_trip: float) -> None:
         """A provider's limit on each flow looks like a full link. Only a trial tells them apart."""
+        rate = epoch.acked / epoch.seconds
+        # On a long path a trial costs seconds, so there a queue on the way is taken to mean a full link.
+        hopeful = round_trip < _LONG_PATH or epoch.most_queueing < round_trip / 10
         if self._epochs_to_wait:
             self._epochs_to_wait -= 1
         elif self._before_trial is not None:
             (flows, earlier), self._before_trial = self._before_trial, None
             if rate < earlier * (1 + _WORTHWHILE * (self.flows / flows - 1)):
                 self.flows, self._epochs_to_wait, self._patience = flows, self._patience, 4 * self._patience
-        elif self.flows < MOST_FLOWS:
+        elif hopeful and self.flows < MOST_FLOWS:
             self._before_trial = self.flows, rate
             self._add_flows()
 
