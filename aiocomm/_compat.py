@@ -12,6 +12,7 @@ import asyncio
 import concurrent.futures
 import enum
 import gc
+import operator
 import signal
 import sys
 import threading
@@ -44,7 +45,22 @@ if sys.version_info >= (3, 14):
         def __enter__(self) -> bool:
             return self._acquired
 
+    class Lock:
+        """The same for a plain lock, which cannot be subclassed."""
+
+        __slots__ = ("_exit", "acquire", "release")
+        _acquired = property(operator.methodcaller("acquire"))
+        __exit__ = property(operator.attrgetter("_exit"))  # A handler could run on entering a method.
+
+        def __init__(self) -> None:
+            lock = _thread.allocate_lock()
+            self.acquire, self.release, self._exit = lock.acquire, lock.release, lock.__exit__
+
+        def __enter__(self) -> bool:
+            return self._acquired
+
 else:
+    Lock = threading.Lock
     RLock = _thread.RLock
 
 

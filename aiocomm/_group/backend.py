@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import importlib
-import threading
 from collections.abc import Callable, Sequence
 
 import _cuda
+from aiocomm._compat import Lock
 from aiocomm._control import ControlClient
 from aiocomm._group.settings import Settings
 from aiocomm.backends.protocol import Backend, Operation
@@ -31,7 +31,7 @@ class BackendHost:
         self._fail = fail
         self._control = control
         self._settings = settings
-        self._creating = threading.Lock()
+        self._creating = Lock()
         self.backend: Backend | None = settings.plugin(self) if settings.plugin else None
 
     @property

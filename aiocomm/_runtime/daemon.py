@@ -11,6 +11,7 @@ import functools
 import os
 import threading
 
+from aiocomm._compat import Lock
 from aiocomm._runtime import shutdown
 
 _PARKING_SECONDS = 1.0
@@ -43,7 +44,7 @@ class DaemonLoop:
     def __init__(self, thread_name: str) -> None:
         self._thread_name = thread_name
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._starting = threading.Lock()
+        self._starting = Lock()
         self._inherited: list[asyncio.AbstractEventLoop | None] = []
         os.register_at_fork(after_in_child=self._forget_parents_thread)
 
@@ -59,4 +60,4 @@ class DaemonLoop:
     def _forget_parents_thread(self) -> None:
         # Finalizing the parent's loop here would unregister its sockets from the epoll set we share.
         self._inherited.append(self._loop)
-        self._loop, self._starting = None, threading.Lock()
+        self._loop, self._starting = None, Lock()

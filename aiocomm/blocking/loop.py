@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
+from aiocomm._compat import Lock
 from aiocomm._group.callers import as_handler
 from aiocomm._group.handlers import name_of
 from aiocomm._group.joining import BLOCKING_LOOPS
@@ -105,7 +106,7 @@ async def _awaited(awaitable: Awaitable[T]) -> T:
 
 # The last is this process's. Finalizing a parent's would unregister sockets from the epoll set we share.
 _threads: list[LoopThread] = []
-_starting = threading.Lock()
+_starting = Lock()
 
 
 def loop_thread() -> LoopThread:
@@ -117,7 +118,7 @@ def loop_thread() -> LoopThread:
 
 def _renew_lock() -> None:
     global _starting
-    _starting = threading.Lock()
+    _starting = Lock()
 
 
 os.register_at_fork(after_in_child=_renew_lock)

@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
+from aiocomm._compat import Lock
 from aiocomm._runtime import shutdown
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ class Line:
 
     def __init__(self) -> None:
         self._jobs: deque[Job] = deque()
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._served = False
 
     def add(self, job: Job) -> None:

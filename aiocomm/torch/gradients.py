@@ -8,7 +8,6 @@ after its bucket has left, as in a second `backward()`, is reduced in a second r
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 
 from aiocomm import blocking
+from aiocomm._compat import Lock
 
 Compression = Literal["bfloat16", "int8"]
 
@@ -124,7 +124,7 @@ class GradientAverager:
         self._late: dict[GradientSlot, torch.Tensor] = {}
         self._works: list[blocking.Work[Any]] = []
         self._sent = 0
-        self._lock = threading.Lock()  # Autograd has a thread for each device.
+        self._lock = Lock()  # Autograd has a thread for each device.
         self._hooks: list[Any] = []
         for slot in self._slots:
             if slot.parameter.is_floating_point() or slot.parameter.is_complex():

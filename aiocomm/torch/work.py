@@ -7,7 +7,6 @@ success. Only an exception raised in a `then` callback fails a future for them, 
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -16,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from aiocomm import blocking
+from aiocomm._compat import Lock
 from aiocomm._errors import CommTimeoutError, Error
 from aiocomm.blocking.future import expire, has_succeeded, wait_for_all
 from aiocomm.torch import overlap
@@ -41,7 +41,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self._devices = [] if device is None else [device]
         self._wait_on_stream = wait_on_stream
         self._stream = torch.cuda.current_stream(device) if steps and device is not None else None
-        self._stepping = threading.Lock()
+        self._stepping = Lock()
         self._step_error: Exception | None = None
         if steps:
             self.when_done(self._take_steps)

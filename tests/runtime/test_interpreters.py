@@ -8,7 +8,7 @@ import sysconfig
 
 import pytest
 
-from aiocomm._compat import RLock, awaited_functions, is_held
+from aiocomm._compat import Lock, RLock, awaited_functions
 from tests.signals import Alarm
 
 free_threaded = pytest.mark.skipif(
@@ -16,12 +16,13 @@ free_threaded = pytest.mark.skipif(
 )
 
 
-def test_a_handlers_exception_never_leaves_the_lock_held():
+@pytest.mark.parametrize("kind", [Lock, RLock], ids=["Lock", "RLock"])
+def test_a_handlers_exception_never_leaves_the_lock_held(kind):
     def ring(*_):
         raise Alarm
 
     # pytest-timeout has the real-time timer.
-    lock, previous = RLock(), signal.signal(signal.SIGVTALRM, ring)
+    lock, previous = kind(), signal.signal(signal.SIGVTALRM, ring)
     try:
         for _ in range(40):
             with pytest.raises(Alarm):
@@ -29,7 +30,8 @@ def test_a_handlers_exception_never_leaves_the_lock_held():
                 while True:
                     with lock:
                         pass
-            assert not is_held(lock)
+            with pytest.raises(RuntimeError):
+                lock.release()
     finally:
         signal.signal(signal.SIGVTALRM, previous)
 

@@ -12,13 +12,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
-import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Any
 
 import msgspec
 
 from aiocomm import _diagnostics as diagnostics
+from aiocomm._compat import RLock
 from aiocomm._control import timeouts
 from aiocomm._control.mesh.endpoint import ControlLink
 from aiocomm._control.mesh.links import LagMeter, Mesh, neighbours
@@ -46,7 +46,7 @@ class FirstCause:
 
     def __init__(self) -> None:
         self.cause: Cause | None = None
-        self._lock = threading.RLock()  # A signal handler may abort the group.
+        self._lock = RLock()  # A signal handler may abort the group.
 
     def adopt(self, cause: Cause) -> Cause:
         """After the first cause, only a lower `doomed_from` counts."""
