@@ -350,7 +350,7 @@ class Communicator:
     def start_backend(self, op: Op, channel: Channel, *, prepare: bool = False) -> None:
         operation, entry = op.operation, op.entry
         assert operation is not None
-        operation.channel, operation.deadline, operation.ticket = channel, entry.started + entry.timeout, op
+        operation.channel, operation.deadline, operation.handle = channel, entry.started + entry.timeout, op
         if channel == "message":
             assert entry.peer is not None
             operation.peer, prepare = entry.peer, operation.prepared is None
@@ -367,7 +367,7 @@ class Communicator:
                     self.host.prepare(operation)
                 self.host.backend.start(operation)  # type: ignore[union-attr]
         except Exception as error:
-            self.crashed(operation.ticket, error)
+            self.crashed(operation.handle, error)
 
     def _start_second_phase(self, op: CollectiveOp) -> None:
         op.parts = 0
@@ -375,7 +375,7 @@ class Communicator:
 
     def _backend_succeeded(self, operation: Operation) -> None:
         with self.lock:
-            op = operation.ticket
+            op = operation.handle
             if op.entry.ended or self.control.cause is not None:
                 return
             if type(op) is RecvOp:
@@ -387,7 +387,7 @@ class Communicator:
 
     def _backend_failed(self, operation: Operation | None, reason: str, timed_out: bool) -> None:
         """Any thread, without the lock."""
-        op, failure = None if operation is None else operation.ticket, self.failure
+        op, failure = None if operation is None else operation.handle, self.failure
         ranks = () if timed_out else (self.rank,)
         failure.blame(failure.cause("timeout" if timed_out else "backend", op, ranks, reason), op)
 
@@ -397,7 +397,7 @@ class Communicator:
             self.progress.hand_over()
 
     def order_current_stream(self, op: Op) -> None:
-        if (operation := op.operation) is not None and operation.ticket is not None:
+        if (operation := op.operation) is not None and operation.handle is not None:
             self.host.backend.block_current_stream(operation)  # type: ignore[union-attr]
 
     # Completing
@@ -407,7 +407,7 @@ class Communicator:
             op.parts -= 1
             return None
         if op.operation is not None:
-            if type(op) is CollectiveOp and op.variable_size and op.operation.ticket is None:
+            if type(op) is CollectiveOp and op.variable_size and op.operation.handle is None:
                 # The sizes are known. The backend's part needs a place in an order that all ranks share.
                 key = op.shared_key or tag_key(("second phase", None, op.entry.tag))
                 return self.engine.sequencer.submit(key, op, partial(self._start_second_phase, op))

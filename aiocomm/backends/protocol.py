@@ -71,7 +71,7 @@ class Operation(msgspec.Struct, eq=False):
     channel: Channel = "ordered"
     deadline: float = 0.0  # on time.monotonic(); may be infinite
     #: The group's own note of whom to tell. Backends leave it alone.
-    ticket: Any = None
+    handle: Any = None
 
 
 class BackendContext(Protocol):

@@ -98,7 +98,7 @@ class Rank:
 
     def succeed(self, operation):
         assert asyncio.get_running_loop() is self.loop
-        operation.ticket.set_result(None)
+        operation.handle.set_result(None)
 
     def fail(self, operation, reason, *, timed_out=False):
         with contextlib.suppress(concurrent.futures.InvalidStateError):
@@ -130,9 +130,9 @@ class Rank:
         return operation
 
     def start(self, operation):
-        operation.ticket = self.loop.create_future()
+        operation.handle = self.loop.create_future()
         self.backend.start(operation)
-        return operation.ticket
+        return operation.handle
 
     def issue(self, *arguments, **fields):
         return self.start(self.prepare(*arguments, **fields))
