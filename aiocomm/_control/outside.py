@@ -26,7 +26,7 @@ _MOST_VISITS = 256
 
 
 class Observation(msgspec.Struct, frozen=True):
-    """One group, as `judge` takes it."""
+    """One group, as `diagnose` takes it."""
 
     name: str
     group_id: str

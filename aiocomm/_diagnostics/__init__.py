@@ -11,8 +11,6 @@ from aiocomm._diagnostics.snapshot import take_snapshot
 from aiocomm._diagnostics.stacks import INTERRUPT, interrupted, quote
 from aiocomm._diagnostics.text import name_ranks, printable
 
-judge = diagnose
-
 __all__ = [
     "INTERRUPT",
     "PATIENCE",
@@ -31,7 +29,6 @@ __all__ = [
     "error_for",
     "history_to_save",
     "interrupted",
-    "judge",
     "load_report",
     "name_ranks",
     "printable",

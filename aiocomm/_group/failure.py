@@ -16,7 +16,7 @@ from time import monotonic
 from typing import Protocol
 
 from aiocomm._control import ControlClient
-from aiocomm._diagnostics import Cause, CauseKind, Report, Subject, error_for, judge
+from aiocomm._diagnostics import Cause, CauseKind, Report, Subject, diagnose, error_for
 from aiocomm._diagnostics.recorder import State
 from aiocomm._diagnostics.text import duration
 from aiocomm._engine.op import Op
@@ -104,7 +104,7 @@ class Failure:
         self.stop()
         if self.error is None:
             view, control = self._control.view, self._control
-            report = judge(control.name, view.generation, len(view.peers), control.cause, [], [])
+            report = diagnose(control.name, view.generation, len(view.peers), control.cause, [], [])
             self.error = self._error_from(report)
             self._provisional.append(self.error)
 

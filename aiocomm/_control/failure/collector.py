@@ -291,7 +291,7 @@ class SnapshotCollector:
         return absences
 
     def _judge(self, cause: Cause | None, snapshots: dict[int, Snapshot], absences: list[Absence]) -> Report:
-        return diagnostics.judge(
+        return diagnostics.diagnose(
             self._place.name, self._place.generation, self._mesh.size, cause, snapshots.values(), absences
         )
 

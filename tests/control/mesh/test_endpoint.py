@@ -12,7 +12,7 @@ from aiocomm._control import messages
 from aiocomm._control.mesh import endpoint
 from aiocomm._control.mesh.endpoint import MOST_UNPROVEN, GoneError, Hello, Purpose
 from aiocomm._control.view import Configuration, Newcomer
-from aiocomm._diagnostics import Cause, Snapshot, judge
+from aiocomm._diagnostics import Cause, Snapshot, diagnose
 from aiocomm._net.framing import ProtocolError
 from tests.control.recovery.simulation import info
 from tests.control.support import Events, group
@@ -24,7 +24,7 @@ SAMPLES = [
     messages.PeerStatuses((messages.PeerStatus(3, "left", collectives_done=7),)),
     messages.Goodbye(None),
     messages.SnapshotReply(0, -1, 1, Snapshot(rank=1)),
-    messages.ReportNotice(judge("name", 0, 2, CAUSE, [Snapshot(rank=0)], [])),
+    messages.ReportNotice(diagnose("name", 0, 2, CAUSE, [Snapshot(rank=0)], [])),
     messages.GatherValues(b"topic", [b"", b"value"]),
     messages.Status(
         2,
