@@ -242,6 +242,16 @@ class LightFuture(concurrent.futures.Future[T]):
         while self._done_callbacks:  # they refer back to us and our arrays
             self._done_callbacks.pop(0)(self)
 
+    def end_unless_locked(self, result: Any, error: BaseException | None, cancelled: bool) -> bool:
+        """`end(result, error, cancelled=cancelled)`, unless a signal handler may have interrupted `wait`."""
+        if not self._condition.acquire(timeout=0.001):
+            return False
+        try:
+            self.end(result, error, cancelled=cancelled)
+        finally:
+            self._condition.release()
+        return True
+
     def outcome_now(self) -> tuple[Any, BaseException | None]:
         """The result and the exception, if it has ended with either."""
         if self._state is FINISHED:

@@ -71,8 +71,8 @@ class Entry(msgspec.Struct, gc=False):
     started: float  # time.monotonic()
     ended: float = 0.0
     state: State = State.PENDING
-    #: All of its data arrived, and only making the result failed, as with a refused pickle.
-    undecodable: bool = False
+    #: It failed and the group did not, as in a scope or with a refused pickle.
+    failed_alone: bool = False
     #: It is an untagged collective on the GPU, and so is launched at the call.
     orders_streams: bool = False
     #: When a message or a tagged collective was found to have been issued by its peers too.

@@ -88,7 +88,7 @@ def _entries(recorder: Recorder) -> tuple[list[Entry], list[Entry]]:
 
 
 def _is_over(entry: Entry) -> bool:
-    return entry.state == "succeeded" or entry.undecodable
+    return entry.state == "succeeded" or entry.failed_alone
 
 
 def _ends_of_queues(entries: list[Entry], most: int) -> tuple[list[Entry], bool]:

@@ -38,6 +38,7 @@ class Progress:
         self._scheduled = False
         self._next_turn: asyncio.Handle | None = None
         self._sleepers: set[EventFd] = set()
+        self._spare_wakeups: list[EventFd] = []
         self._driven_at = self._taken_over_at = monotonic()
         self._pushed_at = 0.0
         self._standby, self._closing = TimerFd(), RLock()
@@ -54,6 +55,8 @@ class Progress:
         self._reactor.on_demand = lambda: None
         if self._loop is not None and not self._loop.is_closed():
             self._loop.remove_reader(self._reactor.fileno())
+        while self._spare_wakeups:
+            self._spare_wakeups.pop().close()
         self._background.call_soon_threadsafe(self._stop_background)
 
     def _demand(self) -> None:
@@ -91,15 +94,16 @@ class Progress:
         """Drive until `is_done()` or the timeout. Whoever makes that true calls `wake_sleepers`."""
         deadline = math.inf if timeout is None else monotonic() + timeout
         while not is_done():
-            wakeup = uninterrupted(self._drive_for, is_done)
+            wakeups: list[EventFd] = []  # filled in, since a signal's exception may take a result's place
             try:
+                uninterrupted(self._drive_for, is_done, wakeups)
                 if (left := deadline - monotonic()) <= 0:
                     return
-                if wakeup is not None:
-                    self._sleep(wakeup, min(left, _LONGEST_POLL))
+                if wakeups:
+                    self._sleep(wakeups[0], min(left, _LONGEST_POLL))
             finally:
-                if wakeup is not None:
-                    uninterrupted(self._stop_sleeping, wakeup)
+                if wakeups:
+                    uninterrupted(self._stop_sleeping, wakeups[0])
 
     def hand_over(self) -> None:
         """Nobody is going to drive, so have the progress thread start now. Any thread, with any lock."""
@@ -113,14 +117,13 @@ class Progress:
         for wakeup in self._sleepers:
             wakeup.set()
 
-    def _drive_for(self, is_done: Callable[[], bool]) -> EventFd | None:
+    def _drive_for(self, is_done: Callable[[], bool], wakeups: list[EventFd]) -> None:
         with self._reactor.lock:
             if not is_done():
                 self._drive()
-            if is_done() or self._reactor.ready:
-                return None
-            self._sleepers.add(wakeup := EventFd())
-            return wakeup
+            if not (is_done() or self._reactor.ready):
+                wakeups.append(self._spare_wakeups.pop() if self._spare_wakeups else EventFd())
+                self._sleepers.add(wakeups[0])
 
     def _sleep(self, wakeup: EventFd, seconds: float) -> None:
         poll = select.poll()
@@ -132,8 +135,11 @@ class Progress:
     def _stop_sleeping(self, wakeup: EventFd) -> None:
         with self._reactor.lock:
             self._sleepers.discard(wakeup)
-            wakeup.close()
-            if not self._reactor.closed:
+            if self._reactor.closed:
+                wakeup.close()
+            else:
+                wakeup.clear()
+                self._spare_wakeups.append(wakeup)
                 self._pushed_at = monotonic()
                 self._standby.set(STANDBY_SECONDS)  # the progress thread may have left the watch to us
 
@@ -152,9 +158,10 @@ class Progress:
 
     def _on_standby(self) -> None:
         self._standby.clear()
+        self._pushed_at = 0.0  # the timer is spent, so the next demand must set it
         if monotonic() - self._driven_at < STANDBY_SECONDS - _PUSH_EVERY:
             self._stand_by()
-        elif self._reactor.ready or not self._sleepers:
+        else:
             self._work()
 
     def _go_on(self) -> None:

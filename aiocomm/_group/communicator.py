@@ -7,7 +7,7 @@ import contextlib
 import copy
 from asyncio import current_task
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from socket import socket
 from sys import _getframe
@@ -227,7 +227,7 @@ class Communicator:
         if operation is not None and tag is None and type(op) is CollectiveOp and op.scope is None:
             entry.orders_streams = self._settings.plugin is None and not op.variable_size
         if refusal is not None:
-            return self.fail(op, AbortedError(refusal), State.ABORTED)
+            return self.fail(op, (op.scope and op.scope.error()) or AbortedError(refusal), State.ABORTED)
         # Recording a call made after the failure would make a late rank look punctual. After a
         # mismatch, though, it shows which side is the minority.
         if cause is not None and cause.kind != "mismatch":
@@ -312,7 +312,7 @@ class Communicator:
     def enter_scope(self, tag: Tag) -> ScopeState:
         if is_held(self.lock):
             raise RuntimeError(_REENTERED)
-        with self.lock:
+        with self._driving():
             if len(self._watched) < self.size:
                 for peer in {*self.engine.scopes.peers} - self._watched:
                     self._watch(peer)
@@ -320,11 +320,21 @@ class Communicator:
 
     def leave_scope(self, scope: ScopeState, how: str | None) -> list[Any]:
         """`how` says what this rank did, unless it leaves in good order. Gives the futures to wait for."""
-        with self.lock:
-            if how is not None:
-                scope.abort(how)
-            scope.leave()
+        if is_held(self.lock):  # the collector is closing a coroutine, in the middle of a step
+            self._reactor.call_soon(partial(scope.leave, how))
+            return []
+        with self._driving():
+            scope.leave(how)
             return [op.future for op in scope.ops]
+
+    @contextlib.contextmanager
+    def _driving(self) -> Iterator[None]:
+        with self.lock:
+            try:
+                yield
+            except BaseException as error:  # a signal handler's, which may have cut a frame short
+                self.crashed(None, error)
+                raise
 
     def _start_in_scope(self, op: Op, tag: Tag | None, until: float) -> None:
         op.entry.tag = op.scope.tag
@@ -459,7 +469,7 @@ class Communicator:
         except StopIteration as end:
             op.result = end.value
         except Exception as error:  # such as a pickle that was not allowed: the group is unharmed
-            op.entry.undecodable = True
+            op.entry.failed_alone = True
             return self.fail(op, error, State.ABORTED)
         op.finish = op.steps = None
         return self.finished(op)
@@ -472,6 +482,9 @@ class Communicator:
                 self._totals[entry.signature.op].add_waiting(entry)
                 op.forget_arrays()
                 if op.scope is not None:
+                    entry.failed_alone = self.control.cause is None
+                    if isinstance(error, CommError) and state is not State.CANCELLED:
+                        self.engine.scopes.note_error(error, op.scope)
                     op.scope.remove(op)
             if op.on_done is not None:
                 op.on_done(op)
@@ -601,9 +614,8 @@ class Communicator:
                     self._for_loop.popleft()
 
     def saw(self, error: BaseException | None) -> None:
-        if isinstance(error, CommError) and error.report is not None:
-            self.failure.seen = True
-        elif isinstance(error, CommError):
+        if isinstance(error, CommError):
+            self.failure.seen |= error.report is not None
             self.engine.scopes.saw(error)
 
     def cancel(self, op: Op, canceller: Canceller) -> bool:
@@ -742,6 +754,7 @@ class Communicator:
     def retire(self, error: CommError) -> None:
         """Stop a healthy generation. Only messages and tagged collectives can still be waiting."""
         with self.lock:
+            self.engine.scopes.retire(str(error))
             self.stop()
             for op in list(self.pending):
                 self.fail(op, copy.copy(error), State.ABORTED)

@@ -289,8 +289,9 @@ class Lifecycle:
             undecided = communicator.withdraw_receives()
             await communicator.drained(0.005 if undecided else _left_of(deadline))
         communicator.withdraw_receives()
-        if unfinished := list(communicator.pending):
-            communicator.expire(unfinished[0])
+        for op in list(communicator.pending) * 2:  # a transfer that outlives its scope expires twice
+            if not communicator.expire(op):
+                break
         communicator.catch_up_with(bool)
         while communicator.owes_receipts() and in_time():
             await asyncio.sleep(0.001)

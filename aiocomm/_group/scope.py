@@ -60,11 +60,10 @@ class ScopeHandle:
         with self.communicator.lock:
             return (self.state and self.state.error()) or self.communicator.failure.error
 
-    def raise_unseen(self, unfinished: list[Any]) -> None:
+    def raise_unseen(self) -> None:
         """No failed call may pass for one that has filled its arrays."""
         assert self.state is not None
-        group_failed = self.communicator.failure.error is not None and unfinished
-        if (group_failed or (self.state.has_raised and not self.state.seen)) and (error := self.error()):
+        if not self.state.seen and (error := self.state.first_error) is not None:
             self.communicator.saw(error)
             raise error
 
@@ -118,11 +117,11 @@ class Scope(ScopeProperties, Operations):
         handle = self._handle
         if not handle.communicator.affinity.in_this_process:
             return
-        if unfinished := handle.leave(error):
+        if (unfinished := handle.leave(error)) and kind is not GeneratorExit:
             try:
                 await asyncio.wait(unfinished)
             except BaseException as interruption:
                 handle.leave(interruption)
                 raise
         if error is None:
-            handle.raise_unseen(unfinished)
+            handle.raise_unseen()

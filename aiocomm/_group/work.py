@@ -291,14 +291,13 @@ class Work(Recorded, Chainable[T]):
 
     def cancel(self, msg: Any = None) -> bool:
         """Cancel it, with `msg` for the CancelledError. False if it has ended, or has to end first."""
-        if self.done():
+        if (op := self._op) is None or _is_done(self):
             return self._cancel_finished(msg)
-        caller, self._message = _caller(), msg
-        assert self._op is not None
-        if self._owner.cancel(self._op, _compat.canceller_at(caller)):
+        caller, self._message, is_only_future = _caller(), msg, op.future is self
+        if self._owner.cancel(op, _compat.canceller_at(caller)):
             return self.done()
-        if self.done():  # another thread has just finished it
-            return self._cancel_finished(msg)
+        if self.done():  # it ended off the loop, so the caller has not seen that
+            return is_only_future and self._give_back(msg)
         self._awaited = True
         _compat.if_deadline_gives_up(caller, self.cancel)
         return False

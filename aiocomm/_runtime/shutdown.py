@@ -23,7 +23,8 @@ class _Trigger:
 
     def __del__(self) -> None:
         while _actions and self._pid == os.getpid():
-            for action, _ in sorted(reversed(list(_actions.items())), key=lambda item: item[1]):
+            newest_first = list(_actions.items())[::-1]
+            for action, _ in sorted(newest_first, key=lambda item: item[1]):
                 try:
                     if _actions.pop(action, None) is not None:
                         action()

@@ -252,8 +252,16 @@ class Work(Recorded, Chainable[T]):
         op.on_done = None
         op.forget_arrays()
         op.result = result
-        self.end(result, error, cancelled=error is None and op.entry.state is State.CANCELLED)
-        self._communicator.progress.wake_sleepers()
+        cancelled = error is None and op.entry.state is State.CANCELLED
+        if self.end_unless_locked(result, error, cancelled):
+            self._communicator.progress.wake_sleepers()
+        else:  # whoever holds the future's lock may want the engine's, which we hold
+            threads.submit(self._end_later, result, error, cancelled)
+
+    def _end_later(self, result: T, error: BaseException | None, cancelled: bool) -> None:
+        self.end(result, error, cancelled=cancelled)
+        with self._communicator.lock:
+            self._communicator.progress.wake_sleepers()
 
     def _watch(self, timeout: float | None) -> None:
         self._thread.check_process()

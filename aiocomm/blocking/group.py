@@ -125,12 +125,12 @@ class Scope(ScopeProperties, _Operations):
         if self._thread.inherited:
             return
         try:
-            wait_for_all(unfinished := uninterrupted(self._handle.leave, error))
+            wait_for_all(uninterrupted(self._handle.leave, error))
         except BaseException as interruption:
             uninterrupted(self._handle.leave, interruption)
             raise
         if error is None:
-            self._handle.raise_unseen(unfinished)
+            self._handle.raise_unseen()
 
 
 class ProcessGroup(_Operations):

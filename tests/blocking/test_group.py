@@ -4,6 +4,7 @@ import gc
 import inspect
 import queue
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -321,3 +322,16 @@ def test_closing_with_no_time_does_not_wait(join):
     first.close(timeout=0).exception(30)
     assert isinstance(unanswered.exception(30), aiocomm.CommError)
     assert isinstance(second.barrier().exception(30), aiocomm.CommError)
+
+
+def test_work_issued_just_after_a_callback_was_added_advances_with_nobody_waiting(join):
+    a, b = join(2)
+    for _ in range(30):
+        listener, receiving = a.recv_object(tag="never"), b.recv(np.empty(4))
+        listener.add_done_callback(id)
+        time.sleep(0)
+        sending, deadline = a.send(np.ones(4), 1), time.monotonic() + 20
+        while not (sending.done() and receiving.done()):
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+        assert listener.cancel()

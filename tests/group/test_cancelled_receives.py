@@ -176,6 +176,16 @@ async def test_a_receive_that_ends_as_it_is_being_cancelled_gives_its_message_ba
         assert kind.number(await kind.receive(receiver)) == 0
 
 
+async def test_a_receive_that_arrived_while_the_loop_was_blocked_can_still_be_cancelled():
+    kind = Arrays(8)
+    async with local_groups(2, timeout=10) as (sender, receiver):
+        receiving, sending = kind.receive(receiver), kind.send(sender, 0)
+        while not sending.done():
+            time.sleep(0.001)
+        assert receiving.cancel()
+        assert kind.number(await kind.receive(receiver)) == 0
+
+
 async def exchange(sender, receiver, kind, way, count):
     """Whether `way` got anything."""
     sends = [kind.send(sender, number) for number in range(MESSAGES)]

@@ -223,6 +223,54 @@ async def test_leaving_waits_for_its_work_and_raises_a_failure_that_nobody_saw()
             groups[0].scope("t").barrier()
 
 
+async def test_leaving_raises_for_a_call_that_fell_with_the_group():
+    async with local_groups(2) as (pg, peer):
+        pg.on_error(lambda error: None)
+        with pytest.raises(AbortedError, match="a drill"):
+            async with pg.scope("t") as scope:
+                work = scope.allreduce(sample(0))
+                peer.abort("a drill")
+                await until(work.done)
+
+
+async def test_a_change_of_members_fails_open_scopes():
+    async with local_groups(2) as (pg, peer), pg.scope("t") as scope:
+        await asyncio.gather(pg.admit(), peer.leave())
+        with pytest.raises(AbortedError, match=r"scope 't' has failed: admit"):
+            await scope.barrier()
+
+
+async def test_closing_ends_the_work_of_every_scope():
+    async with local_groups(2) as (pg, peer), contextlib.AsyncExitStack() as stack:
+        works = [(await stack.enter_async_context(pg.scope(tag))).barrier() for tag in range(5)]
+        await asyncio.gather(pg.close(0.01), peer.close(0.01))
+        assert all(isinstance(work.exception(), CommError) for work in works)
+
+
+async def test_ranks_that_both_leave_a_send_unmatched_do_not_wait_for_each_other():
+    async def run(pg):
+        async with pg.scope("t") as scope:
+            scope.send(sample(0), 1 - pg.rank)
+
+    async with local_groups(2) as groups:
+        assert [type(error) for error in await outcomes(groups, run)] == [AbortedError] * 2
+
+
+async def test_a_receive_from_anyone_gets_this_ranks_own_message_after_the_peers_have_left():
+    async with local_groups(2) as (pg, peer), pg.scope("t") as scope:
+        async with peer.scope("t"):
+            pass
+        await on_all([pg, peer], lambda pg: pg.barrier())
+        assert (await asyncio.gather(scope.send_object("own", 0), scope.recv_object()))[1] == "own"
+
+
+async def test_a_failed_scope_is_no_wait_in_later_reports():
+    async with local_groups(2) as (pg, _):
+        async with pg.scope("old") as scope:
+            await scope.barrier(timeout=0.01).outcome()
+        assert "waiting in" not in str(await pg.diagnose())
+
+
 async def test_a_death_breaks_the_group_and_scopes_work_after_recovery():
     async with local_groups(3) as groups:
         async with groups[0].scope("t") as scope:

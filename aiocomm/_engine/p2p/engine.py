@@ -43,7 +43,8 @@ class Frame:
     ANNOUNCE = 9  # it has come to a collective there
     COMMIT = 10  # it will run that, if all do
     LAUNCH = 11  # all will
-    END = 12  # it has left the scope, or the scope has failed
+    LEAVING = 12  # it will make no more calls there
+    END = 13  # it has left the scope, or the scope has failed
 
 
 #: Called with the peer, the frame's number, the link and the payload.

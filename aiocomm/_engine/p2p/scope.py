@@ -39,6 +39,8 @@ _BARE, _OPERANDS, _SPLITS, _WORDS = range(4)
 _EAGER_BYTES = 128 << 10
 _ROOT = 0
 _MOST_KEYS = 10_000
+#: Once every peer has left, a receive from anyone waits this long for a send to this rank itself.
+_OWN_MESSAGE = 0.002
 _ERRORS = {"aborted": AbortedError, "timeout": CommTimeoutError, "mismatch": MismatchError}
 
 # Overflow and NaN are results here, whatever the caller's own NumPy settings say.
@@ -89,9 +91,6 @@ class ScopeHost(Protocol):
 
     def choose_lane(self, op: CollectiveOp) -> int: ...
 
-    def blames(self, error: CommError, scope: ScopeState) -> None:
-        """Remember whose error this is, to learn when the user has seen it."""
-
     def reconsider(self, scope: ScopeState) -> None:
         """It may be over."""
 
@@ -133,12 +132,15 @@ class ScopeState:
         self.ended: set[int] = set()
         self.failure: ScopeFailure | None = None
         self.ops: dict[Op, Phase] = {}
-        #: Whether a call has failed, and whether the user knows.
-        self.has_raised = self.seen = False
+        #: Those that will make no more calls, and wait only for their sends.
+        self.leavers: set[int] = set()
+        #: The error of the first call that failed, and whether the user has seen any.
+        self.first_error: CommError | None = None
+        self.seen = False
         self._host, self._listener, self._p2p, self._rank = host, host.listener, host.p2p, host.rank
         self._sequences: dict[int, _Sequence] = {}
         self._messages: Counter[tuple[type, int | None]] = Counter()
-        self._leaving = False
+        self._leaving = self._has_succeeded = False
         #: Those under way that will not succeed, and whether that is because they were cancelled.
         self._doomed: dict[Op, bool] = {}
         self._extended: set[Op] = set()
@@ -186,6 +188,7 @@ class ScopeState:
             return False
         if type(op) is CollectiveOp:
             self._sequences[op.key].succeeded += 1
+            self._has_succeeded = True
         return True
 
     def remove(self, op: Op) -> None:
@@ -233,8 +236,10 @@ class ScopeState:
         """This rank has done `what`."""
         self.fail("aborted", (self._rank,), f"rank {self._rank} {what}")
 
-    def leave(self) -> None:
+    def leave(self, how: str | None) -> None:
         """Withdraw the receives that nothing has come for, and end once the other calls have."""
+        if how is not None:
+            self.abort(how)
         self._leaving = True
         for op in list(self.ops):
             if isinstance(op, RecvOp) and op.message is None and op in self.ops and not self._p2p.halted:
@@ -244,9 +249,7 @@ class ScopeState:
     def error(self) -> CommError | None:
         if (failure := self.failure) is None:
             return None
-        error = _ERRORS[failure.kind](f"{self.name} has failed: {failure.text}", ranks=failure.ranks)
-        self._host.blames(error, self)
-        return error
+        return _ERRORS[failure.kind](f"{self.name} has failed: {failure.text}", ranks=failure.ranks)
 
     # What the peers say
 
@@ -293,12 +296,14 @@ class ScopeState:
         self.ended.add(peer)
         if failure is not None and self.failure is None:
             self._adopt(failure)
-        for op in list(self.ops):
-            if op in self.ops and not self._p2p.halted:
-                self._check_peers(op)
+        self.check_peers()
         self._host.reconsider(self)
 
-    def on_peer_gone(self) -> None:
+    def on_leaving(self, peer: int) -> None:
+        self.leavers.add(peer)
+        self.check_peers()
+
+    def check_peers(self) -> None:
         for op in list(self.ops):
             if op in self.ops and not self._p2p.halted:
                 self._check_peers(op)
@@ -317,7 +322,9 @@ class ScopeState:
     def _announce(self, op: CollectiveOp) -> None:
         self.ops[op], kernel = _ANNOUNCED, op.kernel
         content, payload = _BARE, NOTHING
-        if (
+        # Until our first scope we read nothing, so a peer's announcement may have a failure behind it.
+        may_be_eager = self._has_succeeded or self.numbers[self._rank] > 0
+        if may_be_eager and (
             kernel is not None
             and kernel.reproducible
             and op.data.nbytes * len(self._host.peers) <= _EAGER_BYTES
@@ -326,12 +333,12 @@ class ScopeState:
                 _OPERANDS,
                 op.data.flatten(),
             )  # a copy, since the result may come before it leaves
-        elif op.signature.op == "barrier":
+        elif may_be_eager and op.signature.op == "barrier":
             content = _OPERANDS
         elif op.splits is not None:
             content, payload = _SPLITS, np.array(op.splits[0], np.int64)
         self._say(op, content, payload)
-        if (self.ended or self._p2p.gone) and op in self.ops:
+        if (self.ended or self.leavers or self._p2p.gone) and op in self.ops:
             self._check_peers(op)
 
     def _say(self, op: CollectiveOp, content: int, payload: Array) -> None:
@@ -407,19 +414,30 @@ class ScopeState:
 
     # Ending
 
+    def _check_receive(self, receive: RecvOp, patient: bool) -> None:
+        senders, rank = self._awaited_by(receive), self._rank
+        if receive not in self.ops or receive.message or self.failure or self._p2p.halted:
+            return
+        if not self.ended.issuperset(senders):
+            return
+        if receive.peer is None and (patient or any(op.entry.peer == rank for op in self.ops)):
+            self._p2p.reactor.call_later(_OWN_MESSAGE, partial(self._check_receive, receive, False))
+            return
+        text = f"{name_ranks(senders)} left {self.name} without sending what this receive waits for"
+        self._give_up(receive, AbortedError(text, ranks=senders))
+
     def _check_peers(self, op: Op) -> None:
         """End `op` if it needs a rank that has ended its part in the scope, or has gone."""
         phase, ended, needed = self.ops.get(op), self.ended, []
         if isinstance(op, RecvOp):
-            senders = self._awaited_by(op)
-            if phase and op.message is None and self.failure is None and ended.issuperset(senders):
-                text = f"{name_ranks(senders)} left {self.name} without sending what this receive waits for"
-                self._give_up(op, AbortedError(text, ranks=senders))
+            self._check_receive(op, True)
         elif isinstance(op, SendOp):
+            if not op.fetched and op.peer != self._rank:
+                ended = ended | self.leavers
             if phase is _QUEUED or (phase is _RUNNING and op.peer in ended and self._host.sending.has(op)):
                 needed = [op.peer]
         elif phase is _ANNOUNCED:
-            needed = list(self._awaited_by(op))
+            needed, ended = list(self._awaited_by(op)), ended | self.leavers
         elif phase is _COMMITTED and _ROOT in ended:
             self._fail_op(op)
         elif phase is _COMMITTED:
@@ -429,7 +447,7 @@ class ScopeState:
                 "aborted", leavers, f"{name_ranks(leavers)} left it without a call to match {_name_of(op)}"
             )
             if isinstance(op, SendOp) and op in self.ops:
-                self._abandon(op)
+                self._abandon([op])
                 self._doomed.setdefault(op, False)
                 self._listener.finished(op)  # a backend's part may remain
             elif op in self.ops:
@@ -447,8 +465,10 @@ class ScopeState:
             )
 
     def _adopt(self, failure: ScopeFailure) -> None:
-        self.failure = failure
-        for op, phase in list(self.ops.items()):
+        self.failure, ops = failure, list(self.ops.items())
+        sends = [(op, phase) for op, phase in ops if isinstance(op, SendOp) and phase is _RUNNING]
+        self._abandon([op for op, phase in sends if not self._is_under_way(op, phase, failure)])
+        for op, phase in ops:
             if op not in self.ops:
                 continue
             if self._is_under_way(op, phase, failure):
@@ -459,9 +479,10 @@ class ScopeState:
                 continue
             if isinstance(op, RecvOp):
                 self._host.receiving.withdraw(op)
-            elif isinstance(op, SendOp) and phase is _RUNNING:
-                self._abandon(op)
             self._fail_op(op)
+        if not self._has_succeeded and self._rank in self.numbers:  # so that a late rank does not succeed
+            for peer in self._host.peers:
+                self._p2p.retract(peer, [Frame.ANNOUNCE], [self.numbers[self._rank]])
         self._end_if_ready()
 
     def _is_under_way(self, op: Op, phase: Phase, failure: ScopeFailure) -> bool:
@@ -473,23 +494,33 @@ class ScopeState:
             return not op.key and op.entry.seq < failure.succeeded
         return phase is _RUNNING or (phase is _COMMITTED and self._rank != _ROOT)
 
-    def _abandon(self, send: SendOp) -> None:
-        self._host.sending.abandon(send)
-        self._abandoned_keys.setdefault(send.peer, set()).add(send.key)
+    def _abandon(self, sends: list[SendOp]) -> None:
+        self._host.sending.abandon(sends)
+        for send in sends:
+            self._abandoned_keys.setdefault(send.peer, set()).add(send.key)
 
     def _fail_op(self, op: Op) -> None:
         if self._doomed.get(op):
             return self._listener.fail(op, None, State.CANCELLED)
-        error, self.has_raised = self.error(), True
+        error = self.error()
         assert error is not None
         error.work = op.future
         return self._listener.fail(op, error, State.ABORTED)
+
+    def _say_leaving(self) -> None:
+        """Our END waits for our sends, so two ranks that leave sends unmatched would wait for each other."""
+        if all(isinstance(op, SendOp) for op in self.ops):
+            self._tell_all(Frame.LEAVING, CALL_HEADER.pack(0, 0, 0))
+            self._p2p.wake_soon()
+            self.leavers.add(self._rank)
 
     def _end_if_ready(self) -> None:
         rank, failure, p2p = self._rank, self.failure, self._p2p
         if p2p.halted:
             return
         if rank in self.numbers and rank not in self.ended:
+            if failure is None and self._leaving and self.ops and rank not in self.leavers:
+                self._say_leaving()
             # A sender stops at our END, so what a backend is receiving comes first.
             if any(failure is None or (isinstance(op, RecvOp) and op.awaits_backend) for op in self.ops):
                 return

@@ -21,7 +21,7 @@ from aiocomm._engine.lane import Lane
 from aiocomm._engine.op import CollectiveOp
 from aiocomm._engine.p2p.engine import Frame, P2PEngine
 from aiocomm._engine.p2p.receiving import Receiving
-from aiocomm._engine.p2p.scope import CALL_HEADER, End, ScopeListener, ScopeState
+from aiocomm._engine.p2p.scope import CALL_HEADER, End, ScopeFailure, ScopeListener, ScopeState
 from aiocomm._engine.p2p.sending import Sending
 from aiocomm._engine.reactor import SLICE
 from aiocomm._engine.transport.link import NOTHING, Array, Receiver
@@ -36,7 +36,7 @@ _SMALL = 1 << 16
 #: What a collective of unknown size counts as.
 _UNKNOWN_SIZE = 1 << 18
 _FORGET_AT_ONCE = 200
-_FRAMES = (Frame.ENTER, Frame.ANNOUNCE, Frame.END)
+_FRAMES = (Frame.ENTER, Frame.ANNOUNCE, Frame.LEAVING, Frame.END)
 
 
 class ScopeTable:
@@ -68,16 +68,18 @@ class ScopeTable:
         self._errors: weakref.WeakKeyDictionary[BaseException, weakref.ref[ScopeState]] = (
             weakref.WeakKeyDictionary()
         )
-        calls = {kind: partial(self._on_call, kind) for kind in (Frame.ANNOUNCE, Frame.COMMIT, Frame.LAUNCH)}
+        calls = {
+            kind: partial(self._on_call, kind)
+            for kind in (Frame.ANNOUNCE, Frame.COMMIT, Frame.LAUNCH, Frame.LEAVING)
+        }
         p2p.add_handler(self, {Frame.ENTER: self._on_enter, Frame.END: self._on_end, **calls})
 
     def enter(self, key: int, tag: Tag) -> ScopeState:
         p2p, rank = self.p2p, self.rank
         if p2p.halted:
             return ScopeState(self, key)
-        if not p2p.listening:  # so the peers' ENTERs may be waiting
-            p2p.listening = True
-            p2p.drain(monotonic() + SLICE)
+        p2p.listening = True
+        p2p.drain(monotonic() + SLICE)  # the peers may have entered, and failed
         scope = self._next_for(rank, key) or self._new(key)
         scope.tag, number = tag, self._latest[rank] + 1
         for peer in self.peers:
@@ -88,7 +90,14 @@ class ScopeTable:
         p2p.wake_soon()
         return scope
 
-    def blames(self, error: CommError, scope: ScopeState) -> None:
+    def retire(self, reason: str) -> None:
+        """The generation is ending, on every rank."""
+        for scope in self._scopes.values():
+            scope.failure = scope.failure or ScopeFailure("aborted", (), reason)
+
+    def note_error(self, error: CommError, scope: ScopeState) -> None:
+        """A call in `scope` has failed with it."""
+        scope.first_error = scope.first_error or error
         self._errors[error] = weakref.ref(scope)
 
     def saw(self, error: CommError) -> None:
@@ -125,7 +134,7 @@ class ScopeTable:
     def peer_gone(self, peer: int) -> None:
         for (rank, _), scope in list(self._scopes.items()):
             if rank == self.rank:
-                scope.on_peer_gone()
+                scope.check_peers()
 
     def forget(self) -> None:
         self._scopes.clear()
@@ -178,8 +187,10 @@ class ScopeTable:
             scope.on_announce(peer, key, first, second, payload)
         elif kind == Frame.COMMIT:
             scope.on_commit(key)
-        else:
+        elif kind == Frame.LAUNCH:
             scope.on_launch(key, first)
+        else:
+            scope.on_leaving(peer)
 
     def _on_end(self, peer: int, number: int, link: Receiver, payload: Array) -> None:
         end = msgspec.msgpack.decode(payload.tobytes(), type=End) if len(payload) else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import struct
 from collections import defaultdict
+from collections.abc import Iterable
 from time import monotonic
 
 from aiocomm._engine.op import EngineListener, SendOp
@@ -51,12 +52,15 @@ class Sending:
         """Whether it has been started, and has not been acknowledged."""
         return self._sends.get(send.number) is send
 
-    def abandon(self, send: SendOp) -> None:
-        """Stop reading its arrays. What the receiver says of it from now on is ignored."""
-        if self.has(send):
-            self._p2p.retract(send.peer, [Frame.RTS, Frame.EAGER], [send.number])
+    def abandon(self, sends: Iterable[SendOp]) -> None:
+        """Stop reading their arrays. What the receivers say of them from now on is ignored."""
+        numbers: defaultdict[int, list[int]] = defaultdict(list)
+        for send in filter(self.has, sends):
+            numbers[send.peer].append(send.number)
             self._p2p.stop_stream(send.peer, send.number)
             self._remove(send)
+        for peer, abandoned in numbers.items():
+            self._p2p.retract(peer, [Frame.RTS, Frame.EAGER], abandoned)
 
     def _remove(self, send: SendOp) -> None:
         del self._sends[send.number]
