@@ -27,8 +27,9 @@ _YIELD_AFTER = 10e-6
 #: A yield that takes longer than the first let something else run: perhaps the peer, which spinning
 #: would keep waiting. One that takes longer than the second gave a busy process a whole time slice.
 _SWITCHED, _TIME_SLICE = 3e-6, 1e-3
-#: We then do without yielding for this many times as long.
-_ABSTINENCE = 30
+#: We then do without yielding, for longer each time and up to this many times as long. It may only have been
+#: a peer that was still computing, so each quick yield undoes a little of that.
+_ABSTINENCE, _FORGIVEN = 30, 0.98
 
 # Unlike `os.sched_yield` before Python 3.13, this releases the GIL.
 _yield_core = ctypes.CDLL(None).sched_yield
@@ -38,7 +39,7 @@ class Runner(ABC):
     """Calls `_step` whenever it may get further."""
 
     #: For the whole process, since it is about the cores.
-    _no_yield_until = 0.0
+    _no_yield_until = _abstinence = 0.0
 
     def __init__(self, placement: Placement) -> None:
         self.reactor = placement.reactor
@@ -141,7 +142,10 @@ class Runner(ABC):
         lost = monotonic() - now
         self._yield_after = 0.0 if lost > _SWITCHED else _YIELD_AFTER
         if lost > _TIME_SLICE:
-            Runner._no_yield_until = now + min(_ABSTINENCE * lost, 1.0)
+            Runner._no_yield_until = now + lost + min(Runner._abstinence * lost, 1.0)
+            Runner._abstinence = min(1.5 * Runner._abstinence + 0.25, _ABSTINENCE)
+        else:
+            Runner._abstinence *= _FORGIVEN
 
     def _crash(self, error: BaseException) -> None:
         self.halt()
