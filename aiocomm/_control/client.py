@@ -94,7 +94,7 @@ class Member:
     def __init__(self, agent: Agent) -> None:
         assert agent.current is not None
         self.name = agent.name
-        self._current, self.session = agent.current, ControlClient(agent.current)
+        self._current, self.control = agent.current, ControlClient(agent.current)
         self.membership: Membership = agent.current.config.membership
         self._agent = agent
         self._store = GroupStore(agent.stores)
@@ -120,7 +120,7 @@ class Member:
     async def recover(
         self, progress: int, min_size: int = 1, grace: float | None = None, leaving: Sequence[int] = ()
     ) -> None:
-        """Agree on the next generation, and install its `session` and `membership`.
+        """Agree on the next generation, and install its `control` and `membership`.
 
         Cancelling leaves the recovery running, and the next call takes up its result.
         """
@@ -137,7 +137,7 @@ class Member:
             raise
         assert self._agent.current is not None
         self._recovery, self._current = None, self._agent.current
-        self.session = ControlClient(self._current)
+        self.control = ControlClient(self._current)
         self.membership = self._current.config.membership
 
     def amend(self, progress: int, min_size: int, grace: float | None) -> None:

@@ -92,7 +92,7 @@ class Lifecycle:
 
     def _begin_generation(self) -> None:
         communicator = Communicator(
-            self.member.session, self.settings, self.handlers, self.history.stats, self._on_failure
+            self.member.control, self.settings, self.handlers, self.history.stats, self._on_failure
         )
         self.communicator = communicator
         self.history.begin(communicator)

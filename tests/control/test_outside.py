@@ -26,7 +26,7 @@ async def workers(store, monkeypatch):
 
 
 def worker_of(member):
-    return member.session.view.peers[member.session.view.rank].worker
+    return member.control.view.peers[member.control.view.rank].worker
 
 
 async def test_observe_lists_the_open_groups_with_their_snapshots(store):
@@ -46,7 +46,7 @@ async def test_observe_lists_the_open_groups_with_their_snapshots(store):
 
 
 async def test_the_launchers_word_breaks_the_group_and_is_quoted(store, workers):
-    events = Events(workers[2].session)
+    events = Events(workers[2].control)
     await outside.announce_death(
         store, "secret", worker_of(workers[1]), 1, "was killed by SIGKILL", replaced=True
     )
@@ -68,10 +68,10 @@ async def test_the_launcher_learns_who_was_blamed_and_left_out(store, workers):
 
 
 async def test_a_rank_that_closed_is_not_reported_as_left_out(store, workers):
-    events = Events(workers[0].session)
+    events = Events(workers[0].control)
     await workers[2].leave(0, 5)
     await events.departures.get()
-    workers[1].session.fail(Cause("abort", 1, (1,)))
+    workers[1].control.fail(Cause("abort", 1, (1,)))
     await asyncio.gather(*(member.recover(0) for member in workers[:2]))
     await leave(workers)
     assert {item.kind for item in await outside.news_so_far(store)} == {"blamed"}
@@ -94,7 +94,7 @@ async def test_a_replacement_helps_form_a_group_that_never_formed(store, respawn
     members = await asyncio.gather(
         join(store.url, rank=0, world_size=2, token="secret", join=False), respawned()
     )
-    assert (members[1].session.view.generation, members[1].session.view.rank) == (0, 1)
+    assert (members[1].control.view.generation, members[1].control.view.rank) == (0, 1)
     await leave(members)
 
 
@@ -107,7 +107,7 @@ async def test_a_replacement_is_turned_away_from_a_group_that_has_ended(store, r
 
 
 async def test_the_launcher_hears_of_an_absentee_while_min_size_waits_for_its_replacement(store, workers):
-    workers[0].session.fail(Cause("abort", 0))
+    workers[0].control.fail(Cause("abort", 0))
     recovering = asyncio.gather(*(member.recover(0, min_size=3, grace=0) for member in workers[::2]))
     while News("left_out", "default", (worker_of(workers[1]),)) not in await outside.news_so_far(store):
         await asyncio.sleep(0.01)

@@ -40,7 +40,7 @@ async def let_in(members, address, **options):
 async def test_a_host_that_was_left_out_comes_back_by_the_first_address():
     async with group(3) as (host, *others):
         address = host.address
-        others[0].session.fail(Cause("abort", 1))
+        others[0].control.fail(Cause("abort", 1))
         # To the others, it is another process that holds the port.
         del hosted[parse_address(address)]
         await asyncio.gather(*(member.recover(0, grace=0.1) for member in others))

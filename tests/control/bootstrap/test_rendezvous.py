@@ -51,7 +51,7 @@ async def leave_stale_entry(store, rank, size, version=messages.PROTOCOL_VERSION
 
 
 def assert_one_group(members):
-    rosters = [member.session.view for member in members]
+    rosters = [member.control.view for member in members]
     assert sorted(roster.rank for roster in rosters) == list(range(len(members)))
     assert len({(roster.group_id, roster.peers) for roster in rosters}) == 1
 
@@ -71,7 +71,7 @@ async def test_the_same_name_and_address_work_again_at_once(form, tmp_path):
     for size in (3, 3, 2, 4):
         async with group(size, address) as members:
             assert_one_group(members)
-            seen.add(members[0].session.view.group_id)
+            seen.add(members[0].control.view.group_id)
             await members[0].store.set("size", str(size))
             assert await members[1].store.get("size") == b"%d" % size
     assert len(seen) == 4
@@ -109,7 +109,7 @@ async def test_groups_on_several_loops_share_a_hosted_store():
     async def one_group(name):
         async with group(2, address, name=name) as members:
             assert_one_group(members)
-            return members[0].session.view.group_id
+            return members[0].control.view.group_id
 
     ids = await asyncio.gather(
         *(asyncio.to_thread(asyncio.run, one_group(name)) for name in ("a", "a/0", "é b"))
@@ -216,7 +216,7 @@ async def test_a_duplicate_that_comes_late_is_refused_alone(monkeypatch):
     async with group(2) as members:
         with pytest.raises(RendezvousError, match="duplicate rank"):
             await joining(members[0].address, 1, 2)
-        assert members[1].session.cause is None
+        assert members[1].control.cause is None
 
 
 async def test_differing_protocol_versions_are_named(store, monkeypatch):

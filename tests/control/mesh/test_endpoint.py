@@ -84,7 +84,7 @@ def test_a_huge_length_is_refused_before_its_body_comes():
 @pytest.mark.parametrize("local", [True, False])
 async def test_a_link_without_the_secret_is_turned_away(local):
     async with group(2) as members:
-        session = members[0].session
+        session = members[0].control
         events = Events(session)
         hello = Hello(Purpose.DATA, session.view.group_id, 0, 1)
         with pytest.raises(GoneError):
@@ -98,19 +98,19 @@ async def test_a_link_without_the_secret_is_turned_away(local):
 
 async def test_garbage_and_a_thousand_idle_connections_disturb_nothing():
     async with group(2) as members:
-        target, draw = members[0].session.view.peers[0], random.Random(1)
-        events, before = Events(members[0].session), psutil.Process().num_fds()
+        target, draw = members[0].control.view.peers[0], random.Random(1)
+        events, before = Events(members[0].control), psutil.Process().num_fds()
         with contextlib.ExitStack() as strangers:
             for number in range(1000):
                 stranger = strangers.enter_context(socket.create_connection((target.ip, target.port)))
                 if number % 10 == 0:
                     stranger.send(draw.randbytes(draw.choice([1, 40, 85, 4000])))
-            with await asyncio.wrap_future(members[1].session.dial(0, 5, False)):
+            with await asyncio.wrap_future(members[1].control.dial(0, 5, False)):
                 peer, channel, sock = await events.links.get()
                 sock.close()
             assert (peer, channel) == (1, 5)
             assert psutil.Process().num_fds() - before <= 1000 + MOST_UNPROVEN
-        assert (await members[0].session.diagnose()).cause is None
+        assert (await members[0].control.diagnose()).cause is None
 
 
 async def test_by_default_a_member_listens_on_loopback_only():

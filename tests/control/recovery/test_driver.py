@@ -17,11 +17,11 @@ async def recover(members, **options):
 
 
 async def assert_works(members, generation):
-    assert [(m.session.view.generation, m.session.view.rank) for m in members] == [
+    assert [(m.control.view.generation, m.control.view.rank) for m in members] == [
         (generation, rank) for rank in range(len(members))
     ]
     values = [b"%d" % rank for rank in range(len(members))]
-    calls = (member.session.exchange("check", value) for member, value in zip(members, values, strict=True))
+    calls = (member.control.exchange("check", value) for member, value in zip(members, values, strict=True))
     assert await asyncio.gather(*map(asyncio.wrap_future, calls)) == [values] * len(members)
 
 
@@ -68,7 +68,7 @@ async def test_a_death_during_recovery_is_not_waited_for():
 async def test_a_rank_that_misses_its_grace_is_left_out_and_can_join_again(late):
     async with group(3) as members:
         others = [member for rank, member in enumerate(members) if rank != late]
-        others[0].session.fail(Cause("abort", 0))
+        others[0].control.fail(Cause("abort", 0))
         await recover(others, grace=0.1)
         for _ in range(2):
             with pytest.raises(RendezvousError, match="left out"):
@@ -109,7 +109,7 @@ async def test_min_size_times_out_and_can_be_lowered():
 
 async def test_a_cancelled_recovery_goes_on_and_is_taken_up_again():
     async with group(2) as members:
-        members[0].session.fail(Cause("abort", 0))
+        members[0].control.fail(Cause("abort", 0))
         recovering = asyncio.ensure_future(members[0].recover(0))
         await until(lambda: is_ready(members[0]))
         assert recovering.cancel()
@@ -134,7 +134,7 @@ async def test_newcomers_may_come_before_the_group_and_outlast_its_founder():
         async with group(1, store.url) as members:
             await until_waiting(members, 2)
             await members[0].admit(0)
-            members += sorted(await early, key=lambda member: member.session.view.rank)
+            members += sorted(await early, key=lambda member: member.control.view.rank)
             await crash(members[0])
             await recover(members[1:])
             await assert_works(members[1:], 2)
@@ -144,7 +144,7 @@ async def test_newcomers_may_come_before_the_group_and_outlast_its_founder():
 async def test_a_subgroup_recovers_by_itself():
     async with group(3) as members:
         pair = await asyncio.gather(*(member.subgroup([1, 2], "pair", 10) for member in members[1:]))
-        pair[0].session.fail(Cause("abort", 0))
+        pair[0].control.fail(Cause("abort", 0))
         await recover(pair)
         await assert_works(pair, 1)
         await assert_works(members, 0)
@@ -155,7 +155,7 @@ async def test_a_subgroup_recovers_by_itself():
 async def test_one_recovery_can_follow_another_at_once():
     async with group(3) as members:
         for generation in range(1, 30):
-            members[generation % 3].session.fail(Cause("abort", generation % 3))
+            members[generation % 3].control.fail(Cause("abort", generation % 3))
             first = asyncio.ensure_future(recover(members[:2]))
             await asyncio.sleep(0)
             await asyncio.gather(first, recover(members[2:]))
@@ -190,7 +190,7 @@ async def test_a_generation_that_a_rank_never_took_up_has_none_of_its_collective
         with pytest.raises(CommTimeoutError):
             await member.recover(0, min_size=2)
         newcomer = await join(member.address, join=True, timeout=20)
-        events = Events(newcomer.session)
+        events = Events(newcomer.control)
         await member.leave(7, 0)
         assert await events.departures.get() == (0, 0)
         await leave([newcomer])
