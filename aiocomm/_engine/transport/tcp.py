@@ -70,10 +70,19 @@ class TcpTransport:
     def __init__(self, call_later: Callable[[float, Callback], Timer]) -> None:
         self.call_later = call_later
         self.traffic = Traffic()
-        self.codec = compression.PlaneCodec(PIECE)
+        self._codec: compression.PlaneCodec | None = None
         self.uplink = Uplink()
         #: How many more flows its links may open, beyond the first of each.
         self.spare_flows = min(net.descriptor_limit() // 8, 512)
+
+    @property
+    def codec(self) -> compression.PlaneCodec:
+        if self._codec is None:
+            self._codec = compression.PlaneCodec(PIECE)
+        return self._codec
+
+    def free_buffers(self) -> None:
+        self._codec = None
 
 
 def _session(sock: socket.socket) -> net.Session:
@@ -187,6 +196,7 @@ class TcpSender(Sender):
         for flow in self._flows:
             flow.sock.close()
         super().close()
+        self._transport.free_buffers()
         self._flows, self._backlogged, self._sealed = [], [], NOTHING.data
 
     def _compress(self, payload: Array) -> memoryview | None:
@@ -250,7 +260,7 @@ class TcpSender(Sender):
 class TcpReceiver(Receiver):
     def __init__(self, peer: int, user: LinkUser, transport: TcpTransport) -> None:
         super().__init__(peer, user)
-        self._codec, self._traffic = transport.codec, transport.traffic
+        self._transport, self._traffic = transport, transport.traffic
         self._flows: dict[bytes, tuple[socket.socket, net.RecordReader]] = {}
         self._turn = b""  # the flow of the next record
         self._armed = False
@@ -317,6 +327,7 @@ class TcpReceiver(Receiver):
         super().close()
         # A closed link is part of a cycle, and the collector does not weigh what a cycle holds.
         self._flows.clear()
+        self._transport.free_buffers()
         self._buffer, self._unpacked, self._room, self._payload = NOTHING, NOTHING, NOTHING.data, None
 
     def _read(self) -> Array | None:
@@ -343,7 +354,7 @@ class TcpReceiver(Receiver):
                 self._room = room[len(body) :]
                 continue
             if compressed:
-                payload = self._codec.unpack(payload.data, self._unpacked)
+                payload = self._transport.codec.unpack(payload.data, self._unpacked)
             self._match_bits, self._header, self._room = match_bits, header, self._buffer.data
             self._traffic.payload_received += len(payload)
             return payload
