@@ -116,7 +116,7 @@ def test_shared_memory_within_a_host_and_tcp_between(launch_on_both, network):
         await pg.barrier()
         before = sent()
         await pg.barrier()
-        ramp = np.arange(1 << 20)
+        ramp = np.random.default_rng(0).integers(2**63, size=1 << 20)  # Links cannot compress it.
         assert np.array_equal(await pg.allreduce(ramp + rank), 5 * ramp + 10)
         await pg.barrier()
         traffic = {name: (count - before[name]) / ramp.nbytes for name, count in sent().items()}
