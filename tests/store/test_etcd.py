@@ -41,6 +41,19 @@ async def test_etcds_death_ends_a_wait(tmp_path):
                 await reading
 
 
+async def test_a_join_that_outlives_etcd_blames_it_and_no_rank(tmp_path):
+    with running_etcd(tmp_path) as (process, port):
+        async with await EtcdStore.connect("127.0.0.1", port, timeout=30) as store:
+            joining = asyncio.ensure_future(
+                aiocomm.init_process_group(store.url, rank=0, world_size=2, timeout=3)
+            )
+            await store.wait(["aiocomm/group//default/0/entries"])
+            process.kill()
+            with pytest.raises(CommTimeoutError, match="store has stopped answering") as caught:
+                await joining
+            assert not caught.value.ranks
+
+
 async def test_jobs_with_different_paths_do_not_meet(etcd_port):
     async def member(job, rank):
         address = f" ETCD://127.0.0.1:{etcd_port}/{job}{'/' * rank}"

@@ -152,6 +152,7 @@ class Rendezvous:
         self._round: int | None = None
         self._absent: set[int] | None = None
         self._config: Configuration | None = None
+        self._store_is_silent = False
         self._own_ids: set[str] = set()
         self._user = None if stores.token or net.trusted_network() else os.geteuid()
 
@@ -406,6 +407,7 @@ class Rendezvous:
                     return known
                 entries = self._ours(await self._read_entries(self._round))
         except (Error, OSError):
+            self._store_is_silent = True
             return known or ({0} if self._options.rank_0_hosts else set())
         free = sorted(set(range(self._size)) - {entry.rank for entry in entries})
         missing = set(free[sum(entry.rank is None for entry in entries) :])
@@ -436,5 +438,7 @@ class Rendezvous:
                 f"All had come to the store, but {printable(failure.reason, 2000)}: it is gone, or out of "
                 f"reach. {remedy(self._stores)}"
             )
+        if self._store_is_silent:
+            return "The store has stopped answering: check that it is running, and can be reached."
         advice = "Check that every rank has started, with the same address, name and world size."
         return advice if environment.on_one_host() else advice + await self._stores.why_unreachable()
