@@ -242,15 +242,21 @@ class LightFuture(concurrent.futures.Future[T]):
         while self._done_callbacks:  # they refer back to us and our arrays
             self._done_callbacks.pop(0)(self)
 
-    def end_unless_locked(self, result: Any, error: BaseException | None, cancelled: bool) -> bool:
-        """`end(result, error, cancelled=cancelled)`, unless a signal handler may have interrupted `wait`."""
+    def try_to_end(self, result: Any, error: BaseException | None, cancelled: bool, *, behind: bool) -> bool:
+        """`end(result, error, cancelled=cancelled)`, unless that may block, or run callbacks too early.
+
+        `concurrent.futures.wait` holds locks that ending needs, and a signal handler may interrupt it.
+        `behind` says that earlier futures have yet to end.
+        """
         if not self._condition.acquire(timeout=0.001):
             return False
         try:
+            if self._waiters or (behind and self._done_callbacks):
+                return False
             self.end(result, error, cancelled=cancelled)
+            return True
         finally:
             self._condition.release()
-        return True
 
     def outcome_now(self) -> tuple[Any, BaseException | None]:
         """The result and the exception, if it has ended with either."""

@@ -253,10 +253,11 @@ class Work(Recorded, Chainable[T]):
         op.forget_arrays()
         op.result = result
         cancelled = error is None and op.entry.state is State.CANCELLED
-        if self.end_unless_locked(result, error, cancelled):
+        line = self._thread.endings
+        if self.try_to_end(result, error, cancelled, behind=line.busy):
             self._communicator.progress.wake_sleepers()
-        else:  # whoever holds the future's lock may want the engine's, which we hold
-            threads.submit(self._end_later, result, error, cancelled)
+        else:  # whoever holds those locks may want the engine's, which we hold
+            line.add(partial(self._end_later, result, error, cancelled))
 
     def _end_later(self, result: T, error: BaseException | None, cancelled: bool) -> None:
         self.end(result, error, cancelled=cancelled)

@@ -39,6 +39,8 @@ class LoopThread:
     def __init__(self) -> None:
         self.loop = start_loop("aiocomm-blocking")
         BLOCKING_LOOPS.add(self.loop)
+        #: For futures that cannot be ended with an engine's lock held.
+        self.endings = threads.Line()
         self._pid = forking.pid
         shutdown.register(self._let_groups_leave)
 

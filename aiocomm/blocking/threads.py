@@ -68,12 +68,12 @@ class Line:
     def __init__(self) -> None:
         self._jobs: deque[Job] = deque()
         self._lock = Lock()
-        self._served = False
+        self.busy = False
 
     def add(self, job: Job) -> None:
         with self._lock:
             self._jobs.append(job)
-            served, self._served = self._served, True
+            served, self.busy = self.busy, True
         if not served:
             _pool.run(self._serve)
 
@@ -81,7 +81,7 @@ class Line:
         while True:
             with self._lock:
                 if not self._jobs:
-                    self._served = False
+                    self.busy = False
                     return
             _run(self._jobs.popleft())
 

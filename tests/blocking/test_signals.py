@@ -1,7 +1,9 @@
 """A signal handler's exception ends a call or a wait at any point, and leaves everything usable."""
 
+import concurrent.futures
 import contextlib
 import itertools
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -39,3 +41,25 @@ def test_at_any_point(use):
             if not interruption.fired:
                 break
         assert skip > 5
+
+
+def test_a_handler_may_use_the_group_while_the_main_thread_is_in_wait(join):
+    a, b = join(2)
+    listeners, timer = [], threading.Event()
+
+    def ring():
+        while not timer.wait(0.002):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: listeners.append(a.recv_object(tag="never")))
+    (ringer := threading.Thread(target=ring)).start()
+    try:
+        while len(listeners) < 200:
+            waiting = [a.recv_object() for _ in range(100)] + [b.send_object(1, 0) for _ in range(100)]
+            while waiting:
+                waiting = concurrent.futures.wait(waiting, return_when="FIRST_COMPLETED").not_done
+    finally:
+        timer.set()
+        ringer.join()
+        signal.signal(signal.SIGUSR1, before)
+    assert a.error is None
