@@ -281,7 +281,7 @@ def measure(folder, count, args):
                 remote.start("join_gloo", network[0].ip, rank, len(ranks))
             for remote in ranks:
                 remote.result()
-            runs = [on_all(ranks, "broadcast") for _ in range(2)]
+            runs = [on_all(ranks, "broadcast") for _ in range(1 + (count * wire < 5))]
             gloo = min(max(end for _, end in times) - times[0][0] for times in runs)
             figures["Gloo's broadcast (s), and times a step"] = f"{gloo:.2f}, {gloo / seconds:.0f}"
     return figures

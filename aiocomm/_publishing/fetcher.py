@@ -121,6 +121,10 @@ class SubscriberEnd(BackgroundEnd):
         await self.until(lambda: self._has_news() or self._returned or self._fetched())
 
     async def receive(self, destination: NewObject | CallersTree) -> Update:
+        if isinstance(destination, CallersTree) and destination.marks:
+            await self.in_worker(self.stager.follow, destination.marks)
+        if isinstance(destination, CallersTree) and destination.marks:
+            await self.in_worker(self.stager.follow, destination.marks)
         async with self._turn:
             self.check()
             if destination.in_place:

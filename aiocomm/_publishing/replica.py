@@ -113,7 +113,8 @@ class CallersTree:
         self._tree = tree
         #: By the id of each array.
         self._views: dict[int, View] = {}
-        self._marks: Marks = []
+        #: The work on the arrays that must end before they are written.
+        self.marks: Marks = []
         self.restart()
 
     def describe(self) -> Iterator[None]:
@@ -126,7 +127,7 @@ class CallersTree:
             raise TypeError(
                 f"into must be an array, or dicts and lists of them, not {type(self._tree).__name__}"
             )
-        self._marks = mark_streams(self._views.values())
+        self.marks = mark_streams(self._views.values())
 
     def restart(self) -> None:
         self._names: set[Hashable] = set()
@@ -139,7 +140,6 @@ class CallersTree:
         self, parts: list[Part], pairs: bool, last: bool, stager: HostStager
     ) -> list[tuple[Slot, bool]]:
         """As for `NewObject`. Raises ValueError, before anything is written, if the version does not fit."""
-        stager.follow(self._marks)
         if not self._filled_by:
             check_outputs(
                 list({identity(view): view for view in sharing_the_gil(self._views.values())}.values())

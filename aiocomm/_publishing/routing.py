@@ -32,8 +32,8 @@ _LAG = 0.2
 _SOON = 0.8
 #: A new connection needs about so many round trips to reach its speed.
 _SETTLING = 8
-#: After failing to reach so many others, a subscriber is taken to be behind a firewall.
-_MOST_UNREACHABLE = 2
+#: After failing to reach so many others, a subscriber is taken to be behind a firewall, for so many seconds.
+_MOST_UNREACHABLE, _UNREACHABLE_FOR = 2, 60.0
 
 
 @dataclass(eq=False)
@@ -85,7 +85,8 @@ class RelayNode:
     heard: float
     leg: Leg | None = None
     silent: bool = False
-    unreachable: set[str] = field(default_factory=set)
+    #: Those that it could not connect to, and when.
+    unreachable: dict[str, float] = field(default_factory=dict)
 
 
 class Router:
@@ -106,6 +107,10 @@ class Router:
         for other, theirs in self._legs.values():
             if (other.host, theirs.version) == (node.host, leg.version):
                 leg.link = theirs.link
+        node.unreachable = {
+            other: at for other, at in node.unreachable.items() if node.heard - at < _UNREACHABLE_FOR
+        }
+        node.unreachable = {other: at for other, at in node.unreachable.items() if node.heard - at < _UNREACHABLE_FOR}
         node.leg, self._legs[node.id] = leg, (node, leg)
         self._order.append(node)
 
@@ -121,7 +126,7 @@ class Router:
         leg.failed.add(source)
         if source in self._legs:
             if unreachable:
-                node.unreachable.add(source)
+                node.unreachable[source] = node.heard
             if leg.source == source:
                 self._move([self._legs[source][0]], behind=[node, *self._followers(node)])
 
@@ -183,7 +188,8 @@ class Router:
     ) -> str | None:
         # The publisher's neighbours have no link of their own to use or to offer.
         stays_home = (
-            node.host == self._origin_host or len(node.unreachable & self._legs.keys()) >= _MOST_UNREACHABLE
+            node.host == self._origin_host
+            or len(node.unreachable.keys() & self._legs.keys()) >= _MOST_UNREACHABLE
         )
         local: list[tuple[bool, bool, int, str]] = []
         remote = [] if ORIGIN in leg.failed else [(load[None], leg.source != ORIGIN, -1, ORIGIN)]
