@@ -123,8 +123,6 @@ class SubscriberEnd(BackgroundEnd):
     async def receive(self, destination: NewObject | CallersTree) -> Update:
         if isinstance(destination, CallersTree) and destination.marks:
             await self.in_worker(self.stager.follow, destination.marks)
-        if isinstance(destination, CallersTree) and destination.marks:
-            await self.in_worker(self.stager.follow, destination.marks)
         async with self._turn:
             self.check()
             if destination.in_place:

@@ -30,8 +30,9 @@ _SLOW, _SAMPLES = 0.8, 3
 _LAG = 0.2
 #: One that will be done, or caught up with, in this many seconds is left alone.
 _SOON = 0.8
-#: A new connection needs about so many round trips to reach its speed.
-_SETTLING = 8
+#: A new connection needs about so many round trips to reach its speed. So a change of source is dear on a
+#: long path, and there `_WINDOW` and `_LAG` are longer by as much.
+_SETTLING = 25
 #: After failing to reach so many others, a subscriber is taken to be behind a firewall, for so many seconds.
 _MOST_UNREACHABLE, _UNREACHABLE_FOR = 2, 60.0
 
@@ -110,7 +111,6 @@ class Router:
         node.unreachable = {
             other: at for other, at in node.unreachable.items() if node.heard - at < _UNREACHABLE_FOR
         }
-        node.unreachable = {other: at for other, at in node.unreachable.items() if node.heard - at < _UNREACHABLE_FOR}
         node.leg, self._legs[node.id] = leg, (node, leg)
         self._order.append(node)
 
@@ -170,7 +170,7 @@ class Router:
         for node, leg in [self._legs[node.id] for node in self._order]:
             # A position is as old as its report, so it is timed by that.
             elapsed = node.heard - leg.since
-            if changed or node.silent or leg.complete or elapsed < _WINDOW:
+            if changed or node.silent or leg.complete or elapsed < _WINDOW + _SETTLING * node.round_trip:
                 continue
             leg.rate, leg.since, leg.start = (leg.position - leg.start) / elapsed, node.heard, leg.position
             leg.measured = True
@@ -215,7 +215,9 @@ class Router:
         """Whether its source has much that it has not."""
         if (source := self._fetching_source(leg)) is None:
             return leg.available > leg.position
-        return source[1].position - leg.position > 2 * leg.chunk + _LAG * max(leg.rate, source[1].rate)
+        sender, theirs = source
+        seconds = _LAG + _SETTLING * sender.round_trip
+        return theirs.position - leg.position > 2 * leg.chunk + seconds * max(leg.rate, theirs.rate)
 
     def _followers(self, node: RelayNode) -> list[RelayNode]:
         """Those that fetch through `node` and keep up with it."""
