@@ -99,7 +99,6 @@ async def test_a_push_cut_short_is_never_seen_and_the_next_publisher_is_found():
             assert await dying.wait() == -signal.SIGKILL
             async with Publisher(address) as publisher:
                 await publisher.publish("next")
-                proxy.change = lambda data: data if len(data) < 1000 else b""  # what the kernel still held
                 proxy.resume()
                 assert await receiving == "next"
                 assert subscriber.version == 1

@@ -235,26 +235,3 @@ async def test_unusual_arrays_arrive_in_new_memory_and_in_place():
             assert list(map(type, received)) == list(map(type, sent))
             for ours, theirs in zip(received, sent, strict=True):
                 assert torch.equal(ours, theirs) if torch.is_tensor(ours) else np.array_equal(ours, theirs)
-
-
-async def test_unusual_arrays_arrive_in_new_memory_and_in_place():
-    def assorted(value):
-        with torch.inference_mode():
-            tensors = [torch.full((3,), value).bfloat16(), torch.tensor(value), torch.empty(0, 2)]
-        return [
-            *tensors,
-            torch.full((70_000,), value * 1j).conj(),
-            np.full((301, 299), value, "f2", order="F"),
-            np.full(70_001, value, "S3"),
-            np.full(5, value).astype("M8[s]"),
-            np.full(9_001, value, [("a", "i1"), ("b", "f8")]),
-            bytearray([value] * 5),
-        ]
-
-    into = assorted(0)
-    async with connected() as (publisher, subscriber, _):
-        for value, target in (1, None), (2, into), (2, into), (3, None):
-            received = await sync(publisher, subscriber, sent := assorted(value), target)
-            assert list(map(type, received)) == list(map(type, sent))
-            for ours, theirs in zip(received, sent, strict=True):
-                assert torch.equal(ours, theirs) if torch.is_tensor(ours) else np.array_equal(ours, theirs)
