@@ -16,6 +16,7 @@ from collections.abc import Iterable
 import msgspec
 
 import _cuda
+from aiocomm._compat import Lock
 from aiocomm._runtime import forking
 from aiocomm.backends.cuda.link import CommGroup, CudaLink
 from aiocomm.backends.cuda.stager import Stager, StoppedError
@@ -44,7 +45,7 @@ class IpcLink(CudaLink):
         self._inbox, own_bell = map(forking.keep_descriptor_from_children, os.pipe())
         self._bells = {group.rank: own_bell}
         self._rung: collections.Counter[tuple[int, int]] = collections.Counter()
-        self._closing = threading.Lock()
+        self._closing = Lock()
         try:
             self._connect()
         except BaseException:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, TypeAlias
 
 import _cuda
 from aiocomm._arrays.device import strided_layout
+from aiocomm._compat import RLock
 from aiocomm.backends.cuda import transfers
 from aiocomm.backends.cuda.job import Job
 from aiocomm.backends.cuda.transfers import Reduction, Window
@@ -38,7 +38,7 @@ class Stager:
         self.halted = False
         self._job: Job | None = None
         #: Held while the caller's arrays are given to a launch, so that taking them back cannot race it.
-        self.gate = threading.RLock()  # the garbage collector may abort an unclosed group on any thread
+        self.gate = RLock()  # the garbage collector may abort an unclosed group on any thread
         self._scratch: dict[Scratch, tuple[int, int]] = {}
         self._batch_ends: list[int] = []
         self._spent = 0
