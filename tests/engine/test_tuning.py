@@ -86,7 +86,7 @@ def test_links_that_wait_at_once_earn_once():
     uplink = Uplink()
     for _ in range(7):
         uplink.waited(1.0, 1.03, 10 * MB)
-    assert uplink.codec_seconds == pytest.approx(0.01)
+    assert uplink.codec_seconds == pytest.approx(0.015)
 
 
 def test_a_kernel_that_gives_no_figures_leaves_the_link_as_it_is():

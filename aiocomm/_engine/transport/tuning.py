@@ -22,7 +22,7 @@ _SHORTEST_LOOK, _LONGEST_LOOK = 0.001, 0.05
 #: Bytes a second. A core packs floats about three times as fast, and has the link to serve as well.
 _SLOW = 700e6
 #: The codec may have this share of the time spent waiting for the network, and save up so many seconds.
-_CODEC_SHARE, _MOST_SAVED = 1 / 3, 0.05
+_CODEC_SHARE, _MOST_SAVED = 1 / 2, 0.05
 #: Flows whose windows are the limit are made enough to have this much in flight.
 _LEAST_WINDOW = 4 << 20
 _LONG_PATH = 0.002
