@@ -353,6 +353,8 @@ class StoreManager:
     def _adopt(self, store: TCPStore, address: net.Address | None = None) -> None:
         """`address` is the one that others know it by, if that is not the store's own."""
         shared = SharedStore(store, self.token)
+        if store.authenticated:
+            self._tokenless = False  # Or whoever answers a reconnection could do without the token.
         if store.hosting:
             address = address or net.Address(store.host, store.port)
             hosted[address], self.url = shared, address.url

@@ -372,7 +372,7 @@ class Route:
             raise self._other_users(f"belongs to another user: {net.SHARE_A_TOKEN}")
         elif verdict not in (wire.NUMBERED, wire.OPEN_CHALLENGE, wire.HELLO):
             raise self._not_a_store(f"its answer begins {verdict!r}")
-        elif self.token and not self.allow_tokenless:
+        elif self.token and (self.authenticated or not self.allow_tokenless):
             raise net.AuthenticationError(
                 f"the store at {self._where} has no token, but we have one, so it may not be our job's: "
                 "give every process the same AIOCOMM_TOKEN, or none"
@@ -592,6 +592,7 @@ class TCPStore(Store):
 
         Without `retry`, NoStoreError says that nothing listens. `token` defaults to AIOCOMM_TOKEN.
         A client with a token refuses a server with none, such as torch's, unless `allow_tokenless`.
+        Once the server has proved the token, clones insist on it all the same.
         Cancelling leaves nothing open.
         """
         route, limit = (

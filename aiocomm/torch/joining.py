@@ -78,7 +78,9 @@ def _join(request: Any, timeout: Any, options: Options) -> blocking.ProcessGroup
         # Left to the environment, joining also hears from the launcher of a rank that will never come.
         return join(name=name)
     with contextlib.ExitStack() as undo:
-        store = blocking.Store.connect(root.host, root.port, timeout=timeout, allow_tokenless=True).wrapped
+        store = blocking.Store.connect(
+            root.host, root.port, timeout=timeout, allow_tokenless=not isinstance(root, LauncherStore)
+        ).wrapped
         undo.callback(store.close_now)
         group = join(store=store, name=name, **place)
         weakref.finalize(group, undo.pop_all().close).atexit = False  # hooks may yet use it

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from aiocomm import _net as net
+from aiocomm._control.store_manager import StoreManager
 from aiocomm._errors import RendezvousError
 from aiocomm._net import handshake
 from aiocomm._net.framing import ProtocolError
@@ -180,3 +181,15 @@ async def test_a_full_server_says_so_and_recovers():
             await first.check(["the server has seen it leave"])
             async with await first.clone() as again:
                 assert await again.add("n", 1) == 1
+
+
+async def test_a_client_that_has_seen_the_token_proved_never_does_without_it():
+    async with await TCPStore.serve(token="secret") as host:
+        client = await TCPStore.connect(host.host, host.port, token="secret", allow_tokenless=True)
+        manager = StoreManager(host.url, "secret", 10, tokenless=True)
+        await manager.connected()
+        manager.disconnect()
+    async with client, await TCPStore.serve(host.host, host.port, token=""):
+        for connect in client.clone, manager.connected:
+            with pytest.raises(RendezvousError, match="has no token"):
+                await connect()
