@@ -223,6 +223,7 @@ async def dial(
     """
     claim = _CLAIM.pack(hello.purpose, bytes.fromhex(hello.config), *hello[2:])
     delay, encrypt, where = 0.0, _wants_encryption(secret, info.ip), address or info.addresses[0]
+    may_be_damage = address is not None
     while True:
         try:
             with contextlib.ExitStack() as undo:
@@ -242,8 +243,10 @@ async def dial(
             own = address is not None and net.is_own(where.host) and not net.is_loopback(where.host)
             raise GoneError(f"{where} (refused{', by the caller itself' if own else ''})") from error
         except net.AuthenticationError as error:
-            # With the secret in hand, a rejection means that somebody else has the port now.
-            raise GoneError(f"{where} (another process answers)") from error
+            # One rejection may be a handshake damaged on the way. Two mean that somebody else has the port.
+            if not may_be_damage:
+                raise GoneError(f"{where} (another process answers)") from error
+            may_be_damage = False
         except (ConnectionError, BlockingIOError) as error:
             # It is dying, and will refuse the next attempt, or is crowded, and will accept a later one.
             if delay > min(timeouts.HANDSHAKE, timeout / 4):
