@@ -5,9 +5,9 @@
 The head has a tag of its own, so a changed size is found before anything waits for that many bytes. An
 empty body is left out. To seal is to encrypt and authenticate or, on a trusted network, to add a checksum.
 
-Lost bytes show when the next ones arrive. So a sender that falls idle sends a *trailer*: a head, and then
-a marker in the clear. A reader that finds the marker while it waits for the rest of a record knows that
-the rest is lost. Forging a marker could only cause that error.
+Lost bytes show when the next ones arrive. Those may be few or none, so soon after a record a sender sends
+a *trailer*: a head, and then a marker in the clear. A reader that finds the marker while it waits for the
+rest of a record knows that the rest is lost. Forging a marker could only cause that error.
 """
 
 from __future__ import annotations
@@ -22,10 +22,11 @@ import xxhash
 from aiocomm._net.noise import TAG_SIZE, Buffer, CipherState, TagError, derive_key
 from aiocomm._net.sockets import Address
 
-#: A sender looks this often whether it has fallen idle.
+#: A trailer follows a record within this time, whatever else is sent meanwhile.
 TRAILER_SECONDS = 0.25
-#: It then sends a trailer, and again after each of these multiples of that, in case that was lost too.
+#: An idle sender repeats it after each of these multiples of that, in case it was lost too.
 _REPEATS = (4, 16)
+MOST_TRAILERS = 1 + len(_REPEATS)
 _TRAILER = 0xFFFFFFFF
 _MARKER_SIZE = 16
 _READ_AHEAD = 16 << 10
@@ -128,11 +129,10 @@ class TrailerClock:
     ) -> None:
         self._call_later, self._trail = call_later, trail
         self._timer: _Cancellable | None = None
-        self._active, self._trailers = False, 0
+        self._trailers = 0
 
     def sent(self) -> None:
         """A record has been sealed."""
-        self._active = True
         if self._trailers or self._timer is None:
             self.stop()
             self._timer, self._trailers = self._call_later(TRAILER_SECONDS, self._look), 0
@@ -143,10 +143,10 @@ class TrailerClock:
             self._timer = None
 
     def _look(self) -> None:
-        active, self._active, periods = self._active, False, 1
-        if not active and self._trail():
+        periods = 1
+        if self._trail():
             self._trailers += 1
-            if self._trailers > len(_REPEATS):
+            if self._trailers == MOST_TRAILERS:
                 return
             periods = _REPEATS[self._trailers - 1]
         if self._timer is not None:  # or `trail` has found the connection dead, and stopped us

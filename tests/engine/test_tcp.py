@@ -7,12 +7,14 @@ import signal
 import socket
 import threading
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import aiocomm
 from aiocomm import _net as net
+from aiocomm._engine.transport.tcp import TcpSender, TcpTransport
 from aiocomm._net import records
 from aiocomm._store import TCPStore
 from aiocomm.testing import check_conformance, local_groups
@@ -151,6 +153,65 @@ async def test_damaged_data_is_an_error_that_names_the_link(damage, striped, mod
             await transfer()
             await transfer()  # A copy comes behind the frame that it repeats.
         assert (caught.value.ranks, caught.value.report.finding) == ((0, 1), "corrupt")
+
+
+async def test_lost_bytes_show_while_small_frames_keep_coming(wiretap):
+    async with local_groups(2, backend="tcp", token=TOKEN, timeout=10) as (a, b):
+        await asyncio.gather(a.send(np.ones(9), 1), b.recv(np.ones(9), 0))
+        wiretap.change_once(lambda data: data[:200], 20_000)
+        receiving, sends = asyncio.ensure_future(b.recv(np.ones(6000), 0)), [a.send(np.ones(6000), 1)]
+        with contextlib.suppress(aiocomm.CommError):
+            while not (await asyncio.wait([receiving], timeout=0.1))[0]:
+                sends.append(a.send(np.ones(1), 1, tag=5))
+        await asyncio.gather(*sends, return_exceptions=True)
+        with pytest.raises(aiocomm.CommError, match="the link from rank 0 to rank 1 is corrupt"):
+            await receiving
+
+
+def test_a_drained_flow_gets_a_few_trailers_while_another_is_backlogged():
+    timers = []
+
+    def call_later(_, callback):
+        timers.append(callback)
+        return mock.Mock()
+
+    sender = TcpSender(1, mock.Mock(owing=set()), TcpTransport(call_later), mock.Mock())
+    (drained, far), (full, unread) = socket.socketpair(), socket.socketpair()
+    with far, unread, contextlib.closing(sender):
+        for sock in drained, full:
+            sock.setblocking(False)
+            sender.connect(sock)
+        far.setblocking(False)
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                full.send(bytes(4096))
+        sender._width = 2
+        assert sender.put(np.zeros(70_000, np.uint8), 0) and not sender.flush()
+        far.recv(1 << 20)
+        for _ in range(10):
+            timers[0]()
+        marker = net.Session.from_keys(b"", b"", encrypted=False).sending.marker
+        assert far.recv(1 << 20).count(marker) == records.MOST_TRAILERS
+        assert not sender.flush()
+
+
+async def test_a_damaged_data_handshake_is_made_again(wiretap, monkeypatch):
+    damaged = []
+
+    async def dial(ip, port, **options):
+        if options.get("bulk") and not damaged:
+            damaged.append(tap := Wiretap(wiretap.dial))
+            taps.callback(tap.close)
+            tap.change_once(flip(40), 41)
+            return await tap.dial(ip, port, **options)
+        return await wiretap.dial(ip, port, **options)
+
+    monkeypatch.setattr(net, "dial", dial)
+    with contextlib.ExitStack() as taps:
+        async with local_groups(2, backend="tcp", token=TOKEN) as groups:
+            for total in await on_all(groups, lambda pg: pg.allreduce(np.ones(3))):
+                assert total.tolist() == [2, 2, 2]
+    assert damaged[0].change is None
 
 
 @pytest.mark.parametrize("damage", ["changed size", "dropped", "replayed"])

@@ -31,7 +31,7 @@ from aiocomm._engine.transport.link import (
     Sender,
 )
 from aiocomm._engine.transport.tuning import LinkTuner, TcpSample, Uplink
-from aiocomm._net.records import TrailerClock
+from aiocomm._net.records import MOST_TRAILERS, TrailerClock
 
 # Match bits, header, whether the frame is compressed, whether it goes on, and the next record's flow.
 # The padding keeps a body aligned.
@@ -98,12 +98,14 @@ def _flow_name(marker: bytes) -> bytes:
 
 
 class _OutgoingFlow:
-    __slots__ = ("name", "sock", "unsent", "writer")
+    __slots__ = ("name", "sock", "trailers_due", "unsent", "writer")
 
     def __init__(self, sock: socket.socket, session: net.Session) -> None:
         self.name, self.sock = _flow_name(session.sending.marker), sock
         self.writer = net.RecordWriter(session, _META.size)
         self.unsent = net.Outbox()
+        #: Nobody reads a flow that is out of use, so endless trailers would fill it.
+        self.trailers_due = 0
 
 
 class TcpSender(Sender):
@@ -149,6 +151,7 @@ class TcpSender(Sender):
             self._backlogged = [flow := self._flows[0]]
             meta = _META.pack(match_bits, header, packed is not None, False, flow.name)
             flow.unsent.add(flow.writer.seal(body, meta, self._sealed))
+            flow.trailers_due = MOST_TRAILERS
             if not (sent := self.flush()) and self._by_reference:  # a copy frees the caller's array
                 flow.unsent.add([b"".join(flow.unsent.take(flow.unsent.size))])
         if not sent:
@@ -224,6 +227,7 @@ class TcpSender(Sender):
                 match_bits, header, compressed, start + _STRIPE < len(body), flows[self._turn].name
             )
             flow.unsent.add(flow.writer.seal(bytes(part) if self._by_reference else part, meta))
+            flow.trailers_due = MOST_TRAILERS
         self._backlogged = [flow for flow in flows if flow.unsent.size]
 
     def _tune(self) -> None:
@@ -247,14 +251,19 @@ class TcpSender(Sender):
                     flow.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, limit)
 
     def _trail(self) -> bool:
-        if self in self.user.owing:
-            return False
-        for flow in self._flows:
-            flow.unsent.add([flow.writer.trailer()])
-        self._backlogged = self._flows.copy()
+        # Frames that are owed are left to the user, which waits to see them go.
+        owed = self._backlogged if self in self.user.owing else []
+        self._backlogged = [flow for flow in self._flows if flow not in owed]
+        for flow in self._backlogged:
+            if flow.trailers_due:
+                flow.trailers_due -= 1
+                flow.unsent.add([flow.writer.trailer()])
         with contextlib.suppress(LinkEnded):  # the next frame, if there is one, will find that out
             self.flush()
-        return True
+        self._backlogged += owed
+        if self._watched is not None and any(flow not in self._watched for flow in self._backlogged):
+            self.arm()
+        return not owed
 
 
 class TcpReceiver(Receiver):
