@@ -91,7 +91,7 @@ async def test_with_the_smallest_window(on_hosts, hosts, monkeypatch):
     monkeypatch.setattr(multiplex, "_QUEUED", 1)
     monkeypatch.setattr(reduce_across, "WINDOW", 1)
     async with on_hosts(hosts) as groups:
-        await on_all(groups, lambda pg: random_program(pg, 7, 25))
+        await on_all(groups, lambda pg: random_program(pg, 7, 120 // len(hosts)))
 
 
 async def test_ranks_may_measure_different_windows(on_hosts, monkeypatch):
