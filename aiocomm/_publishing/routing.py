@@ -70,6 +70,8 @@ class Leg:
     rate: float = 0.0
     #: Whether there has been one with this source.
     measured: bool = False
+    #: The source from which nothing came during the last one, though it had more.
+    stuck_at: str | None = None
     #: The source that it has been taken from, as a trial.
     accused: tuple[str, HostLink] | None = None
     link: HostLink = field(default_factory=HostLink)
@@ -128,7 +130,10 @@ class Router:
             if unreachable:
                 node.unreachable[source] = node.heard
             if leg.source == source:
-                self._move([self._legs[source][0]], behind=[node, *self._followers(node)])
+                culprit = self._legs[source][0]
+                # Its neighbours go with it, or one of them would start to fetch the same bytes.
+                host = [other for other in self._order if other.host == culprit.host]
+                self._move([culprit] if node in host else host, behind=[node, *self._followers(node)])
 
     def assign(self, now: float) -> list[RelayNode]:
         """Choose every source, and give the nodes that have a new one, or none."""
@@ -262,11 +267,14 @@ class Router:
     def _judge(self, node: RelayNode, leg: Leg, source: str) -> bool:
         """Act on a new measurement."""
         link, local = leg.link, self._is_local(node, source)
-        if not self._lags(leg):
+        lags, was_stuck = self._lags(leg), leg.stuck_at == source
+        leg.stuck_at = source if lags and source != ORIGIN and not leg.rate else None
+        if not lags:
             return not local and self._clear(link)
-        if source != ORIGIN and not leg.rate:
-            leg.failed.add(source)
-            return True
+        if leg.stuck_at:  # The first time, the source may only just have got what it has.
+            if was_stuck:
+                leg.failed.add(source)
+            return was_stuck
         samples = self._samples.setdefault((leg.base is None, local), deque(maxlen=_SAMPLES))
         if local or source == ORIGIN:
             if samples and samples[-1][0] == node.id:
@@ -276,7 +284,10 @@ class Router:
             return False
         sender = self._fetching_source(leg)
         usual = max([*(rate for _, rate in samples), sender[1].rate if sender and not local else 0])
-        slow, unproven = leg.rate < _SLOW * usual, len(samples) < _SAMPLES
+        slow = leg.rate < _SLOW * usual
+        # Only to learn the usual rate, a change of source may cost a tenth of the time that is left.
+        cheap = 10 * _SETTLING * node.round_trip * leg.rate < leg.available - leg.position
+        unproven = cheap and len(samples) < _SAMPLES
         if not local:
             link.rates[source] = leg.rate
         if local or source == ORIGIN:

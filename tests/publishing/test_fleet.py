@@ -13,15 +13,16 @@ import aiocomm.blocking, numpy
 with aiocomm.blocking.Publisher("tcp://0.0.0.0:0", token="secret") as publisher:
     print(publisher.address, flush=True)
     publisher.wait_for_subscribers(4).result()
-    print(len(publisher.publish(numpy.arange(1 << 20)).result()), flush=True)
+    print(len(publisher.publish(numpy.arange(1 << 23)).result()), flush=True)
 """
 SERVER = """
 import aiocomm.blocking, numpy, sys
 with aiocomm.blocking.Subscriber(sys.argv[1], token="secret") as subscriber:
-    print((subscriber.receive().result() == numpy.arange(1 << 20)).all(), flush=True)
+    print((subscriber.receive().result() == numpy.arange(1 << 23)).all(), flush=True)
     input()
 """
-COPY = 8 << 20
+#: Much more than the sockets hold, which is lost at a change of source.
+COPY = 64 << 20
 
 
 async def test_every_bit_is_right_whoever_is_killed_stopped_added_or_restarted():

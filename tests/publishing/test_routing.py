@@ -136,3 +136,17 @@ def test_whatever_happens_the_healthy_finish(seed):
     for server in servers:
         if server.fault_at == math.inf:
             assert (server.finished or math.inf) - server.joins < 2 * COPY
+
+
+def test_a_neighbour_is_given_up_only_if_nothing_comes_once_it_has_the_data():
+    router = Router("trainer")
+    first, second = nodes = [RelayNode(name, "host", True, True, 0.0, 0.0) for name in "ab"]
+    for node in nodes:
+        router.begin(node, Leg(1, None, SIZE, CHUNK))
+    router.assign(0)
+    first.leg.position, first.leg.complete = SIZE, True
+    for now, source in (0.5, "a"), (1.0, ORIGIN):
+        first.heard = second.heard = now
+        router.review(now)
+        router.assign(now)
+        assert second.leg.source == source
