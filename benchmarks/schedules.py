@@ -23,7 +23,7 @@ from aiocomm._engine.transport.multiplex import MuxFrame
 
 class CountingLane(Lane):
     def __init__(self, rank, topology, wires):
-        self.rank, self.topology, self.size, self.stamp = rank, topology, topology.size, 0
+        self.rank, self.topology, self.size, self.match_bits = rank, topology, topology.size, 0
         self.wires, self.began = wires, {}
         self.depth = self.sent = self.sent_far = 0
         self.peers, self.hops, self.hops_back = set(), [], []
@@ -58,11 +58,11 @@ class CountingLink:
         depth = self.lane.depth + 1 if stage == 0 else self.lane.began.setdefault(stage, self.lane.depth + 1)
         self.wire.append((depth, MuxFrame(data.view(np.uint8), 0, 0, key, stage, form)))
 
-    def put(self, data, stamp, staged=None):
+    def put(self, data, match_bits, staged=None):
         self.post(data)
         return True
 
-    lend = put
+    put_by_reference = put
 
     def stage(self, data):
         return None

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from aiocomm._arrays import Bytes
-from aiocomm._engine.network import Channel, Placement
+from aiocomm._engine.network import LinkSet, Placement
 from aiocomm._engine.op import DISPUTED, TASK_BITS, CollectiveOp, EngineListener
 from aiocomm._engine.runner import IDLE, Blocked, Runner
 from aiocomm._engine.transport.link import Array, LinkEnded, Receiver, Sender
@@ -42,14 +42,14 @@ class Crossed(Exception):
 
 
 class Lane(Runner):
-    """Every frame carries its collective's stamp, and one with another signature stops the lane."""
+    """Every frame carries its collective's match bits, and one with another signature stops the lane."""
 
     def __init__(self, number: int, placement: Placement, listener: EngineListener) -> None:
         super().__init__(placement)
         self.rank = placement.rank
         self.topology = placement.topology
         self.size = placement.topology.size
-        self.channel = Channel(number, placement, self, expectant=True)
+        self.channel = LinkSet(number, placement, self, expectant=True)
         #: The links to and from a peer.
         self.sender: Callable[[int], Sender] = self.channel.sender
         self.receiver: Callable[[int], Receiver] = self.channel.receiver
@@ -84,12 +84,12 @@ class Lane(Runner):
             self._scratch[which] = np.empty(nbytes, np.uint8)
         return self._scratch[which][:nbytes].view(dtype)
 
-    def start(self, program: Program, stamp: int, op: CollectiveOp, until: float) -> None:
+    def start(self, program: Program, match_bits: int, op: CollectiveOp, until: float) -> None:
         """Run `program` after the others. If there are none it starts now, and may finish now."""
         if self.op is not None or self._queue or self.halted:
-            self._queue.append((program, stamp, op))
+            self._queue.append((program, match_bits, op))
             return
-        self.op, self.stamp, self._program = op, stamp, program
+        self.op, self.match_bits, self._program = op, match_bits, program
         # A small collective usually needs just this one step, and would notice `run`'s bookkeeping.
         try:
             if self._step() is IDLE:
@@ -104,12 +104,12 @@ class Lane(Runner):
             return self.op or self._queue[0][2]
         return None
 
-    def admits(self, peer: int, stamp: int) -> bool:
-        if stamp >> TASK_BITS != self.stamp >> TASK_BITS:
+    def admits(self, peer: int, match_bits: int) -> bool:
+        if match_bits >> TASK_BITS != self.match_bits >> TASK_BITS:
             raise Mismatch
         # A rank that gets through has heard from every other, directly or not. So either all ranks end
         # this collective in dispute or none does.
-        self.stamp |= DISPUTED
+        self.match_bits |= DISPUTED
         self._disputed = True
         return True
 
@@ -124,12 +124,12 @@ class Lane(Runner):
         if self.op is None:
             if not self._queue:
                 return IDLE
-            self._program, self.stamp, self.op = self._queue.popleft()
+            self._program, self.match_bits, self.op = self._queue.popleft()
         blocked = self._quiet.run(next, self._program, IDLE)
-        if self.owing and blocked is not None:
+        if self.unflushed and blocked is not None:
             self._flush()
-            if self.owing:
-                return (*blocked, *self.owing)
+            if self.unflushed:
+                return (*blocked, *self.unflushed)
         if blocked is not IDLE:
             return blocked
         if self._disputed:

@@ -54,7 +54,7 @@ class Placement:
         return Arena() if self._obstacles[peer].arrays else self._arena
 
 
-class Channel:
+class LinkSet:
     """The links of one lane, or of the point-to-point engine."""
 
     def __init__(self, number: int, placement: Placement, user: LinkUser, *, expectant: bool) -> None:

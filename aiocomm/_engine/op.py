@@ -15,7 +15,7 @@ from aiocomm._engine.transport.link import Array
 from aiocomm._runtime.states import Machine
 from aiocomm.backends.protocol import Operation
 
-#: The low bits of an untagged collective's stamp are a code for the task or thread that issued it.
+#: The low bits of an untagged collective's match bits are a code for the task or thread that issued it.
 TASK_BITS = 23
 #: The code that a rank passes on once it has seen one that differs from its own.
 DISPUTED = (1 << TASK_BITS) - 1

@@ -41,11 +41,11 @@ _Extent: TypeAlias = tuple[int, int, bool]
 class _Flight(Usage):
     """A collective under way."""
 
-    __slots__ = ("blocked", "disputed", "error", "extents", "op", "program", "scratch", "stamp")
+    __slots__ = ("blocked", "disputed", "error", "extents", "match_bits", "op", "program", "scratch")
 
-    def __init__(self, number: int, program: Program, stamp: int, op: CollectiveOp) -> None:
+    def __init__(self, number: int, program: Program, match_bits: int, op: CollectiveOp) -> None:
         super().__init__(number)
-        self.program, self.stamp, self.op = program, stamp, op
+        self.program, self.match_bits, self.op = program, match_bits, op
         #: What its last step reported. `IDLE` means that its program has ended.
         self.blocked: Blocked = None
         self.disputed = False
@@ -136,8 +136,8 @@ class PipelinedLane(Lane):
         finally:
             reactor.may_spin = may_spin
 
-    def start(self, program: Program, stamp: int, op: CollectiveOp, until: float) -> None:
-        self._queue.append((program, stamp, op))
+    def start(self, program: Program, match_bits: int, op: CollectiveOp, until: float) -> None:
+        self._queue.append((program, match_bits, op))
         if not (self._flights or len(self._queue) > 1):
             self.run(until)
         elif not (self._held_back or self.halted):
@@ -155,7 +155,7 @@ class PipelinedLane(Lane):
         round_trips = [each.round_trip for each in samples if each.acked]
         return max((each.delivery_rate for each in samples), default=0), max(round_trips, default=0.0)
 
-    def admits(self, peer: int, stamp: int) -> bool:
+    def admits(self, peer: int, match_bits: int) -> bool:
         return True  # a frame is compared once its own collective has come to it
 
     def halt(self) -> None:
@@ -203,14 +203,14 @@ class PipelinedLane(Lane):
         return None if mux.moved else [*self._waiting, *mux.full]
 
     def _advance(self, flight: _Flight) -> Blocked:
-        self._mux.current, self.stamp, self._scratch = flight, flight.stamp, flight.scratch
+        self._mux.current, self.match_bits, self._scratch = flight, flight.match_bits, flight.scratch
         self._mux.mail.discard(flight.number)
         self._disputed = flight.disputed
         try:
             flight.blocked = self._quiet.run(next, flight.program, IDLE)
         except (Mismatch, Crossed, LinkEnded) as error:
             flight.blocked, flight.error = IDLE, error
-        flight.stamp, flight.disputed = self.stamp, self._disputed
+        flight.match_bits, flight.disputed = self.match_bits, self._disputed
         return flight.blocked
 
     def _land(self, flight: _Flight) -> bool:

@@ -43,8 +43,8 @@ class Runner(ABC):
 
     def __init__(self, placement: Placement) -> None:
         self.reactor = placement.reactor
-        self.stamp = -1
-        self.owing: set[Sender] = set()
+        self.match_bits = -1
+        self.unflushed: set[Sender] = set()
         self.halted = False
         #: The links that we sleep on, if we do.
         self.armed: set[Link] = set()
@@ -154,9 +154,9 @@ class Runner(ABC):
             raise error
 
     def _flush(self) -> None:
-        for sender in [*self.owing]:
+        for sender in [*self.unflushed]:
             if sender.flush():
-                self.owing.discard(sender)
+                self.unflushed.discard(sender)
 
     def _schedule(self) -> None:
         if not (self._scheduled or self.halted):

@@ -25,7 +25,7 @@ from aiocomm._engine.engine import Engine
 from aiocomm._engine.lane import Lane, Program
 from aiocomm._engine.network import Placement
 from aiocomm._engine.op import TASK_BITS, CollectiveOp, Op, RecvOp, RecvState
-from aiocomm._engine.p2p.receiving import Delivery
+from aiocomm._engine.p2p.receiving import ReceivedMessage
 from aiocomm._engine.p2p.scope import ScopeState
 from aiocomm._engine.p2p.scopes import TAGGED
 from aiocomm._engine.progress import Progress
@@ -37,7 +37,7 @@ from aiocomm._group.callers import Caller, CallSite
 from aiocomm._group.deadlines import Deadlines
 from aiocomm._group.failure import Failure, subject_of
 from aiocomm._group.handlers import Handlers
-from aiocomm._group.order import Call, OrderChecker, run_on_lane
+from aiocomm._group.order import CheckedCall, OrderChecker, run_on_lane
 from aiocomm._group.planner import Planner
 from aiocomm._group.settings import Settings, Timeout, checked_tag, seconds, tag_key
 from aiocomm._group.signatures import MESSAGES
@@ -291,8 +291,8 @@ class Communicator:
         op.entry.matched = monotonic()
         if op.operation is not None and not op.variable_size:
             self.start_backend(op, "tagged")
-        stamp = (op.signature.digest ^ key >> TASK_BITS) << TASK_BITS
-        lane.start(op.algorithm(lane, op.data), stamp, op, self._reactor.until)  # type: ignore[misc]
+        match_bits = (op.signature.digest ^ key >> TASK_BITS) << TASK_BITS
+        lane.start(op.algorithm(lane, op.data), match_bits, op, self._reactor.until)  # type: ignore[misc]
 
     def _track(self, op: Op, group: object) -> None:
         entry = op.entry
@@ -450,7 +450,7 @@ class Communicator:
                 self.on_loop(partial(self.failure.reconsider, self.control.cause))
         return None
 
-    def _acknowledge(self, delivery: Delivery) -> None:
+    def _acknowledge(self, delivery: ReceivedMessage) -> None:
         with self.lock:
             delivery.acknowledge()
             self._hurry_up()
@@ -559,7 +559,9 @@ class Communicator:
     def disputed(self, op: CollectiveOp) -> Program:
         entry, lane = op.entry, self.engine.ordered
         deadline = entry.started + entry.timeout
-        call = Call(op.issuer, entry.seq, op.group, range(self.size), entry.code, entry.offset, deadline)
+        call = CheckedCall(
+            op.issuer, entry.seq, op.group, range(self.size), entry.code, entry.offset, deadline
+        )
         return run_on_lane(self.order.check(call), lane, self.loop)
 
     def waiting(self) -> None:

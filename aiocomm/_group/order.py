@@ -77,7 +77,7 @@ class Issuer:
     ours: bool | None = None
 
 
-class Call(msgspec.Struct):
+class CheckedCall(msgspec.Struct):
     """What a check needs to know of this rank's call."""
 
     issuer: Issuer
@@ -215,7 +215,7 @@ class OrderChecker:
 
     # Checking
 
-    def check(self, call: Call) -> Check:
+    def check(self, call: CheckedCall) -> Check:
         """Every rank runs this for the same call. It raises `Crossed` on all of them or on none."""
         issuer = call.issuer
         waiter = issuer.waiter if issuer.first == call.number else None
@@ -233,7 +233,7 @@ class OrderChecker:
         ]
         issuer.code = issuer.next_code = _code_of(firsts)
 
-    def _identity(self, issuer: Issuer, call: Call) -> Identity:
+    def _identity(self, issuer: Issuer, call: CheckedCall) -> Identity:
         caller, joiner = issuer.caller, self._joiner.caller
         started = caller.direct and issuer is not self._joiner and not issuer.is_step and not self._shared
         # Beneath a joiner that is no task, each rank's main task would seem to have been started.
@@ -249,7 +249,7 @@ class OrderChecker:
             issuer.place if issuer.first == call.number else 0,
         )
 
-    def _weigh(self, call: Call, issuer: Issuer, identities: list[Identity]) -> Check:
+    def _weigh(self, call: CheckedCall, issuer: Issuer, identities: list[Identity]) -> Check:
         if all(each.joined or not each.function for each in identities):
             return
         kinds, own = distinct(identities), self._identity(issuer, call)
@@ -272,7 +272,7 @@ class OrderChecker:
             yield pause
             pause = min(2 * pause, _LONGEST_PAUSE)
 
-    def _evidence(self, call: Call, issuer: Issuer, own: Identity, kinds: list[Identity]) -> Evidence:
+    def _evidence(self, call: CheckedCall, issuer: Issuer, own: Identity, kinds: list[Identity]) -> Evidence:
         if not own.function:
             return Evidence()
         strangers = {each.function for each in kinds if _is_new(each) and not _is_twin(each, own)}
@@ -291,7 +291,7 @@ class OrderChecker:
             siblings = self._siblings(issuer.caller, unissued(own.function), call.number)
         return Evidence(tuple(rivals), tuple(inline), siblings)
 
-    def _unissued(self, call: Call, function: str) -> list[Issuer]:
+    def _unissued(self, call: CheckedCall, function: str) -> list[Issuer]:
         """The issuers of this function that had made no call before this one, and have not made this one."""
         since = [
             issuer

@@ -19,7 +19,7 @@ from aiocomm._errors import CommError
 from aiocomm._group.callers import Caller, CallSite
 from aiocomm._group.communicator import Communicator
 from aiocomm._group.lifecycle import Lifecycle
-from aiocomm._group.order import Call, Check, OrderChecker, run_on_control_links
+from aiocomm._group.order import Check, CheckedCall, OrderChecker, run_on_control_links
 from aiocomm._group.settings import Settings, checked_tag, rank_in, tag_key
 
 Group = TypeVar("Group")
@@ -90,7 +90,7 @@ class Subgroups(Generic[Group]):
             self._require_healthy()
             made = await self._form(list(members), label, caller)
             deadline = monotonic() + settings.timeout
-            call = Call(issuer, number, parent, members, site.f_code, site.f_lasti, deadline)
+            call = CheckedCall(issuer, number, parent, members, site.f_code, site.f_lasti, deadline)
             await _confirm(self._lifecycle_of(made), order.check(call), communicator)
         return made
 

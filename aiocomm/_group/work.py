@@ -17,7 +17,7 @@ from aiocomm import _compat
 from aiocomm._compat import Canceller
 from aiocomm._diagnostics.recorder import Entry, State, Tag
 from aiocomm._engine.op import Op, RecvOp
-from aiocomm._engine.p2p.receiving import Delivery
+from aiocomm._engine.p2p.receiving import ReceivedMessage
 from aiocomm._errors import AbortedError, CommError, CommTimeoutError, MismatchError
 from aiocomm._group.handlers import Handlers, call_handler, name_of
 
@@ -99,7 +99,7 @@ class Chainable(asyncio.Future[T]):
     _owner: Owner
     #: Unset until a task waits for this.
     _awaited: bool
-    _delivery: Delivery | None = None
+    _delivery: ReceivedMessage | None = None
 
     def result(self) -> T:
         return self._result_for(sys._getframe(1)) if self._delivery is not None else self._seen_result()

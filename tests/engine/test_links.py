@@ -13,10 +13,10 @@ from aiocomm._engine.transport.tcp import TcpReceiver, TcpSender, TcpTransport
 
 
 class User:
-    stamp = 1
+    match_bits = 1
 
     def __init__(self):
-        self.loop, self.owing, self.woken = asyncio.get_running_loop(), set(), asyncio.Event()
+        self.loop, self.unflushed, self.woken = asyncio.get_running_loop(), set(), asyncio.Event()
         self.wake = self.woken.set
 
     def watch(self, sock, events, callback):
@@ -26,8 +26,8 @@ class User:
     def unwatch(self, sock):
         self.loop.remove_reader(sock)
 
-    def admits(self, peer, stamp):
-        self.arrived = stamp
+    def admits(self, peer, match_bits):
+        self.arrived = match_bits
         return True
 
 

@@ -175,7 +175,7 @@ def test_a_drained_flow_gets_a_few_trailers_while_another_is_backlogged():
         timers.append(callback)
         return mock.Mock()
 
-    sender = TcpSender(1, mock.Mock(owing=set()), TcpTransport(call_later), mock.Mock())
+    sender = TcpSender(1, mock.Mock(unflushed=set()), TcpTransport(call_later), mock.Mock())
     (drained, far), (full, unread) = socket.socketpair(), socket.socketpair()
     with far, unread, contextlib.closing(sender):
         for sock in drained, full:

@@ -54,7 +54,7 @@ def all_pairs(rank: int, size: int, kernel: Kernel, count: int) -> Algorithm:
         own = data[spans[rank]]
         for peer in peers:
             sender = lane.sender(peer)
-            while not sender.lend(data[spans[peer]], lane.stamp):
+            while not sender.put_by_reference(data[spans[peer]], lane.match_bits):
                 yield (sender,)
         for peer in peers:
             receiver = lane.receiver(peer)
@@ -71,7 +71,7 @@ def all_pairs(rank: int, size: int, kernel: Kernel, count: int) -> Algorithm:
         staged = lane.sender(peers[0]).stage(own) if size > 2 else None
         for peer in peers:
             sender = lane.sender(peer)
-            while not sender.lend(own, lane.stamp, staged):
+            while not sender.put_by_reference(own, lane.match_bits, staged):
                 yield (sender,)
         for peer in peers:
             receiver = lane.receiver(peer)
@@ -152,7 +152,7 @@ def _trade(
         moved = False
         if sender:
             piece = given[sent : sent + PIECE // given.itemsize]
-            if sender.lend(piece, lane.stamp):
+            if sender.put_by_reference(piece, lane.match_bits):
                 moved = True
                 sent += len(piece)
                 if sent == len(given):

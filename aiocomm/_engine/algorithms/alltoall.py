@@ -42,7 +42,7 @@ def all_pairs(rank: int, size: int, routes: Routes) -> Algorithm:
                 staged = lane.sender(peers[0]).stage(piece) if len(peers) > 1 else None
                 for peer in peers:
                     sender = lane.sender(peer)
-                    while not sender.lend(piece, lane.stamp, staged):
+                    while not sender.put_by_reference(piece, lane.match_bits, staged):
                         yield (sender,)
                 if (lo := lo + len(piece)) < end:
                     sends += ((peers, lo, end),)

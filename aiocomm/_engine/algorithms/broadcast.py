@@ -42,7 +42,7 @@ def relay(nbytes: int, parent: int | None, children: Sequence[int]) -> Algorithm
             while senders and passed < got:
                 piece = data[passed : min(passed + PIECE, got)]
                 for sender in senders:
-                    while not sender.lend(piece, lane.stamp):
+                    while not sender.put_by_reference(piece, lane.match_bits):
                         yield (sender,)
                 passed += len(piece)
                 yield None

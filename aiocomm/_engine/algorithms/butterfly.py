@@ -18,7 +18,7 @@ def doubling(layout: PayloadLayout, combine: Combine | None, finalize: Finalize 
     def double(lane: Lane, data: Array) -> Program:
         for action, sender, receiver, first in lane.hops or lane.connect():
             if action != "absorb":
-                while not sender.put(data, lane.stamp):
+                while not sender.put(data, lane.match_bits):
                     yield (sender,)
                 if action == "leave":
                     break
@@ -39,7 +39,7 @@ def doubling(layout: PayloadLayout, combine: Combine | None, finalize: Finalize 
                     yield (receiver,)
                 data[...] = theirs
             else:
-                while not sender.put(data, lane.stamp):
+                while not sender.put(data, lane.match_bits):
                     yield (sender,)
 
     return double

@@ -48,7 +48,7 @@ def ring(rank: int, topology: Topology, blocks: Blocks, dtype: DType, kernel: Ke
                 yield None
             total, remaining = part_of(lane, source, first, offset), len(later)
             for block in later:
-                while not sender.lend(total, lane.stamp):
+                while not sender.put_by_reference(total, lane.match_bits):
                     yield (sender,)
                 mine, remaining = part_of(lane, source, block, offset), remaining - 1
                 if in_place and not remaining:

@@ -41,7 +41,7 @@ def transfer(
             if sender is not None:
                 if piece is None:
                     piece = source[sent : sent + limit if sent + limit < send_end else send_end]
-                if sender.lend(piece, lane.stamp):
+                if sender.put_by_reference(piece, lane.match_bits):
                     moved, sent, piece = True, sent + len(piece), None
                     if sent == send_end:
                         sender = None

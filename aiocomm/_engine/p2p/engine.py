@@ -14,7 +14,7 @@ from typing import Protocol, TypeAlias
 import msgspec
 
 from aiocomm._arrays import Bytes
-from aiocomm._engine.network import Channel, Placement
+from aiocomm._engine.network import LinkSet, Placement
 from aiocomm._engine.op import EngineListener
 from aiocomm._engine.runner import IDLE, Blocked, Runner
 from aiocomm._engine.transport.link import NOTHING, Array, Link, LinkEnded, Receiver, Sender, piece_size
@@ -26,7 +26,7 @@ _KIND_MASK = (1 << _KIND_BITS) - 1
 
 
 class Frame:
-    """The low bits of a frame's stamp. The rest is a number that says what it is about.
+    """The low bits of a frame's match bits. The rest is a number that says what it is about.
 
     These are plain integers, which are several times faster to look up than an enum's members.
     """
@@ -65,7 +65,7 @@ class _Bulk(msgspec.Struct):
     """A message's data, on its way out in pieces of up to `limit` bytes."""
 
     data: Bytes
-    stamp: int
+    match_bits: int
     limit: int
     sent: int = 0
     piece: Array | None = None
@@ -84,8 +84,8 @@ class _Outbox:
     def pump(self) -> bool:
         """Send one frame if possible."""
         if self.frames:
-            data, stamp, extra, then = self.frames[0]
-            if not self.sender.put(data, stamp, extra):
+            data, match_bits, extra, then = self.frames[0]
+            if not self.sender.put(data, match_bits, extra):
                 return False
             self.frames.popleft()
             if then is not None:
@@ -95,7 +95,7 @@ class _Outbox:
         sent, end, piece = bulk.sent, bulk.data.nbytes, bulk.piece
         if piece is None:
             piece = bulk.data[sent : sent + bulk.limit if sent + bulk.limit < end else end]
-        if not self.sender.lend(piece, bulk.stamp):
+        if not self.sender.put_by_reference(piece, bulk.match_bits):
             bulk.piece = piece
             return False
         bulk.sent, bulk.piece = sent + len(piece), None
@@ -108,7 +108,7 @@ class P2PEngine(Runner):
     def __init__(self, number: int, placement: Placement, listener: EngineListener) -> None:
         super().__init__(placement)
         # With a single peer, spinning on its link keeps no other waiting.
-        self.channel = Channel(number, placement, self, expectant=placement.topology.size == 2)
+        self.channel = LinkSet(number, placement, self, expectant=placement.topology.size == 2)
         self._readers: dict[int, Reader] = {}
         self._handlers: list[FrameHandler] = []
         #: The handlers' operations under way.
@@ -155,12 +155,12 @@ class P2PEngine(Runner):
         then: Callable[[], object] | None = None,
     ) -> None:
         """Send a frame, and call `then` once it has left or never can. The caller wakes us."""
-        stamp = number << _KIND_BITS | kind
+        match_bits = number << _KIND_BITS | kind
         try:
             queued = peer in self._outboxes and self._outboxes[peer].frames
             sender = self.channel.senders.get(peer) or self.channel.sender(peer)
-            if queued or not sender.put(data, stamp, extra):
-                return self._outbox(peer).frames.append((data, stamp, extra, then))
+            if queued or not sender.put(data, match_bits, extra):
+                return self._outbox(peer).frames.append((data, match_bits, extra, then))
         except LinkEnded:
             self._cannot_send(peer)
         if then is not None:
@@ -169,14 +169,16 @@ class P2PEngine(Runner):
 
     def unsent(self, peer: int, kind: int, numbers: Collection[int]) -> set[int]:
         """Those of `numbers` that have a frame of this kind yet to leave."""
-        stamps = (frame[1] for frame in self._outboxes[peer].frames) if peer in self._outboxes else ()
-        return {stamp >> _KIND_BITS for stamp in stamps if stamp & _KIND_MASK == kind}.intersection(numbers)
+        all_match_bits = (frame[1] for frame in self._outboxes[peer].frames) if peer in self._outboxes else ()
+        return {
+            match_bits >> _KIND_BITS for match_bits in all_match_bits if match_bits & _KIND_MASK == kind
+        }.intersection(numbers)
 
     def retract(self, peer: int, kinds: Collection[int], numbers: Collection[int]) -> None:
         """Drop such frames if they have yet to leave."""
         if numbers and (outbox := self._outboxes.get(peer)):
-            stamps = {number << _KIND_BITS | kind for number in numbers for kind in kinds}
-            outbox.frames = deque(frame for frame in outbox.frames if frame[1] not in stamps)
+            all_match_bits = {number << _KIND_BITS | kind for number in numbers for kind in kinds}
+            outbox.frames = deque(frame for frame in outbox.frames if frame[1] not in all_match_bits)
             self._drop_if_empty(peer)
 
     def stream(self, peer: int, key: int, number: int, data: Bytes) -> None:
@@ -192,8 +194,8 @@ class P2PEngine(Runner):
         """`peer` has left or died. It counts as gone once all that it sent has been read."""
         self.reactor.call_later(LAST_CONNECTION, partial(self._look_for_end, peer))
 
-    def admits(self, peer: int, stamp: int) -> bool:
-        self._arrived = stamp
+    def admits(self, peer: int, match_bits: int) -> bool:
+        self._arrived = match_bits
         return True
 
     def halt(self) -> None:
@@ -204,7 +206,7 @@ class P2PEngine(Runner):
             handler.forget()
 
     def _step(self) -> Blocked:
-        if not (self.pending or self._outboxes or self.owing or self.listening):
+        if not (self.pending or self._outboxes or self.unflushed or self.listening):
             return IDLE
         moved = False
         waiting: list[Link] = []
@@ -216,16 +218,16 @@ class P2PEngine(Runner):
                 if (payload := receiver.take()) is None:
                     waiting.append(receiver)
                     continue
-                stamp = self._arrived
-                self._readers[stamp & _KIND_MASK](peer, stamp >> _KIND_BITS, receiver, payload)
+                match_bits = self._arrived
+                self._readers[match_bits & _KIND_MASK](peer, match_bits >> _KIND_BITS, receiver, payload)
             except LinkEnded:
                 self._declare_gone(peer)
             if self.halted:
                 return IDLE
             moved = True
-        if self._outboxes or self.owing:
+        if self._outboxes or self.unflushed:
             moved |= self._send(waiting)
-        if not (self.pending or self._outboxes or self.owing):
+        if not (self.pending or self._outboxes or self.unflushed):
             if not self.listening:
                 return IDLE
             if not moved:
@@ -244,12 +246,12 @@ class P2PEngine(Runner):
                 moved = True
                 if not (outbox.frames or outbox.streams):
                     self._outboxes.pop(peer, None)
-            if self.owing:
+            if self.unflushed:
                 self._flush()
         except LinkEnded as ended:
             self._cannot_send(ended.peer)
             return True
-        waiting += self.owing
+        waiting += self.unflushed
         return moved
 
     def _outbox(self, peer: int) -> _Outbox:
@@ -264,7 +266,7 @@ class P2PEngine(Runner):
     def _cannot_send(self, peer: int) -> None:
         if self.channel.trouble is not None:
             return self._crash(self.channel.trouble)
-        self.owing.discard(self.channel.senders[peer])
+        self.unflushed.discard(self.channel.senders[peer])
         self.peer_going(peer)
         if outbox := self._outboxes.pop(peer, None):
             for *_, then in outbox.frames:

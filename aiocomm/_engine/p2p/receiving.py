@@ -39,7 +39,7 @@ _INTERRUPTIONS_TO_BUFFER = 8
 _, _POSTED, _FETCHING, _ACKNOWLEDGING, _OVER = RecvState
 
 
-class Delivery(msgspec.Struct, eq=False):
+class ReceivedMessage(msgspec.Struct, eq=False):
     """The message of a finished receive, until its result is taken or it is given back. Any thread."""
 
     receiving: Receiving
@@ -306,7 +306,7 @@ class Receiving:
 
     def _finish(self, receive: RecvOp, message: Message) -> None:
         receive.state, message.payload = receive.state.to(_OVER), None
-        receive.delivery = Delivery(self, message, receive.target)
+        receive.delivery = ReceivedMessage(self, message, receive.target)
         self._p2p.pending -= 1
         self._p2p.give_way()
         self._listener.finished(receive)

@@ -56,12 +56,12 @@ layout_of = functools.lru_cache(maxsize=1024)(PayloadLayout)
 
 
 class LinkUser(Protocol):
-    """The lane or mailbox that a link belongs to."""
+    """The lane or point-to-point engine that a link belongs to."""
 
     #: What frames are expected to carry.
-    stamp: int
+    match_bits: int
     #: Senders that must be flushed before the work at hand is done.
-    owing: set[Sender]
+    unflushed: set[Sender]
 
     def admits(self, peer: int, match_bits: int) -> bool:
         """Whether to take a frame with unexpected match bits now."""
@@ -105,7 +105,7 @@ class Sender(Link):
     def put(self, data: Array, match_bits: int, header: bytes = b"") -> bool:
         """Send a copy of contiguous `data`, unless there is no room."""
 
-    def lend(self, data: Array, match_bits: int, staged: Any = None) -> bool:
+    def put_by_reference(self, data: Array, match_bits: int, staged: Any = None) -> bool:
         """Like `put`, but `data` may be read until the peer has answered it or `flush` succeeds.
 
         `staged` is what `stage` gave for this data, on any link of the same user.

@@ -25,14 +25,14 @@ WINDOW = 32 << 20
 #: How many bytes may wait for full links: if the oldest collective is to add to them, and if a later one is.
 _QUEUED, _QUEUED_FOR_LATER = WINDOW // 2, WINDOW // 16
 
-_HEADER = struct.Struct("<qqqBB")  # number, stamp, key, stage, form
+_HEADER = struct.Struct("<qqqBB")  # number, match_bits, key, stage, form
 
 
 class MuxFrame(msgspec.Struct, eq=False, gc=False):
     payload: Array
     #: The collective's place in its lane.
     number: int
-    stamp: int
+    match_bits: int
     #: These three mean what the algorithm says.
     key: int
     stage: int
@@ -56,7 +56,7 @@ class Multiplexer:
     """What a lane's links share. The lane says whose turn it is, oldest first in each round."""
 
     def __init__(self, check: Callable[[int, int], object]) -> None:
-        #: Called with the peer and the stamp of each frame whose stamp is not the current one.
+        #: Called with the peer and the match bits of each frame that is not for the current collective.
         self.check = check
         self.current = Usage(0)
         self.oldest = 0
@@ -124,7 +124,7 @@ class MuxSender(Sender):
             mux.ahead += data.nbytes
         usage.last_frames[self] = self._posted = self._posted + 1
         self._queue.append(
-            (usage.number, data, _HEADER.pack(usage.number, self.user.stamp, key, stage, form))
+            (usage.number, data, _HEADER.pack(usage.number, self.user.match_bits, key, stage, form))
         )
         if self not in mux.full:
             mux.sending[self] = None
@@ -144,13 +144,13 @@ class MuxSender(Sender):
     def push(self) -> int:
         """Give the link one more frame if it has room, and return its size."""
         link, mux, queue, nbytes = self._link, self._mux, self._queue, 0
-        owing, took = self.user.owing, False
+        unflushed, took = self.user.unflushed, False
         try:
-            if link in owing and link.flush():
-                owing.discard(link)
+            if link in unflushed and link.flush():
+                unflushed.discard(link)
                 self._flushed, mux.moved = self._taken, True
             # With one collective's bytes in the link at a time, none has to wait for a later one's to leave.
-            if queue and (queue[0][0] == self._last_number or link not in owing):
+            if queue and (queue[0][0] == self._last_number or link not in unflushed):
                 number, data, header = queue[0]
                 if took := link.put(data, 0, header):
                     queue.popleft()
@@ -161,7 +161,7 @@ class MuxSender(Sender):
                         data.nbytes,
                         True,
                     )
-                    if link not in owing:
+                    if link not in unflushed:
                         self._flushed = self._taken
         except LinkEnded:  # raised for each collective that needs the link, so earlier ones can finish
             self.ended = mux.moved = True
@@ -213,8 +213,8 @@ class MuxReceiver(Receiver):
         earlier = self._set_aside.get(number)
         if (frame := earlier[0] if earlier else self._peek(number)) is None:
             return None
-        if frame.stamp != self.user.stamp:
-            mux.check(self.peer, frame.stamp)
+        if frame.match_bits != self.user.match_bits:
+            mux.check(self.peer, frame.match_bits)
         if frame.stage != stage:
             return None
         if earlier is None:

@@ -237,7 +237,7 @@ class ShmSender(_ShmLink, Sender):
             self._ring_bell(_RECEIVER_ASLEEP)
         return True
 
-    def lend(self, data: Array, match_bits: int, staged: _StagingBuffer | None = None) -> bool:
+    def put_by_reference(self, data: Array, match_bits: int, staged: _StagingBuffer | None = None) -> bool:
         if staged is not None and (reference := self._reference_to(staged.file, staged.offset)):
             if not self.put(data, match_bits, reference, _STAGED):
                 return False
@@ -249,7 +249,7 @@ class ShmSender(_ShmLink, Sender):
         if not self.put(data, match_bits, reference, _IN_ARRAY):
             return False
         self._last_reference = self._count
-        self.user.owing.add(self)
+        self.user.unflushed.add(self)
         return True
 
     def stage(self, data: Array) -> _StagingBuffer | None:
@@ -353,7 +353,7 @@ class ShmReceiver(_ShmLink, Receiver):
         if _WEAKLY_ORDERED:
             self._fence()
         user = self.user
-        if words[at + 1] != user.stamp and not user.admits(self.peer, words[at + 1]):
+        if words[at + 1] != user.match_bits and not user.admits(self.peer, words[at + 1]):
             return None
         where = words[at + 2]
         place = where & _PLACE_MASK

@@ -155,7 +155,7 @@ class TcpSender(Sender):
             if not (sent := self.flush()) and self._by_reference:  # a copy frees the caller's array
                 flow.unsent.add([b"".join(flow.unsent.take(flow.unsent.size))])
         if not sent:
-            self.user.owing.add(self)
+            self.user.unflushed.add(self)
             if self._watched is not None:
                 self.arm()
         self._trailers.sent()
@@ -252,7 +252,7 @@ class TcpSender(Sender):
 
     def _trail(self) -> bool:
         # Frames that are owed are left to the user, which waits to see them go.
-        owed = self._backlogged if self in self.user.owing else []
+        owed = self._backlogged if self in self.user.unflushed else []
         self._backlogged = [flow for flow in self._flows if flow not in owed]
         for flow in self._backlogged:
             if flow.trailers_due:
@@ -307,7 +307,7 @@ class TcpReceiver(Receiver):
                 if self._armed:
                     self.arm()
                 return None
-        if self._match_bits != self.user.stamp and not self.user.admits(self.peer, self._match_bits):
+        if self._match_bits != self.user.match_bits and not self.user.admits(self.peer, self._match_bits):
             return None
         payload, self._payload = self._payload, None
         return payload if layout is None else payload.view(layout.dtype).reshape(layout.shape)
