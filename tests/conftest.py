@@ -2,6 +2,7 @@ import asyncio
 import collections
 import contextlib
 import gc
+import os
 import shutil
 
 import pytest
@@ -10,6 +11,9 @@ import pytest_asyncio
 from aiocomm._engine.transport.tcp import TcpSender
 from aiocomm.testing import local_groups
 from tests.helpers import pretend_hosts
+
+# The tests start thousands of processes, and each would compile all that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def pytest_collection_modifyitems(items):

@@ -67,7 +67,7 @@ async def test_a_first_launch_that_returns_after_the_abort_writes_only_scratch(g
         connecting.wait()
         connected.wait()
 
-    monkeypatch.setattr(nccl.NcclCommunicator, "connect", slow_connect)
+    monkeypatch.setattr(nccl.Communicator, "connect", slow_connect)
     monkeypatch.setattr(_cuda.nccl, "LAUNCH_SECONDS", (30, 30))
     async with world_of(gpus, "nccl") as world:
         arrays = [rank.array(np.ones(4)) for rank in world]
@@ -155,8 +155,8 @@ async def test_a_cuda_error_is_not_taken_for_pending(gpus, link):
 
 
 async def test_communicators_are_aborted_at_once_as_one_can_block_another(gpus, monkeypatch):
-    together, close = threading.Barrier(4, timeout=30), nccl.NcclCommunicator.free
-    monkeypatch.setattr(nccl.NcclCommunicator, "free", lambda *a, **k: (together.wait(), close(*a, **k)))
+    together, close = threading.Barrier(4, timeout=30), nccl.Communicator.free
+    monkeypatch.setattr(nccl.Communicator, "free", lambda *a, **k: (together.wait(), close(*a, **k)))
     async with world_of(gpus, "nccl") as world:
         arrays = await world.allreduce()
         await world.done(rank.allreduce(arrays[rank.rank], channel="tagged") for rank in world)

@@ -165,13 +165,13 @@ async def test_a_gather_to_a_new_root_meets_the_peers_before_nccl_can_wait_for_t
 
 
 async def test_abort_gets_a_thread_out_of_a_launch_before_it_frees_the_communicator(gpus, monkeypatch):
-    connect = nccl.NcclCommunicator.connect
+    connect = nccl.Communicator.connect
     async with world_of(gpus, "nccl") as world:
         x, _ = await world.allreduce()
         await world.allreduce(x.size + 2)
         # NCCL picks another algorithm, and waits for a peer that never comes.
         monkeypatch.setattr(
-            nccl.NcclCommunicator, "connect", lambda self, _: connect(self, [("tree", (0, 1))])
+            nccl.Communicator, "connect", lambda self, _: connect(self, [("tree", (0, 1))])
         )
         world[0].allreduce(world[0].array(np.ones(x.size + 1, "f4")))
         await until(lambda: any(each.inside for each in gpus.communicators))

@@ -160,7 +160,8 @@ async def exchange_until_it_works(pg, cues):
     await pg.barrier()
     print("ready")
     await until((cues / "cut").exists)
-    assert await pg.alltoall(np.ones(pg.world_size), timeout=0.5).outcome() != aiocomm.WorkResult.SUCCESS
+    while await pg.alltoall(np.ones(pg.world_size), timeout=0.5).outcome() == aiocomm.WorkResult.SUCCESS:
+        pass  # a rank whose own links are whole may finish one
     await pg.recover(progress=0)
     return (await pg.alltoall(np.full(pg.world_size, first_rank), timeout=10)).tolist()
 
