@@ -170,9 +170,7 @@ async def test_abort_gets_a_thread_out_of_a_launch_before_it_frees_the_communica
         x, _ = await world.allreduce()
         await world.allreduce(x.size + 2)
         # NCCL picks another algorithm, and waits for a peer that never comes.
-        monkeypatch.setattr(
-            nccl.Communicator, "connect", lambda self, _: connect(self, [("tree", (0, 1))])
-        )
+        monkeypatch.setattr(nccl.Communicator, "connect", lambda self, _: connect(self, [("tree", (0, 1))]))
         world[0].allreduce(world[0].array(np.ones(x.size + 1, "f4")))
         await until(lambda: any(each.inside for each in gpus.communicators))
         world[0].fail(None, "timeout")

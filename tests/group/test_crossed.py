@@ -454,7 +454,13 @@ async def run_all(pg, backend):
     return outcomes
 
 
-@pytest.fixture(scope="module", params=PLACEMENTS, ids=str)
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(each, id=str(each), marks=pytest.mark.xdist_group(f"crossed{each[0]}{each[1]}"))
+        for each in PLACEMENTS
+    ],
+)
 def outcomes(request):
     size, backend = request.param
     options = {"backend": backend, "timeout": 30, "use_uvloop": backend == "tcp"}

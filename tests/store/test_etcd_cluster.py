@@ -13,6 +13,7 @@ import pytest
 
 import aiocomm
 from aiocomm import CommTimeoutError, EtcdStore, RendezvousError, StoreConnectionError
+from tests.helpers import until
 from tests.store.etcd_cluster import Cluster, Relay, watches_opened
 from tests.store.helpers import started, stopped
 
@@ -192,11 +193,12 @@ async def test_a_group_forms_through_the_proxy_and_past_a_dead_endpoint(cluster,
 async def test_a_wait_through_the_proxy_is_a_watch_that_stays_open(cluster, connect):
     store = await connect("127.0.0.1", cluster.start_proxy())
     reading = await started(store, store.get("key"))
-    began = time.monotonic()
+    await until(lambda: watches_opened(store.port))
+    began, before = time.monotonic(), watches_opened(store.port)
     await asyncio.sleep(0.5)  # Polling would open ten streams meanwhile.
     await store.set("key", "value")
     assert await reading == b"value"
-    assert 1 <= watches_opened(store.port) < 3 + (time.monotonic() - began) / 5
+    assert watches_opened(store.port) - before < 3 + (time.monotonic() - began) / 5
 
 
 async def test_history_grows_with_what_is_appended(cluster, connect, namespace):

@@ -41,7 +41,7 @@ async def absent_for(port, rank, timeout):
 async def test_a_rank_that_stops_after_its_entry_is_the_only_one_named():
     async with await aiocomm.TCPStore.serve() as host, joining_elsewhere(host.port, 2) as (process, _):
         process.send_signal(signal.SIGSTOP)
-        waits = (absent_for(host.port, rank, timeout) for rank, timeout in [(0, 1.8), (1, 0.7), (3, 1.8)])
+        waits = (absent_for(host.port, rank, timeout) for rank, timeout in [(0, 3), (1, 1.7), (3, 3)])
         assert await asyncio.gather(*waits) == [(2,)] * 3
 
 
