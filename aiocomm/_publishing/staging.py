@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Iterable
 
 import _cuda
@@ -11,6 +10,7 @@ from aiocomm._arrays import View
 from aiocomm._arrays.device import strided_layout
 from aiocomm._arrays.dtypes import Array
 from aiocomm._arrays.view import host_address
+from aiocomm._compat import Lock
 
 #: For each GPU and stream, how far the caller's work on some arrays had got.
 Marks = list[tuple[_cuda.Device, _cuda.Mark]]
@@ -33,7 +33,7 @@ class HostStager:
 
     def __init__(self) -> None:
         self._streams: dict[_cuda.Device, int] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     @property
     def used(self) -> bool:

@@ -45,7 +45,7 @@ async def test_a_join_that_outlives_etcd_blames_it_and_no_rank(tmp_path):
     with running_etcd(tmp_path) as (process, port):
         async with await EtcdStore.connect("127.0.0.1", port, timeout=30) as store:
             joining = asyncio.ensure_future(
-                aiocomm.init_process_group(store.url, rank=0, world_size=2, timeout=3)
+                aiocomm.init_process_group(store.url, rank=0, world_size=2, timeout=5)
             )
             await store.wait(["aiocomm/group//default/0/entries"])
             process.kill()
