@@ -76,8 +76,9 @@ def test_a_job_that_recovers_succeeds(launch, fault, policy, size):
 
 
 def test_a_replacement_that_comes_too_late_is_no_failure(launch):
-    late = "if 'AIOCOMM_JOIN' in os.environ: ready(); signal.pause()\n"
-    body = "signal.signal(signal.SIGUSR1, lambda *_: None)\n" + late + recovering("SIGKILL", 1)
+    late = "if 'AIOCOMM_JOIN' in os.environ: ready(); os.read(rung, 1)\n"
+    body = "rung, bell = os.pipe(); signal.signal(signal.SIGUSR1, lambda *_: os.write(bell, b'!'))\n"
+    body += late + recovering("SIGKILL", 1)
     job = launch("-n 2 --on-failure respawn", body)
     replacement = job.ranks(1)[1]
     for other in replacement.parent().children():

@@ -304,7 +304,7 @@ async def test_nothing_is_kept_even_of_scopes_that_a_peer_never_enters():
         gc.collect()
         engines = [lifecycle_of(pg).communicator.engine for pg in groups]
         messages = [message for engine in engines for message in engine.receiving.matcher.messages()]
-        return len(messages) + sum(isinstance(each, ScopeState) for each in gc.get_objects())
+        return len(messages) + sum(type(each) is ScopeState for each in gc.get_objects())
 
     async with local_groups(2, timeout=1) as groups:
         before = kept()
