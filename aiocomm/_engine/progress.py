@@ -79,11 +79,13 @@ class Progress:
     # The loop
 
     def _on_readable(self) -> None:
+        self._driven_at = monotonic()
         if not self._scheduled:
             with self._reactor.lock:
                 self._drive()
 
     def _turn(self) -> None:
+        self._driven_at = monotonic()  # before the lock, which the progress thread would keep taking again
         with self._reactor.lock:
             self._scheduled, self._next_turn = False, None
             self._drive()
@@ -187,8 +189,9 @@ class Progress:
             self._scheduled = False  # in case a signal's exception ended that callback before it began
             # Blocking callers with callbacks, such as DDP, leave all their work to this thread.
             eager = self._driven_at < 0
-            if reactor.run(monotonic() + (SLICE if eager else _BACKGROUND_SLICE), may_spin=eager):
-                self._taken_over_at = monotonic()
+            now = monotonic()
+            if reactor.run(now + (SLICE if eager else _BACKGROUND_SLICE), may_spin=eager):
+                self._taken_over_at = now
             if reactor.ready:
                 self._background.call_soon(self._go_on)
             else:
