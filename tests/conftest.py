@@ -8,6 +8,7 @@ import shutil
 import pytest
 import pytest_asyncio
 
+from aiocomm._engine import progress
 from aiocomm._engine.transport.tcp import TcpSender
 from aiocomm.testing import local_groups
 from tests.helpers import pretend_hosts
@@ -31,6 +32,12 @@ async def stray_loop_errors():
     yield caught
     gc.collect(1)
     assert not caught
+
+
+@pytest.fixture
+def only_the_loop_drives(monkeypatch):
+    """For tests that act in mid-transfer. On a busy machine the progress thread could finish it first."""
+    monkeypatch.setattr(progress, "STANDBY_SECONDS", 3600)
 
 
 @pytest.fixture

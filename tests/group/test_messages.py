@@ -50,6 +50,7 @@ async def test_the_earlier_receive_gets_the_earlier_message():
 
 
 @pytest.mark.parametrize("backend", ["auto", "tcp"])
+@pytest.mark.usefixtures("only_the_loop_drives")
 async def test_a_receive_cancelled_midway_loses_nothing_and_keeps_the_order(backend):
     async with local_groups(2, backend=backend) as (first, second):
         sends = [first.send(sample(n, 4 * BIG), 1) for n in range(2)]
@@ -179,6 +180,7 @@ async def test_listeners_do_not_fail_because_ranks_close_at_different_moments():
         assert [type(work.exception()) for work in listeners] == [AbortedError] * 2
 
 
+@pytest.mark.usefixtures("only_the_loop_drives")
 async def test_a_receive_that_nobody_awaits_can_always_be_cancelled():
     async with local_groups(2) as (first, second):
         send = first.send(sample(0, 4 * BIG), 1)

@@ -190,6 +190,7 @@ async def test_arrays_are_not_touched_once_cancelled_work_is_done(operation):
 
 
 @pytest.mark.parametrize("size", [8, 20_001, 400_001])
+@pytest.mark.usefixtures("only_the_loop_drives")
 async def test_a_large_transfer_does_not_hold_up_another_scope(size):
     async def run(pg):
         async with pg.scope("large") as large, pg.scope("small") as small:
