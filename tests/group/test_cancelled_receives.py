@@ -269,6 +269,7 @@ async def test_polling_that_always_cancels_too_soon_gets_the_message(kind, way):
         await send
 
 
+@pytest.mark.usefixtures("only_the_loop_drives")
 async def test_a_task_can_be_cancelled_while_its_deadline_lets_a_message_finish():
     kind = Arrays(20_000_000)
     async with local_groups(2, timeout=10) as (sender, receiver):
