@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Literal, TypeAlias
 
-from aiocomm._arrays import View, new_bytes
 from aiocomm._diagnostics.recorder import Tag
 from aiocomm._engine.op import digest_of
 from aiocomm._engine.transport.arena import Arena
@@ -40,8 +39,6 @@ class Settings:
     widen: bool = False
     #: Whether its callers are threads that block. They drive it, and its loop does not.
     blocking: bool = False
-    #: Where an arriving object goes. A receiver of large ones may rather reuse memory than fault in more.
-    new_host_bytes: Callable[[int], View] = lambda nbytes: new_bytes(nbytes, None)
     arena: Arena = field(default_factory=Arena)
     #: The task or thread that asked to join.
     joiner: Caller = field(default_factory=joiner)

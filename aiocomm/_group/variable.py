@@ -139,7 +139,7 @@ class VariablePlanner:
         self, on_host: Operation, host_bytes: int, on_gpu: Operation, gpu_bytes: int, place: Place | None
     ) -> tuple[Array, View | None]:
         """Give both operations a blob of bytes to fill. `place` was the caller's, at the call."""
-        host, gpu = self._settings.new_host_bytes(host_bytes), None
+        host, gpu = new_bytes(host_bytes, None), None
         if gpu_bytes > 0:
             place = place or current_place(None) or Place(0)
             device = self._settings.choose_device(place.device)

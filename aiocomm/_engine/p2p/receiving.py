@@ -30,7 +30,7 @@ _log = logging.getLogger("aiocomm")
 #: a rank that has left fails only this long after that.
 _LINGER = 0.5
 #: Once every peer has left, a receive from anyone waits this long for a message from this rank.
-_OWN_MESSAGE = 0.002
+OWN_MESSAGE = 0.002
 #: How many queued messages are delivered in one turn.
 _BURST = 64
 #: A message that has been interrupted this often is fetched into memory of our own, so that it does arrive.
@@ -187,7 +187,7 @@ class Receiving:
             return
         delay = self._p2p.gone[peer] + _LINGER - monotonic()
         if delay > 0 or receive.peer is None:
-            self._reactor.call_later(max(delay, _OWN_MESSAGE), partial(self._give_up, receive, peer))
+            self._reactor.call_later(max(delay, OWN_MESSAGE), partial(self._give_up, receive, peer))
         else:
             self._give_up(receive, peer)
 

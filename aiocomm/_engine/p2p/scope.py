@@ -24,7 +24,7 @@ from aiocomm._diagnostics.recorder import State, Tag
 from aiocomm._diagnostics.text import duration, name_ranks, printable
 from aiocomm._engine.op import CollectiveOp, Op, RecvOp, RecvState, SendOp, digest_of
 from aiocomm._engine.p2p.engine import Frame, P2PEngine
-from aiocomm._engine.p2p.receiving import Receiving
+from aiocomm._engine.p2p.receiving import OWN_MESSAGE, Receiving
 from aiocomm._engine.p2p.sending import Sending
 from aiocomm._engine.transport.link import NOTHING, Array
 from aiocomm._errors import AbortedError, CommError, CommTimeoutError, MismatchError
@@ -39,8 +39,6 @@ _BARE, _OPERANDS, _SPLITS, _WORDS = range(4)
 _EAGER_BYTES = 128 << 10
 _ROOT = 0
 _MOST_KEYS = 10_000
-#: Once every peer has left, a receive from anyone waits this long for a send to this rank itself.
-_OWN_MESSAGE = 0.002
 _ERRORS = {"aborted": AbortedError, "timeout": CommTimeoutError, "mismatch": MismatchError}
 
 # Overflow and NaN are results here, whatever the caller's own NumPy settings say.
@@ -421,7 +419,7 @@ class ScopeState:
         if not self.ended.issuperset(senders):
             return
         if receive.peer is None and (patient or any(op.entry.peer == rank for op in self.ops)):
-            self._p2p.reactor.call_later(_OWN_MESSAGE, partial(self._check_receive, receive, False))
+            self._p2p.reactor.call_later(OWN_MESSAGE, partial(self._check_receive, receive, False))
             return
         text = f"{name_ranks(senders)} left {self.name} without sending what this receive waits for"
         self._give_up(receive, AbortedError(text, ranks=senders))

@@ -112,9 +112,7 @@ class ScopeTable:
         )
         if elements <= _SMALL:
             return 0
-        self._launched = [
-            {op: size for op, size in each.items() if not op.entry.ended} for each in self._launched
-        ]
+        self._drop_ended()
         lane = min(range(1, len(self._lanes)), key=lambda lane: sum(self._launched[lane].values()))
         self._launched[lane][op] = elements
         return lane
@@ -122,9 +120,7 @@ class ScopeTable:
     def reconsider(self, scope: ScopeState) -> None:
         if scope.ops or not any((rank, number) in self._scopes for rank, number in scope.numbers.items()):
             return
-        for launched in self._launched:
-            for op in [op for op in launched if op.entry.ended]:
-                del launched[op]
+        self._drop_ended()
         if len(scope.ended) == self.size:
             self._forget(scope)
         elif self.rank in scope.ended or (scope.ended and self.rank not in scope.numbers):
@@ -141,6 +137,11 @@ class ScopeTable:
         self._unentered.clear()
         self._expiries.clear()
         self._launched = [{} for _ in self._lanes]
+
+    def _drop_ended(self) -> None:
+        for launched in self._launched:
+            for op in [op for op in launched if op.entry.ended]:
+                del launched[op]
 
     def _new(self, key: int) -> ScopeState:
         scope = ScopeState(self, key)
