@@ -8,12 +8,14 @@ from collections import defaultdict
 from functools import partial
 
 from aiocomm._control import ControlClient
+from aiocomm._diagnostics import Cause
 from aiocomm._engine.reactor import Reactor
 from aiocomm._engine.topology import Topology
 from aiocomm._engine.transport import shm
 from aiocomm._engine.transport.arena import Arena
 from aiocomm._engine.transport.link import Link, LinkUser, Receiver, Sender
 from aiocomm._engine.transport.tcp import TcpReceiver, TcpSender, TcpTransport
+from aiocomm._net import SealedSocket
 from aiocomm._runtime import forking, memfd
 from aiocomm._runtime.descriptors import with_room
 
@@ -102,6 +104,12 @@ class LinkSet:
         """Take a connection from `peer`, unless it is of the wrong kind."""
         if (sock.family == socket.AF_UNIX) != (peer in self._placement.sharing):
             return False
+        if isinstance(sock, SealedSocket) and sock.after_damage:
+            # We may have taken the damaged connection, whose end would pass for the peer's failure.
+            rank = self._placement.rank
+            self._placement.control.fail(Cause("corrupt", rank, (peer, rank), "its handshake was damaged"))
+            sock.close()
+            return True
         self.receiver(peer).connect(sock)
         self.receiver(peer).ended = False
         self._user.wake()

@@ -84,11 +84,13 @@ class Session(NamedTuple):
 class SealedSocket(socket.socket):
     """A non-blocking socket with its session. Its own methods seal nothing: use records over it."""
 
-    def __init__(self, sock: socket.socket, session: Session) -> None:
+    def __init__(self, sock: socket.socket, session: Session, after_damage: bool = False) -> None:
         """Takes over the descriptor of `sock`."""
         super().__init__(sock.family, sock.type, sock.proto, sock.detach())
         self.setblocking(False)
         self.session = session
+        #: The dialler says that it replaces one whose handshake was damaged on the way.
+        self.after_damage = after_damage
 
 
 def peer_name(sock: socket.socket) -> str:

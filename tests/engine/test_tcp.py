@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import signal
 import socket
@@ -28,10 +29,10 @@ SECRET = b"the weights themselves"
 
 
 class Wiretap:
-    """Relays every TCP connection that this process dials, and passes what diallers send through `change`."""
+    """Relays every TCP connection that this process dials, and passes one direction through `change`."""
 
-    def __init__(self, dial):
-        self.seen, self.change = bytearray(), None
+    def __init__(self, dial, outward=True):
+        self.seen, self.change, self._outward = bytearray(), None, outward
         self._dial, self._threads, self._socks = dial, [], []
 
     async def dial(self, ip, port, **options):
@@ -71,7 +72,7 @@ class Wiretap:
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 20):
                 self.seen += data
-                change = self.change if outward else None
+                change = self.change if outward == self._outward else None
                 target.sendall(change(data) if change else data)
         with contextlib.suppress(OSError):
             target.shutdown(socket.SHUT_WR)
@@ -195,23 +196,62 @@ def test_a_drained_flow_gets_a_few_trailers_while_another_is_backlogged():
         assert not sender.flush()
 
 
-async def test_a_damaged_data_handshake_is_made_again(wiretap, monkeypatch):
-    damaged = []
+#: For each message of a handshake: whether the dialler sends it, and its bytes in that side's stream.
+HANDSHAKE = {"challenge": (False, 0, 32), "answer": (True, 0, 70), "confirmation": (False, 32, 81)}
+
+
+@pytest.fixture(params=HANDSHAKE)
+def damage_handshakes(request, monkeypatch):
+    """Call it to have one byte of a message changed, in each of the next connections that `wanted` picks."""
+    (outward, start, end), real_dial, pending = HANDSHAKE[request.param], net.dial, []
 
     async def dial(ip, port, **options):
-        if options.get("bulk") and not damaged:
-            damaged.append(tap := Wiretap(wiretap.dial))
-            taps.callback(tap.close)
-            tap.change_once(flip(40), 41)
-            return await tap.dial(ip, port, **options)
-        return await wiretap.dial(ip, port, **options)
+        if not pending or not pending[0][0](options.get("bulk")):
+            return await real_dial(ip, port, **options)
+        at, passed = range(start, end)[pending.pop(0)[1]], 0
+
+        def change(data):
+            nonlocal passed
+            passed += len(data)
+            return flip(at - passed)(data) if passed - len(data) <= at < passed else data
+
+        taps.callback((tap := Wiretap(real_dial, outward)).close)
+        tap.change = change
+        return await tap.dial(ip, port, **options)
+
+    def damage(wanted, *places):
+        pending.extend((wanted, place) for place in places)
+        return pending
 
     monkeypatch.setattr(net, "dial", dial)
     with contextlib.ExitStack() as taps:
-        async with local_groups(2, backend="tcp", token=TOKEN) as groups:
-            for total in await on_all(groups, lambda pg: pg.allreduce(np.ones(3))):
-                assert total.tolist() == [2, 2, 2]
-    assert damaged[0].change is None
+        yield damage
+
+
+async def test_a_damaged_data_handshake_is_an_error_that_names_the_link(damage_handshakes, mode):
+    async with local_groups(2, backend="tcp", token=TOKEN, timeout=600) as groups:
+        for place in 0, 31, -17, -1:  # in a key, a payload and a tag
+            damage_handshakes(bool, place)
+            works = groups[0].send(np.ones(3), 1), groups[1].recv(np.ones(3), 0)
+            for error in await asyncio.gather(*works, return_exceptions=True):
+                assert (type(error), error.ranks) == (aiocomm.CommError, (0, 1))
+                assert "the link from rank 0 to rank 1 is corrupt: its handshake" in str(error)
+            await on_all(groups, lambda pg: pg.recover())
+        for total in await on_all(groups, lambda pg: pg.allreduce(np.ones(3))):
+            assert total.tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("spared", range(4))
+async def test_a_damaged_control_handshake_is_made_again(damage_handshakes, spared, monkeypatch):
+    """Each of two hosts dials a control link and a witness."""
+    pretend_hosts(monkeypatch, "ab")
+    dials = itertools.count()
+    pending = damage_handshakes(lambda bulk: not bulk and next(dials) == spared, -1)
+    async with local_groups(2, token=TOKEN) as groups:
+        for total in await on_all(groups, lambda pg: pg.allreduce(np.ones(3))):
+            assert total.tolist() == [2, 2, 2]
+        assert not pending
+        assert [report.cause for report in await on_all(groups, lambda pg: pg.diagnose())] == [None, None]
 
 
 @pytest.mark.parametrize("damage", ["changed size", "dropped", "replayed"])

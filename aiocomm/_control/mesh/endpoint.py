@@ -31,6 +31,8 @@ from aiocomm._runtime import cpus, forking, memfd, variables
 MOST_UNPROVEN = 256
 _POLICY = net.AcceptPolicy(lambda count, _: count >= MOST_UNPROVEN, grace=0.05, timeout=timeouts.HANDSHAKE)
 _CLAIM = struct.Struct("<B8sIii")
+#: Added to a claim's purpose by a dialler whose last handshake failed.
+_AFTER_DAMAGE = 0x80
 _PROCESS_SALT = secrets.token_hex(6)
 
 
@@ -79,8 +81,8 @@ def _wants_encryption(secret: bytes, ip: str) -> bool:
     return not (net.trusted_network() or (isinstance(secret, net.TokenlessSecret) and net.is_loopback(ip)))
 
 
-def _sealed(sock: socket.socket, session: net.Session) -> socket.socket:
-    return sock if sock.family == socket.AF_UNIX else net.SealedSocket(sock, session)
+def _sealed(sock: socket.socket, session: net.Session, after_damage: bool = False) -> socket.socket:
+    return sock if sock.family == socket.AF_UNIX else net.SealedSocket(sock, session, after_damage)
 
 
 class ControlLink(net.FramedConnection):
@@ -208,9 +210,10 @@ class Endpoint:
     def _admit(self, sock: socket.socket, proved: tuple[net.Session, bytes]) -> None:
         session, claim = proved
         purpose, config, *numbers = _CLAIM.unpack(claim)
+        hello = Hello(purpose & ~_AFTER_DAMAGE, config.hex(), *numbers)
         if sock.family != socket.AF_UNIX:
-            net.expect_bulk(sock, purpose == Purpose.DATA)
-        self._on_connection(Hello(purpose, config.hex(), *numbers), _sealed(sock, session))
+            net.expect_bulk(sock, hello.purpose == Purpose.DATA)
+        self._on_connection(hello, _sealed(sock, session, bool(purpose & _AFTER_DAMAGE)))
 
 
 async def dial(
@@ -221,10 +224,10 @@ async def dial(
     `timeout` is for its host to accept. Over TCP it gives a SealedSocket. An OSError begins with the address.
     On this host GoneError proves that it is gone; nothing else does. Cancelling closes the socket.
     """
-    claim = _CLAIM.pack(hello.purpose, bytes.fromhex(hello.config), *hello[2:])
     delay, encrypt, where = 0.0, _wants_encryption(secret, info.ip), address or info.addresses[0]
-    may_be_damage = address is not None
+    damage = 0
     while True:
+        claim = _CLAIM.pack(hello.purpose | damage, bytes.fromhex(hello.config), *hello[2:])
         try:
             with contextlib.ExitStack() as undo:
                 if address is None:
@@ -244,9 +247,9 @@ async def dial(
             raise GoneError(f"{where} (refused{', by the caller itself' if own else ''})") from error
         except net.AuthenticationError as error:
             # One rejection may be a handshake damaged on the way. Two mean that somebody else has the port.
-            if not may_be_damage:
+            if damage or address is None:
                 raise GoneError(f"{where} (another process answers)") from error
-            may_be_damage = False
+            damage = _AFTER_DAMAGE
         except (ConnectionError, BlockingIOError) as error:
             # It is dying, and will refuse the next attempt, or is crowded, and will accept a later one.
             if delay > min(timeouts.HANDSHAKE, timeout / 4):
