@@ -24,6 +24,7 @@ from aiocomm._control.directory import Listing, News
 from aiocomm._control.events import EventQueue
 from aiocomm._control.failure.collector import FirstCause, SnapshotCollector
 from aiocomm._control.failure.liveness import Liveness
+from aiocomm._control.failure.patience import Patience
 from aiocomm._control.mesh.binding import Binding
 from aiocomm._control.mesh.collectives import Exchange, PeerGoneError, StartupBarrier, topic_of
 from aiocomm._control.mesh.endpoint import ControlLink, Endpoint, Hello, Purpose
@@ -126,7 +127,7 @@ class GenerationAgent:
         """Those of `ranks` that do not say within `seconds` that they are inside this exchange."""
         topic = topic_of(key, ranks)
         asking = {rank: self._tasks.start(self._exchange.is_inside(rank, topic)) for rank in ranks}
-        await asyncio.wait(asking.values(), timeout=seconds)
+        await Patience(seconds).finished(asyncio.gather(*asking.values(), return_exceptions=True))
         return [
             rank for rank, task in asking.items() if task.cancel() or task.cancelled() or not task.result()
         ]
@@ -275,7 +276,7 @@ class GenerationAgent:
             self.watch(peer)
             settled = self._settled.setdefault(peer, asyncio.get_running_loop().create_future())
             self._when_broken.append(lambda: None if settled.done() else settled.set_result(None))
-            await finished(settled, timeouts.EXPLANATION)
+            await Patience(timeouts.EXPLANATION).finished(settled)
         status = self.statuses.get(peer) or PeerStatus(peer, "unreachable", "a data link with it closed")
         self.fail(Cause(status.kind, self.mesh.rank, (peer,), status.detail, subject, doomed_from))
 

@@ -51,8 +51,10 @@ SNAPSHOTS, REPORT = 0.3, 0.44
 BRIEF_SNAPSHOTS, BRIEF_REPORT = 0.04, 0.07
 #: For a launcher to say how a dead rank ended.
 EXIT_STATUS = 0.015
-#: Before a rank that is not first in line starts to collect, and for one that replaces a dead collector.
-COLLECTOR_BACKOFF, COLLECTOR_TAKEOVER = 0.01, 0.1
+#: Added for the snapshots of ranks that could change which side of a mismatch is the minority.
+DECIDING_SNAPSHOTS = 2.0
+#: Before a rank that is not first in line starts to collect.
+COLLECTOR_BACKOFF = 0.01
 #: Before asking again for snapshots that showed nothing conclusive.
 SNAPSHOT_RETRY = 0.03
 #: Between two measurements of the network: longer than a kernel delays an acknowledgement.

@@ -119,16 +119,25 @@ class FaultAnalysis:
         if failed.operation.direction != "collective":
             ends = {*calls, failed.operation.peer} - {None}
             return Diagnosis("mismatch", _sorted(cause.ranks or ends), failed, calls=calls)  # type: ignore[arg-type]
-        camps: dict[int, list[int]] = defaultdict(list)
+        by_digest: dict[int, list[int]] = defaultdict(list)
         for rank, call in calls.items():
-            camps[call.digest].append(rank)
-        if len(camps) < 2:
+            by_digest[call.digest].append(rank)
+        camps = sorted(by_digest.values(), key=len, reverse=True)
+        unheard = [rank for rank in range(self.world_size) if rank not in self.snapshots]
+        if len(camps) < 2 and (cause.ranks or not unheard):
             return Diagnosis("mismatch", _sorted(cause.ranks or {cause.origin, *calls}), failed, calls=calls)
-        largest, second, *_ = sorted(camps.values(), key=len, reverse=True)
-        lead = len(largest) - len(second)
-        culprits = calls.keys() - largest if lead else calls.keys()
-        yet_to_arrive = len(self.snapshots) - len(calls)
-        conclusive = not yet_to_arrive or lead > yet_to_arrive
+        if len(camps) == len(unheard) == 1:  # nobody else can have made the other call
+            camps, unheard = [*camps, unheard], []
+        largest, second, *_ = [*map(len, camps), 0, 0]
+        # A camp is at fault if it would not be the majority even with all who have not answered.
+        culprits = [
+            rank
+            for camp in camps
+            if len(camp) + len(unheard) <= (second if camp is camps[0] else largest)
+            for rank in camp
+        ]
+        unknown = self.world_size - sum(map(len, camps))
+        conclusive = bool(culprits) and (not unknown or largest - second > unknown)
         return Diagnosis("mismatch", _sorted(culprits), failed, calls=calls, conclusive=conclusive)
 
     def _overdue(self, cause: Cause) -> Diagnosis:
@@ -190,9 +199,12 @@ class FaultAnalysis:
         ends = sinks(starts, edges)
         components = [end for end in ends if len(end) > 1]
         ranks = [node for end in ends for node in end if isinstance(node, int)]
-        # A rank that left in good order, or that nobody could ask, is blamed only for want of another.
+        # A rank that left in good order is blamed only for want of another.
         suspects = {*self.snapshots, *self._absent("died", "silent", "unreachable")}
-        culprits = _sorted([rank for rank in ranks if rank in suspects] or ranks)
+        known = suspects.intersection(ranks) or self.absences.keys() & ranks
+        if not known and len(ranks) > 1:  # none of them was asked, and most may be waiting too
+            return Diagnosis("unresponsive", wait=waits[0], conclusive=False)
+        culprits = _sorted(known or ranks)
         if not culprits:
             return None
         blamed = set(culprits)

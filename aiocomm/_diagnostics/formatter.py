@@ -107,7 +107,7 @@ def _chain(ranks: tuple[int, ...]) -> str:
 
 
 def _holdup(diagnosis: Diagnosis) -> str:
-    who = name_ranks(diagnosis.culprits)
+    who = name_ranks(diagnosis.culprits) if diagnosis.culprits else "ranks that could not be asked"
     if diagnosis.finding == "deadlock":
         return f"in a deadlock of {who} ({_chain(diagnosis.chain)}, each waiting for the next)"
     if len(diagnosis.chain) > 1:
@@ -154,16 +154,19 @@ def _straggling(analysis: FaultAnalysis) -> str:
 
 def _mismatch(group: str, cause: Cause, diagnosis: Diagnosis) -> str:
     calls, blamed = diagnosis.calls, set(diagnosis.culprits)
+    detail = cause.detail or ("" if blamed else "too few ranks answered to show which are in the minority")
     kinds = {call.direction for call in calls.values()}
     if len({call.digest for call in calls.values()}) < 2 and len(kinds) < 2:
         what = f"{diagnosis.wait.operation} in {group}" if diagnosis.wait else f"a call in {group}"
-        return _with_detail(f"{what} does not match on {name_ranks(blamed)}", cause.detail)
+        return _with_detail(
+            f"{what} does not match on {name_ranks(blamed) if blamed else 'all ranks'}", detail
+        )
     camps: dict[object, list[int]] = {}
     for rank in sorted(calls, key=lambda rank: (rank not in blamed, rank)):
         camps.setdefault((calls[rank].direction, calls[rank].digest), []).append(rank)
     first, *_, last = camps.values()
     one, other = (f"{name_ranks(camp)} called {calls[camp[0]]}" for camp in (first, last))
-    return _with_detail(f"calls in {group} do not match: {one}, but {other}", cause.detail)
+    return _with_detail(f"calls in {group} do not match: {one}, but {other}", detail)
 
 
 _MOST_ROWS = 10

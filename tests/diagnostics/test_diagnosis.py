@@ -1,3 +1,4 @@
+import itertools
 import json
 import pickle
 import random
@@ -48,6 +49,13 @@ def test_an_absent_rank_is_blamed_for_what_waits_on_it(operation, kind, finding)
 
 def test_ranks_that_nobody_asked_are_not_blamed_beside_a_known_culprit():
     assert diagnosis([rank(0, call())], absences=[Absence(1, "silent")], size=4) == ("unresponsive", (1,))
+
+
+def test_ranks_that_nobody_asked_are_blamed_only_if_there_is_no_choice():
+    report = report_on([rank(0, call())], size=3)
+    assert (report.finding, report.culprits) == ("unresponsive", ())
+    assert report.summary.endswith("waited 5.0 s for ranks that could not be asked.")
+    assert diagnosis([rank(0, call())], size=2) == ("unresponsive", (1,))
 
 
 def test_a_bystander_is_not_blamed_for_a_receive():
@@ -190,6 +198,35 @@ def test_a_tied_mismatch_blames_all_involved_and_waits_for_the_rest():
     assert (mismatched("a", "b").culprits, mismatched("a", "b").conclusive) == ((0, 1), True)
     assert (mismatched("a", "b", None).culprits, mismatched("a", "b", None).conclusive) == ((0, 1), False)
     assert mismatched("a", "b", "b", "b", None).conclusive
+
+
+def mismatched_as_told_by(answering, texts, origin):
+    snapshots = [rank(n, call(text=texts[n])) for n in answering]
+    return report_on(snapshots, "mismatch", origin, size=len(texts), subject=Subject("allreduce", 41))
+
+
+@pytest.mark.parametrize("texts", ["ab", "aab", "abc", "aabb", "aabc", "aaabb", "aaaab"])
+def test_missing_answers_never_add_a_culprit_to_a_mismatch(texts):
+    ranks, whole = range(len(texts)), mismatched(*texts)
+    for origin, count in itertools.product(ranks, ranks):
+        for answering in itertools.combinations(ranks, count):
+            assert set(mismatched_as_told_by(answering, texts, origin).culprits) <= set(whole.culprits)
+
+
+@pytest.mark.parametrize(
+    ("texts", "answering", "culprits"),
+    [
+        ("ab", [0], (0, 1)),
+        ("aab", [0, 1], (2,)),
+        ("aaab", [0, 1, 3], (3,)),
+        ("aab", [0, 2], ()),
+        ("aab", [0], ()),
+    ],
+)
+def test_a_mismatch_blames_whom_the_answers_that_came_can_prove(texts, answering, culprits):
+    report = mismatched_as_told_by(answering, texts, 0)
+    assert report.culprits == culprits
+    assert culprits or (not report.conclusive and "too few ranks answered" in report.summary)
 
 
 def test_a_mismatch_counts_calls_that_have_ended():

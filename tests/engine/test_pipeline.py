@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import aiocomm
-from aiocomm._control import timeouts
 from aiocomm._engine.algorithms import reduce_across, select
 from aiocomm._engine.pipeline import PipelinedLane
 from aiocomm._engine.transport import multiplex
@@ -162,13 +161,7 @@ async def test_a_collective_ends_while_a_peer_has_yet_to_issue_the_next(on_hosts
 @pytest.mark.usefixtures("each_way")
 @pytest.mark.parametrize("hosts", ["abc", "aaabbb"])
 @pytest.mark.parametrize(("kind", "count"), [("allreduce", 1), ("allreduce", 9_000), ("broadcast", 9_001)])
-async def test_a_mismatch_fails_its_own_collective_and_no_earlier_one(
-    on_hosts, hosts, kind, count, monkeypatch
-):
-    # Six busy ranks share one GIL here, so their snapshots can take longer than real ranks' would.
-    for name, seconds in (("SNAPSHOTS", 5), ("REPORT", 10), ("BRIEF_REPORT", 10)):
-        monkeypatch.setattr(timeouts, name, seconds)
-
+async def test_a_mismatch_fails_its_own_collective_and_no_earlier_one(on_hosts, hosts, kind, count):
     async def program(pg):
         earlier = [issue(pg, "allreduce", step, 9_001, 0) for step in range(3)]
         odd_one = (kind, 0, count) if pg.rank == len(hosts) - 1 else ("allreduce", 0, 9_001)

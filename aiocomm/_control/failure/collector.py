@@ -1,10 +1,11 @@
 """Gathering every rank's snapshot over the control links, and spreading the report on a failure.
 
 A request floods the mesh, and each answer goes back the way its request came. Of the ranks that
-start to collect for one failure, the lowest carries on. Any rank can write a report by itself,
-so one always comes.
+start to collect for one failure, the lowest carries on. If its report does not come, the others take
+over. In the end a rank writes a report by itself, so one always comes.
 
-A rank that does not answer in time is blamed. So one that finds its links slow has everyone wait longer.
+A rank that does not answer in time can be blamed. So a rank does not count the time in which it was
+paused itself, and one that finds its links slow has everyone wait longer.
 """
 
 from __future__ import annotations
@@ -20,14 +21,16 @@ import msgspec
 from aiocomm import _diagnostics as diagnostics
 from aiocomm._compat import RLock
 from aiocomm._control import timeouts
+from aiocomm._control.failure.patience import Patience
 from aiocomm._control.mesh.endpoint import ControlLink
 from aiocomm._control.mesh.links import LagMeter, Mesh, neighbours
 from aiocomm._control.messages import Delay, PeerStatus, ReportNotice, SnapshotReply, SnapshotRequest
 from aiocomm._diagnostics import Absence, Cause, RankIdentity, Report, Snapshot
-from aiocomm._net.tasks import TaskSet, finished
+from aiocomm._net.tasks import TaskSet
 from aiocomm._runtime.shielding import shielded
 
 _MOST_ROUTES = 256
+_TAKEOVERS = 2
 #: A delay is worth passing on if it is longer than this many seconds, and than the last by this factor.
 _LEAST_DELAY, _LONGER = 0.03, 1.25
 
@@ -79,18 +82,14 @@ class SnapshotCollector:
         self._routes: dict[tuple[int, int], ControlLink | None] = {}
         self._answers: dict[int, tuple[dict[int, Snapshot], asyncio.Event]] = {}
         self._leading: SnapshotRequest | None = None
-        self._deadline = 0.0
         self._delay = 0.0
         self._first_snapshot: asyncio.Task[Snapshot] | None = None
 
     def open(self, cause: Cause, *, ours: bool) -> None:
         """Call it once, on first learning of the failure."""
-        self._deadline = self._loop.time() + (
-            timeouts.BRIEF_SNAPSHOTS if _names_culprits(cause) else timeouts.SNAPSHOTS
-        )
         history = diagnostics.history_to_save(self._mesh.size)
         self._first_snapshot = self._tasks.start(self._snapshot(history))
-        self._tasks.start(self._fall_back(cause, self._first_snapshot))
+        self._tasks.start(self._await_report(cause, self._first_snapshot))
         if _blames_silence(cause):
             self._watch_network(self.report.done)
         if ours or self._is_first_witness(cause):
@@ -116,8 +115,7 @@ class SnapshotCollector:
             changed.set()
         cause, leading = self._failure.cause, self._leading
         if cause and leading and leading.origin == rank and rank not in self._mesh.links:
-            self._deadline = max(self._deadline, self._loop.time() + timeouts.COLLECTOR_TAKEOVER)
-            self._gathering.start(self._gather(cause, (leading.attempt or 0) + 1))
+            self._gathering.start(self._gather(cause, self._attempt + 1))
 
     def received(
         self, link: ControlLink | None, message: SnapshotRequest | SnapshotReply | ReportNotice | Delay
@@ -146,7 +144,8 @@ class SnapshotCollector:
 
     async def _survey(self) -> Report:
         with self._requesting(None) as (answers, changed):
-            await self._hear_all(answers, changed, self._loop.time() + timeouts.SNAPSHOTS, patient=True)
+            patience = Patience(timeouts.SNAPSHOTS, lambda: self._delay)
+            await _wait(changed, lambda: self._heard_all(answers), patience)
         return self._judge(None, answers, self._absences(None, answers, blame_silence=True))
 
     def _requested(self, link: ControlLink | None, request: SnapshotRequest) -> None:
@@ -200,23 +199,12 @@ class SnapshotCollector:
         finally:
             del self._answers[serial]
 
-    async def _wait(self, changed: asyncio.Event, enough: Callable[[], bool], deadline: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout_at(deadline):
-                while not enough():
-                    await changed.wait()
-                    changed.clear()
-        if not enough():
-            # This thread may have been the late one, with answers waiting unread.
-            await asyncio.sleep(0.002)
+    @property
+    def _attempt(self) -> int:
+        return (self._leading and self._leading.attempt) or 0
 
-    async def _hear_all(
-        self, answers: dict[int, Snapshot], changed: asyncio.Event, deadline: float, *, patient: bool
-    ) -> None:
-        granted = -1.0
-        while self._unheard(answers) and granted < (delay := self._delay if patient else 0.0):
-            granted = delay
-            await self._wait(changed, lambda: not self._unheard(answers), deadline + delay)
+    def _delay_for(self, cause: Cause) -> float:
+        return self._delay if _blames_silence(cause) else 0.0
 
     def _awaits_launcher(self) -> bool:
         """Whether a launcher is about to say how a dead rank ended."""
@@ -225,8 +213,8 @@ class SnapshotCollector:
             s.kind == "died" and not s.detail and peers[s.rank].worker for s in self._statuses.values()
         )
 
-    def _unheard(self, answers: dict[int, Snapshot]) -> bool:
-        return len(answers) + sum(rank not in answers for rank in self._statuses) < self._mesh.size
+    def _heard_all(self, answers: dict[int, Snapshot]) -> bool:
+        return len(answers) + sum(rank not in answers for rank in self._statuses) >= self._mesh.size
 
     def _is_first_witness(self, cause: Cause) -> bool:
         """All of a rank's neighbours see it die, and each request costs a flood and N answers."""
@@ -245,37 +233,44 @@ class SnapshotCollector:
         if self._leading and _precedence(self._leading) >= (attempt, -self._mesh.rank):
             return
         snapshots: dict[int, Snapshot] = {}
-        word_due = self._loop.time() + timeouts.EXIT_STATUS
+        seconds = timeouts.BRIEF_SNAPSHOTS if _names_culprits(cause) else timeouts.SNAPSHOTS
+        patience, for_launcher = (
+            Patience(seconds, lambda: self._delay_for(cause)),
+            Patience(timeouts.EXIT_STATUS),
+        )
         while not self.report.done():
             with self._requesting(attempt, fresh=bool(snapshots)) as (answers, changed):
-                await self._hear_all(answers, changed, self._deadline, patient=_blames_silence(cause))
-                await self._wait(changed, lambda: not self._awaits_launcher(), word_due)
+                await _wait(changed, lambda: self._heard_all(answers), patience)
+                await _wait(changed, lambda: not self._awaits_launcher(), for_launcher)
             snapshots |= answers
             absences = self._absences(cause, snapshots, blame_silence=not _names_culprits(cause))
             report = self._judge(cause, snapshots, absences)
-            if report.conclusive or self._loop.time() + 2 * timeouts.SNAPSHOT_RETRY > self._deadline:
+            if cause.kind == "mismatch" and not report.conclusive and not self._heard_all(snapshots):
+                self.received(None, Delay(timeouts.DECIDING_SNAPSHOTS))
+            if report.conclusive or patience.left() < 2 * timeouts.SNAPSHOT_RETRY:
                 diagnostics.save_report(report, snapshots.values(), absences)
                 self._on_report(report)
                 return self._conclude(report, None)
             await asyncio.sleep(timeouts.SNAPSHOT_RETRY)
 
-    async def _fall_back(self, cause: Cause, own: asyncio.Task[Snapshot]) -> None:
-        if not await finished(
-            self.report, timeouts.BRIEF_REPORT if _names_culprits(cause) else timeouts.REPORT
-        ):
-            granted = 0.0
-            while _blames_silence(cause) and granted < self._delay:
-                more, granted = self._delay - granted, self._delay
-                await finished(self.report, 1.5 * more)
-            await finished(self.report, 0.002)
-        if not self.report.done():
-            snapshots = {self._mesh.rank: own.result()} if own.done() and not own.exception() else {}
-            report = self._judge(cause, {}, [])
-            try:
-                report = self._judge(cause, snapshots, self._absences(cause, snapshots))
-            finally:
-                # The collector's report may yet reach the others, so this one is not passed on.
-                self.report.set_result(report)
+    async def _await_report(self, cause: Cause, own: asyncio.Task[Snapshot]) -> None:
+        seconds = timeouts.BRIEF_REPORT if _names_culprits(cause) else timeouts.REPORT
+        # Where the culprit follows from the snapshots, one rank's own would not show it.
+        for takeovers_left in range(_TAKEOVERS if _blames_silence(cause) else 0, -1, -1):
+            attempt = self._attempt
+            if await Patience(seconds, lambda: 1.5 * self._delay_for(cause)).finished(self.report):
+                return
+            ours = self._leading is not None and self._leading.origin == self._mesh.rank
+            if takeovers_left and self._attempt == attempt and not ours:
+                self._gathering.start(self._gather(cause, attempt + 1))
+            seconds *= 2  # A large group may need longer, and each takeover starts afresh.
+        snapshots = {self._mesh.rank: own.result()} if own.done() and not own.exception() else {}
+        report = self._judge(cause, {}, [])
+        try:
+            report = self._judge(cause, snapshots, self._absences(cause, snapshots))
+        finally:
+            # The collector's report may yet reach the others, so this one is not passed on.
+            self.report.set_result(report)
 
     def _absences(
         self, cause: Cause | None, snapshots: dict[int, Snapshot], *, blame_silence: bool = False
@@ -301,6 +296,16 @@ class SnapshotCollector:
             self.report.set_result(report)
             if source is not None:
                 self._gathering.cancel()
+
+
+async def _wait(changed: asyncio.Event, enough: Callable[[], bool], patience: Patience) -> None:
+    for seconds in patience.steps():
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not enough():
+                    await changed.wait()
+                    changed.clear()
+                return
 
 
 def _precedence(request: SnapshotRequest) -> tuple[int, int]:
