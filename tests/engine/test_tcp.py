@@ -3,11 +3,8 @@
 import asyncio
 import contextlib
 import itertools
-import os
-import signal
 import socket
 import threading
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -19,9 +16,7 @@ from aiocomm._engine.transport.tcp import TcpSender, TcpTransport
 from aiocomm._net import records
 from aiocomm._store import TCPStore
 from aiocomm.testing import check_conformance, local_groups
-from tests.engine.striping.forcing import force
-from tests.faults.job import job
-from tests.faults.test_culprits import assert_all_blame
+from tests.engine.striping.forcing import FLOWS, force
 from tests.helpers import on_all, pretend_hosts
 
 TOKEN = "a token for the tests"
@@ -105,33 +100,15 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("size", [2, 3])
-async def test_conformance_over_striped_and_compressed_links(size, mode, monkeypatch):
+@pytest.mark.parametrize("hosts", ["aa", "ab", "abc", "aabb"])
+async def test_conformance_over_striped_and_compressed_links(hosts, mode, monkeypatch):
     widths = force(monkeypatch.setattr)
-    async with local_groups(size, backend="tcp", token=TOKEN) as groups:
-        await on_all(groups, lambda pg: check_conformance(pg, seed=80 + size))
+    pretend_hosts(monkeypatch, hosts)
+    async with local_groups(len(hosts), backend="tcp" if hosts == "aa" else "auto", token=TOKEN) as groups:
+        await on_all(groups, lambda pg: check_conformance(pg, seed=80 + len(hosts)))
         for wire in (pg.stats()["wire"] for pg in groups):
             assert 0 < wire["bytes_sent"] < 0.9 * wire["payload_bytes_sent"]
-        assert 3 in widths
-
-
-@pytest.mark.parametrize(
-    ("number", "kind", "phrase"),
-    [
-        (signal.SIGKILL, "PeerLostError", "rank 1 died"),
-        (signal.SIGSTOP, "CommTimeoutError", "does not answer"),
-    ],
-)
-async def test_a_fault_in_the_middle_of_striped_and_compressed_transfers(number, kind, phrase):
-    here = Path(__file__).parent
-    path = os.pathsep.join(
-        [str(here / "striping"), str(here.parent.parent), os.environ.get("PYTHONPATH", "")]
-    )
-    timeout = 1.0 if number == signal.SIGSTOP else None
-    async with job(3, "streams", timeout, backend="tcp", env={"PYTHONPATH": path}) as ranks:
-        await ranks.hear("streaming")
-        ranks[1].signal(number)
-        await assert_all_blame(ranks.without(1), kind, [1], phrase)
+        assert FLOWS in widths
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

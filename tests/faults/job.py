@@ -10,6 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.namespaces import hosts
+
 PROGRAM = Path(__file__).with_name("ranks.py")
 TOKEN = "a token for the tests"
 PATIENCE = 45
@@ -63,8 +65,10 @@ async def job(size, scenario, *arguments, network=None, env=None, loop="uvloop",
     """`size` ranks that have joined and are running the function `scenario` of ranks.py."""
     ranks = Job()
     env = {**os.environ, "AIOCOMM_TOKEN": TOKEN, "OPENBLAS_NUM_THREADS": "1", **(env or {})}
-    # Bound but not listening, this keeps the port for rank 0.
-    with socket.socket() as reservation:
+    with socket.socket() as reservation, contextlib.ExitStack() as stack:
+        if network is None and env.get("STRIPING_LOG"):
+            network = stack.enter_context(hosts(size))
+        # Bound but not listening, this keeps the port for rank 0.
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind(("127.0.0.1", 0))
         ranks.address = f"tcp://{network[0].ip if network else '127.0.0.1'}:{reservation.getsockname()[1]}"

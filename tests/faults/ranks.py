@@ -13,6 +13,9 @@ import uvloop
 
 import aiocomm
 
+#: Over striped links, enough to be compressed and to go in several pieces.
+SIZE = 3001 if os.environ.get("STRIPING_LOG") else 6
+
 
 def say(event, **facts):
     print(json.dumps({"event": event, **facts}), flush=True)
@@ -34,13 +37,13 @@ async def cue():
     os.read(0, 1)
 
 
-def values(pg, size=6):
+def values(pg, size=SIZE):
     return np.arange(size, dtype=np.float32) + pg.rank
 
 
 async def check_sum(pg):
     size = pg.world_size
-    assert list(await pg.allreduce(values(pg))) == [size * index + sum(range(size)) for index in range(6)]
+    assert list(await pg.allreduce(values(pg))) == [size * index + sum(range(size)) for index in range(SIZE)]
 
 
 def next_batch():
@@ -83,7 +86,7 @@ async def one_fails(pg, operation, culprit, conduct, timeout):
 
 async def streams(pg, timeout):
     """Large sums without end, each checked."""
-    base = np.arange(1_000_003, dtype=np.float32)
+    base = np.arange(200_003, dtype=np.float32)
     total = base * pg.world_size + sum(range(pg.world_size))
     for step in itertools.count():
         assert np.array_equal(
@@ -110,6 +113,7 @@ async def skips_a_step(pg):
 
 
 async def disagrees(pg, odd_one):
+    await check_sum(pg)
     await cue()
     work = pg.allreduce(values(pg, 7 if pg.rank == odd_one else 6))
     say("issued")
@@ -117,7 +121,8 @@ async def disagrees(pg, odd_one):
 
 
 async def sends_the_wrong_shape(pg):
-    calls = [lambda: pg.send(values(pg, 7), 1), lambda: pg.recv(values(pg), 0), pg.barrier]
+    await check_sum(pg)
+    calls = [lambda: pg.send(values(pg, 7), 1), lambda: pg.recv(values(pg, 6), 0), pg.barrier]
     await calls[pg.rank]()
 
 
@@ -149,7 +154,7 @@ async def gives_up(pg):
 async def deadlocks(pg, shape):
     x, rank, timeout = values(pg), pg.rank, None if pg.rank else 0.5
     side = await pg.new_group([1, 2]) if shape == "groups" and rank else None
-    await pg.barrier()
+    await check_sum(pg)
     say("ready")
     await cue()
     calls = {

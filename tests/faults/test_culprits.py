@@ -8,6 +8,8 @@ import pytest
 from tests.faults.job import job
 from tests.namespaces import hosts
 
+pytestmark = pytest.mark.usefixtures("each_link")
+
 # Rank 0 hosts the store, so it takes its turn as the culprit too.
 EVERY_OPERATION = pytest.mark.parametrize(
     ("operation", "culprit"), [("allreduce", 1), ("tagged", 0), ("send", 2), ("recv", 0)]
@@ -53,6 +55,21 @@ async def test_frozen(operation, culprit):
         ranks[culprit].signal(signal.SIGSTOP)
         await issue(others := ranks.without(culprit))
         await assert_all_blame(others, "CommTimeoutError", [culprit], "does not answer")
+
+
+@pytest.mark.parametrize(
+    ("number", "timeout", "kind", "phrase"),
+    [
+        (signal.SIGKILL, None, "PeerLostError", "rank 1 died"),
+        (signal.SIGSTOP, 1.0, "CommTimeoutError", "does not answer"),
+    ],
+    ids=["killed", "frozen"],
+)
+async def test_in_the_middle_of_large_transfers(number, timeout, kind, phrase):
+    async with job(3, "streams", timeout) as ranks:
+        await ranks.hear("streaming")
+        ranks[1].signal(number)
+        await assert_all_blame(ranks.without(1), kind, [1], phrase)
 
 
 @EVERY_OPERATION

@@ -4,6 +4,8 @@ import pytest
 
 from tests.faults.job import job
 
+pytestmark = pytest.mark.usefixtures("each_link")
+
 
 async def test_exit_mode_runs_the_handlers_then_logs_the_report_and_ends():
     async with job(3, "has_handlers", False, error_mode="exit") as ranks:

@@ -1,5 +1,8 @@
-"""With this folder on PYTHONPATH, every process's TCP links stripe and compress from the start."""
+"""With this folder on PYTHONPATH and STRIPING_LOG set, every process's links stripe and compress."""
 
-from tests.engine.striping.forcing import force
+import os
 
-force(setattr)
+from tests.engine.striping.forcing import force_from_the_start
+
+if log := os.environ.get("STRIPING_LOG"):
+    force_from_the_start(setattr, log)
