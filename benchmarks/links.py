@@ -10,6 +10,7 @@ import argparse
 import json
 import re
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 import harness
@@ -91,7 +92,8 @@ def every_width(size):
 UNLIMITED = [Case("allreduce", size) for size in (100, 20_004, 150_004, 3_000_004, 50_000_004)]
 SUITES = {
     "full": {Setting(hosts, 300): every_collective(11_000_004) for hosts in (2, 3, 5, 8)},
-    "far": {Setting(hosts, 100, 40): every_collective(7_000_004) for hosts in (2, 3, 4, 7)},
+    "far": {Setting(hosts, 100, 40): every_collective(7_000_004) for hosts in (2, 3, 4, 5, 8)},
+    "far-fast": {Setting(2, 1000, 40): every_collective(51_000_004, ["allreduce"])},
     "queued": {Setting(hosts, 100, 20): [Case("allreduce", 6_000_004, parts=60)] for hosts in (3, 4, 7)},
     "packed": {
         Setting(3, 300, per_host=2): every_collective(11_000_004, COLLECTIVES[:5]),
@@ -108,7 +110,7 @@ SUITES = {
 
 
 def measure(setting, cases, library, repeats):
-    """Seconds for each case that the library can run. It gets new hosts, whose TCP has no history."""
+    """Each call's seconds, by the cases that the library can run. Its hosts are new, with no TCP history."""
     theirs = list(dict.fromkeys(filter(None, (case.for_library(library) for case in cases))))
     if not theirs:
         return {}
@@ -130,11 +132,14 @@ def compare(setting, cases, libraries, repeats):
     times = {library: measure(setting, cases, library, repeats) for library in libraries}
     rows = []
     for case in cases:
-        first, *others = [times[library].get(case.for_library(library)) for library in libraries]
-        share = first and case.bound(setting) and f"{case.bound(setting) / first:.0%}"
+        calls = [times[library].get(case.for_library(library)) for library in libraries]
+        (first, *others), bound = [each and median(each) for each in calls], case.bound(setting)
+        share = None
+        if first and bound:
+            share = f"{bound / first:.0%} ({bound / max(calls[0]):.0%} to {bound / min(calls[0]):.0%})"
         ratios = [first and other and f"{other / first:.2f}x" for other in others]
         rows.append([str(case), first and f"{1000 * first:.3f}", share, *ratios])
-    headers = [str(setting), f"{libraries[0]} (ms)", "Share of the bound"]
+    headers = [str(setting), f"{libraries[0]} (ms)", "Share of the bound (range)"]
     print(tabulate(rows, [*headers, *(f"Against {name}" for name in libraries[1:])], "github"), end="\n\n")
 
 

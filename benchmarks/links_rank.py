@@ -87,16 +87,16 @@ async def measure(library, op, size, dtype, parts, compress, repeats, lead):
         error = np.linalg.norm(case.x.astype("f8") - exact) / np.linalg.norm(exact)
         if not error < TOLERANCE[compress or dtype]:
             raise SystemExit(f"an allreduce of {dtype} is off by {error:.2%}")
-    return float(np.median(times))
+    return times
 
 
 async def main(name, cases, repeats, lead):
     library = {"aiocomm": Aiocomm, "gloo": Gloo, "mpich": Mpi}[name]()
     await library.start()
     for case in cases:
-        seconds = await measure(library, *case, repeats, lead)
+        times = await measure(library, *case, repeats, lead)
         if library.rank == 0:
-            harness.report(seconds)
+            harness.report(times)
     await library.stop()
 
 
@@ -127,7 +127,7 @@ def train(name, width, compress, repeats):
     if not extremes[0].equal(-extremes[1]):
         raise SystemExit("the replicas differ")
     if dist.get_rank() == 0:
-        harness.report(float(np.median(times[2:])))
+        harness.report(times[2:])
     dist.destroy_process_group()
 
 
