@@ -91,8 +91,8 @@ def count(ranks, per_host, nbytes):
     )
     lanes = [CountingLane(rank, topology, wires) for rank in range(ranks)]
     data = np.zeros(nbytes // 4, "f4")  # only its size matters, so all ranks share it
-    algorithm = select.allreduce_of(ranks, dtype_of(data.dtype), ReduceOp.SUM, data.shape)
-    programs = [algorithm(lane, data) for lane in lanes]
+    call = topology, dtype_of(data.dtype), ReduceOp.SUM, data.shape
+    programs = [select.allreduce_of(lane.rank, *call)(lane, data) for lane in lanes]
     while programs:
         programs = [program for program in programs if advance(program)]
     hosts = len(topology.hosts)

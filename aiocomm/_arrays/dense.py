@@ -1,4 +1,4 @@
-"""The quick look at an array that a repeated call needs: is it one plain, writable block on the host?
+"""The quick look at an array that a repeated call needs: is it still one plain block on the host?
 
 Anything unusual gives None, and `view_of` then accepts it or says what is wrong with it.
 """
@@ -7,62 +7,68 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy import ndarray
+from numpy import frombuffer, ndarray
 
-from aiocomm._arrays.dtypes import Array
-from aiocomm._arrays.view import Memory, Shape, View
+from aiocomm._arrays.dtypes import UINT8, Array
+from aiocomm._arrays.view import Memory, View
 
-#: A larger result is worth `new_like`'s care over its pages.
-_SMALL_BYTES = 1 << 20
+#: Gives the memory of an array that has a known type, dtype and shape.
+Reader: TypeAlias = Callable[[Any], Array | None]
 
-#: By the array's type: given one, and whether it will be written, its memory as a NumPy array.
-READERS: dict[type, Callable[[Any, bool], Array | None]] = {}
-
-_storage_dtypes: dict[object, np.dtype[Any]] = {}
+#: A larger tensor is worth `new_like`'s care over its pages.
+_SMALL_BYTES = 2 << 20
+_BYTE = UINT8.storage
 _memory_at = Memory.from_address
 
 
-def learn(view: View) -> bool:
-    """Have `READERS` know arrays of this one's type and dtype, if it can."""
+def reader_for(view: View, *, written: bool, as_bytes: bool = True) -> Reader | None:
+    """For later arrays like this one, if there can be one."""
     if not view.plain or view.host is None or view.dtype.category == "opaque":
-        return False
+        return None
     if view.owner is view.host:
-        READERS[ndarray] = _read_numpy
-    elif view.library == "torch" and view.dtype.category != "complex":  # which has another lazy bit
-        READERS[type(view.owner)] = _read_tensor
-        _storage_dtypes[view.owner.dtype] = view.dtype.storage
-    else:
-        return False
-    return True
-
-
-def empty_like(x: Any, host: Array, shape: Shape) -> Any:
-    if x is host:
-        return np.empty(shape, x.dtype)
-    if host.nbytes < _SMALL_BYTES:
-        return sys.modules["torch"].empty(shape, dtype=x.dtype, device="cpu")
+        return _numpy_bytes if as_bytes else _numpy_elements
+    if view.library == "torch" and view.dtype.category != "complex":  # which has another lazy bit
+        return _tensor_reader(view, written, as_bytes)
     return None
 
 
-def _read_numpy(x: Array, written: bool) -> Array | None:
+def maker_for(view: View) -> Callable[[], Any] | None:
+    """What makes new arrays like this one, which has a reader."""
+    shape, dtype = view.shape, view.owner.dtype
+    if view.library == "numpy":
+        return lambda: np.empty(shape, dtype)
+    if view.nbytes > _SMALL_BYTES:
+        return None
+    model = sys.modules["torch"].empty(0, dtype=dtype, device="cpu")
+    return lambda: model.new_empty(shape)
+
+
+def _numpy_elements(x: Array) -> Array | None:
     return x if x.flags.carray else None
 
 
-def _read_tensor(x: Any, written: bool) -> Array | None:
-    try:
-        dtype, storage, pointer = _storage_dtypes[x.dtype], x.untyped_storage(), x.data_ptr()
+def _numpy_bytes(x: Array) -> Array | None:
+    return frombuffer(x, _BYTE) if x.flags.carray else None
+
+
+def _tensor_reader(view: View, written: bool, as_bytes: bool) -> Reader:
+    itemsize, nbytes = view.dtype.itemsize, view.nbytes
+    shape, dtype = (nbytes, _BYTE) if as_bytes else (view.shape, view.dtype.storage)
+    mark_written = sys.modules["torch"].autograd.graph.increment_version
+
+    def read(x: Any) -> Array | None:
+        storage, pointer = x.untyped_storage(), x.data_ptr()
         if not (x.is_cpu and x.is_contiguous() and pointer and storage.nbytes()):
             return None
-        if x.grad_fn is not None or x.is_neg() or pointer % dtype.itemsize:
+        if x.grad_fn is not None or x.is_neg() or pointer % itemsize:
             return None
+        if written:
+            mark_written((x,))
         memory = _memory_at(pointer)
         memory.holder = storage
-        host: Array = ndarray((*x.shape,), dtype, memory)  # a plain tuple is read twice as fast
-    except (KeyError, RuntimeError):
-        return None
-    if written:
-        sys.modules["torch"].autograd.graph.increment_version((x,))
-    return host
+        return ndarray(shape, dtype, memory)
+
+    return read

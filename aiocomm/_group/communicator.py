@@ -99,7 +99,7 @@ class Communicator:
         placement = Placement(control, settings.arena, self._reactor, share_memory=settings.backend != "tcp")
         self.engine = Engine(placement, self, settings.timeout)
         self.traffic, self._totals = placement.tcp.traffic, stats.operations
-        self.planner = Planner(self.rank, self.size, plugin=settings.plugin is not None)
+        self.planner = Planner(self.rank, placement.topology, plugin=settings.plugin is not None)
         self.variable = VariablePlanner(self.planner, settings)
         self.order = OrderChecker(control, settings.joiner)
         self._recorder, self._settings = control.recorder, settings

@@ -19,8 +19,8 @@ class Operands(msgspec.Struct):
     sources: Sequence[View]
     targets: Sequence[View]
     result: Callable[[], Any]
-    #: The caller's array, unless it gave a tree.
-    single: View | None = None
+    #: Unless the caller gave a tree or an immutable array: that array, and the one that is written, if any.
+    single: tuple[View | None, View | None] = None, None
 
 
 def operands_of(
@@ -44,10 +44,11 @@ def array_operands(
         check_reduction(source.dtype, reduction)
     signature, sources = signature_of(op, source, reduction, root), (source,)
     if not written:
-        return Operands(signature, sources, (), lambda: source.owner, source)
+        return Operands(signature, sources, (), lambda: source.owner, (source, None))
     target = output_for(source) if out is None else target_for(source, source.shape, out, 0)
     in_place = target is source or (out is not None and arrays.same_elements(source, target))
-    return Operands(signature, sources, sources if in_place else (target,), partial(finish, target), source)
+    single = (None, None) if source.immutable else (source, target)
+    return Operands(signature, sources, sources if in_place else (target,), partial(finish, target), single)
 
 
 def _tree_operands(

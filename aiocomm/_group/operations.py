@@ -13,7 +13,7 @@ from aiocomm._arrays import Compression, ReduceOp
 from aiocomm._diagnostics.recorder import Tag
 from aiocomm._engine.op import Op
 from aiocomm._group.planner import Planner
-from aiocomm._group.settings import Settings, Timeout, rank_in
+from aiocomm._group.settings import Settings, Timeout
 from aiocomm._group.variable import VariablePlanner
 from aiocomm._group.work import Work
 
@@ -80,14 +80,13 @@ class Operations:
     def allgather(self, x: T, *, out: Any = None, timeout: Timeout = None, tag: Tag | None = None) -> Work[T]:
         """Every rank's `x`, stacked to the shape `(world_size, *x.shape)`, in `out` or a new array."""
         comm = self._communicator
-        return comm.issue(comm.planner.gather(x, None, out), timeout, tag, self)
+        return comm.issue(comm.planner.allgather(x, out), timeout, tag, self)
 
     def gather(
         self, x: T, root: int = 0, *, out: Any = None, timeout: Timeout = None, tag: Tag | None = None
     ) -> Work[T | None]:
         """On the rank `root`, every rank's `x`, stacked in `out` or a new array. None elsewhere."""
         comm = self._communicator
-        root = rank_in(comm.planner.size, root, "root")
         return comm.issue(comm.planner.gather(x, root, out), timeout, tag, self)
 
     def allgatherv(self, x: T, *, timeout: Timeout = None, tag: Tag | None = None) -> Work[list[T]]:

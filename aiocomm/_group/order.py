@@ -404,11 +404,12 @@ def run_on_lane(check: Check, lane: Lane, loop: asyncio.AbstractEventLoop) -> Pr
                 yield (alarm,)
             continue
         own, sizes = np.array([len(step)], np.int64), np.empty(lane.size, np.int64)
-        gather = select.allgather_of(lane.rank, [own.nbytes] * lane.size)
+        gather = select.allgather_of(lane.rank, lane.topology, [own.nbytes] * lane.size)
         yield from gather(lane, (own.view(np.uint8), sizes.view(np.uint8)))
         lengths = sizes.tolist()
         joined = np.empty(sum(lengths), np.uint8)
-        yield from select.allgather_of(lane.rank, lengths)(lane, (np.frombuffer(step, np.uint8), joined))
+        gather = select.allgather_of(lane.rank, lane.topology, lengths)
+        yield from gather(lane, (np.frombuffer(step, np.uint8), joined))
         ends = itertools.pairwise(itertools.accumulate(lengths, initial=0))
         answer = [joined[start:end].tobytes() for start, end in ends]
 

@@ -7,14 +7,13 @@ as a plan, and the next such call, on an array of any library, only checks its f
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import index
 from typing import Any
 
 import msgspec
-import numpy as np
-from numpy import frombuffer, may_share_memory
+from numpy import may_share_memory
 
 from aiocomm import _arrays as arrays
 from aiocomm._arrays import (
@@ -30,10 +29,12 @@ from aiocomm._arrays import (
     reduce_op,
     view_of,
 )
-from aiocomm._arrays.dense import READERS
+from aiocomm._arrays.dense import Reader
 from aiocomm._diagnostics import Signature
 from aiocomm._engine.algorithms import butterfly, select
 from aiocomm._engine.op import CollectiveOp, Op, RecvOp, SendOp
+from aiocomm._engine.topology import Topology
+from aiocomm._engine.transport.link import NOTHING, Array
 from aiocomm._group.operands import (
     array_operands,
     operands_of,
@@ -48,72 +49,95 @@ from aiocomm._group.signatures import array_signature, bare_signature, compresse
 from aiocomm.backends.protocol import Operation, Primitive
 
 _CAPACITY = 1024
-_BYTE = np.dtype(np.uint8)
-_PEER_TYPES = (int, type(None))  # 1.0 would find the plan for 1
+#: A sparse or nested tensor, a tree, or an argument that cannot be hashed.
+_NO_PLAN = (KeyError, AttributeError, RuntimeError, TypeError)
 
 
 class _Plan(msgspec.Struct):
     signature: Signature
     algorithm: Any
     kernel: Kernel | None
-    #: Of the result, where that is another array.
-    shape: tuple[int, ...]
+    read: Reader
+    #: Where the result is another array: its type, dtype and shape, its reader, and what makes a new one.
+    out: tuple[type, object, tuple[int, ...]] | None = None
+    read_out: Any = None
+    make_out: Callable[[], Any] | None = None
 
 
 class Planner:
-    """Plans calls for one rank of a group of one size."""
+    """Plans calls for one rank of one generation."""
 
-    def __init__(self, rank: int, size: int, *, plugin: bool) -> None:
-        self.rank = rank
-        self.size = size
-        self.plugin = plugin
-        #: By the method's name, its reduction or peer as the caller wrote it, the dtype and the shape.
-        self._plans: dict[tuple[str, object, object, tuple[int, ...]], _Plan] = {}
+    def __init__(self, rank: int, topology: Topology, *, plugin: bool) -> None:
+        self.rank, self.size, self.plugin = rank, topology.size, plugin
+        self._topology = topology
+        #: By the call's name and other arguments as the caller wrote them, then the array's type, dtype and
+        #: shape. A rank's type is there too, or 1.0 would find the plan for 1.
+        self._plans: dict[tuple[object, ...], _Plan] = {}
+        self._types: set[type] = set()
 
-    def _keep(self, detail: object, given: View | None, op: Op, shape: tuple[int, ...] = ()) -> Op:
-        """Remember `op`, if it is for one plain array that stays with the engine. Gives it back."""
-        if given is not None and op.operation is None and dense.learn(given):
-            if len(self._plans) >= _CAPACITY:
-                self._plans.clear()
-            plan = _Plan(op.signature, getattr(op, "algorithm", None), getattr(op, "kernel", None), shape)
-            self._plans[op.signature.op, detail, given.owner.dtype, given.shape] = plan
+    def _keep(self, call: tuple[object, ...], op: Op, x: View | None, out: View | None = None) -> Op:
+        """Remember `op`, if it is for plain arrays that stay with the engine. Gives it back.
+
+        `out` is the array that it writes, if any, which may be `x`.
+        """
+        if x is None or op.operation is not None:
+            return op
+        kernel = getattr(op, "kernel", None)
+        if (read := dense.reader_for(x, written=out is x, as_bytes=kernel is None)) is None:
+            return op
+        plan = _Plan(op.signature, getattr(op, "algorithm", None), kernel, read)
+        if out is not None and out is not x:
+            if (read := dense.reader_for(out, written=True)) is None or out.library != x.library:
+                return op
+            plan.out = type(out.owner), out.owner.dtype, out.shape
+            plan.read_out, plan.make_out = read, dense.maker_for(out)
+        if len(self._plans) >= _CAPACITY:
+            self._plans.clear()
+            self._types.clear()
+        self._types.add(type(x.owner))
+        self._plans[call, type(x.owner), x.owner.dtype, x.shape] = plan
         return op
 
-    def _again_apart(self, name: str, reduction: object, x: Any, out: Any) -> Op | None:
-        """A repeated collective without a root, from `x` to another array."""
-        if (read := READERS.get(type(x))) is None or (source := read(x, False)) is None:
+    def _again(self, call: tuple[object, ...], x: Any) -> tuple[_Plan, Array] | None:
+        """The plan of a repeated call, and the memory of its array."""
+        if (kind := type(x)) not in self._types:
             return None
-        if (plan := self._plans.get((name, reduction, x.dtype, source.shape))) is None:
+        try:
+            plan = self._plans[call, kind, x.dtype, x.shape]
+            return None if (data := plan.read(x)) is None else (plan, data)
+        except _NO_PLAN:
             return None
-        if out is None:
-            out = dense.empty_like(x, source, plan.shape)
-        if type(out) is not type(x) or out.dtype is not x.dtype or (target := read(out, True)) is None:
-            return None
-        if target.shape != plan.shape or may_share_memory(source, target):
-            return None
-        return CollectiveOp(
-            plan.signature, out, plan.algorithm, (frombuffer(source, _BYTE), frombuffer(target, _BYTE))
-        )
 
-    def _again_with_peer(self, name: str, x: Any, peer: Any, written: bool) -> tuple[_Plan, Any] | None:
-        """The plan of a repeated broadcast, send or receive, and the array's bytes."""
-        if type(peer) not in _PEER_TYPES or (read := READERS.get(type(x))) is None:
+    def _again_apart(self, call: tuple[object, ...], x: Any, out: Any) -> Op | None:
+        """A repeated collective from `x` to another array, which is a new one if `out` is None."""
+        if (kind := type(x)) not in self._types:
             return None
-        if (host := read(x, written)) is None or not (
-            plan := self._plans.get((name, peer, x.dtype, host.shape))
-        ):
+        try:
+            plan = self._plans[call, kind, x.dtype, x.shape]
+            if (source := plan.read(x)) is None:
+                return None
+            if out is None and plan.make_out is not None:
+                target = plan.read_out(out := plan.make_out())
+            elif (type(out), out.dtype, out.shape) != plan.out:
+                return None
+            elif (target := plan.read_out(out)) is not None and may_share_memory(source, target):
+                return None
+        except _NO_PLAN:
             return None
-        return plan, frombuffer(host, _BYTE)
+        return None if target is None else CollectiveOp(plan.signature, out, plan.algorithm, (source, target))
 
     def allreduce(self, x: Any, op: Any, out: Any, compress: Any = None) -> Op:
-        detail = op if compress is None else (op, compress := compression_of(compress))
-        if (
-            out is None
-            and (read := READERS.get(type(x)))
-            and (host := read(x, True)) is not None
-            and (plan := self._plans.get(("allreduce", detail, x.dtype, host.shape)))
-        ):
-            return CollectiveOp(plan.signature, x, plan.algorithm, host, plan.kernel)
+        if compress is not None:
+            compress = compression_of(compress)
+        call = "allreduce" if out is None else "allreduce to out", op, compress
+        if out is not None:
+            if again := self._again_apart(call, x, out):
+                return again
+        elif known := self._again(call, x):
+            plan, data = known
+            if (kernel := plan.kernel) is None:
+                return CollectiveOp(plan.signature, x, plan.algorithm, (data, data))
+            return CollectiveOp(plan.signature, x, plan.algorithm, data, kernel)
         reduction = reduce_op(op)
         if arrays.is_tree(x):
             given = operands_of("allreduce", x, True, reduction, None, out)
@@ -127,25 +151,31 @@ class Planner:
                     views = (view,)
                     return self.on_backend(signature, Operation("allreduce", views, views, reduction), result)
                 if kernel.widen is None:
-                    algorithm = select.allreduce_of(self.size, view.dtype, reduction, view.shape, compress)
-                    return self._keep(
-                        detail,
-                        view,
-                        CollectiveOp(signature, None, algorithm, view.host, kernel, finish=result),
-                    )
+                    details = view.dtype, reduction, view.shape, compress
+                    algorithm = select.allreduce_of(self.rank, self._topology, *details)
+                    planned = CollectiveOp(signature, None, algorithm, view.host, kernel, finish=result)
+                    return self._keep(call, planned, view, view)
             given = array_operands("allreduce", view, True, reduction, None, out)
         operation = Operation("allreduce", given.sources, given.targets, reduction)
         signature = _rounding(given.signature, given.sources, reduction, compress)
-        return self.collective(signature, operation, given.result, compress)
+        planned = self.collective(signature, operation, given.result, compress)
+        if out is not None and given.targets is given.sources:
+            return planned
+        return self._keep(call, planned, *given.single)
 
     def reduce(self, x: Any, root: Any, op: Any) -> Op:
+        if known := self._again(call := ("reduce", root, type(root), op), x):
+            plan, data = known
+            return CollectiveOp(
+                plan.signature, x, plan.algorithm, (data, data if root == self.rank else NOTHING)
+            )
         reduction, root = reduce_op(op), rank_in(self.size, root, "root")
         given = operands_of("reduce", x, root == self.rank, reduction, root)
         operation = Operation("reduce", given.sources, given.targets, reduction, root)
-        return self.collective(given.signature, operation, given.result)
+        return self._keep(call, self.collective(given.signature, operation, given.result), *given.single)
 
     def broadcast(self, x: Any, root: Any) -> Op:
-        if known := self._again_with_peer("broadcast", x, root, root != self.rank):
+        if known := self._again(call := ("broadcast", root, type(root)), x):
             plan, data = known
             return CollectiveOp(plan.signature, x, plan.algorithm, (data, data))
         root = rank_in(self.size, root, "root")
@@ -153,32 +183,48 @@ class Planner:
         operation = Operation(
             "broadcast", given.sources if root == self.rank else (), given.targets, None, root
         )
-        return self._keep(root, given.single, self.collective(given.signature, operation, given.result))
+        return self._keep(call, self.collective(given.signature, operation, given.result), *given.single)
+
+    def allgather(self, x: Any, out: Any) -> Op:
+        return self._again_apart(("allgather",), x, out) or self._gather(("allgather",), x, None, out)
 
     def gather(self, x: Any, root: Any, out: Any) -> Op:
-        """With no `root`, an allgather."""
-        if root is None and (known := self._again_apart("allgather", None, x, out)):
-            return known
+        call = "gather", (root := rank_in(self.size, root, "root"))
+        if root == self.rank:
+            return self._again_apart(call, x, out) or self._gather(call, x, root, out)
+        if known := self._again(call, x):
+            return CollectiveOp(known[0].signature, None, known[0].algorithm, (known[1], NOTHING))
+        return self._gather(call, x, root, out)
+
+    def _gather(self, call: tuple[object, ...], x: Any, root: int | None, out: Any) -> Op:
         kind: Primitive = "allgather" if root is None else "gather"
         source = view_of(x)
         counts = (source.size, source.size * self.size)
         signature = signature_of(kind, source, None, root, counts)
         operation = Operation(kind, (source,), (), None, root or 0, (), [source.nbytes] * self.size)
         if root not in (None, self.rank):
-            return self.collective(signature, operation, None)
+            return self._keep(call, self.collective(signature, operation, None), source)
         target = target_for(source, (self.size, *source.shape), out, -self.rank * source.nbytes)
         operation.targets = (target,)
-        planned = self.collective(signature, operation, partial(finish, target))
-        return self._keep(None, source, planned, target.shape) if root is None else planned
+        return self._keep(
+            call, self.collective(signature, operation, partial(finish, target)), source, target
+        )
 
     def scatter(self, out: Any, src: Any, root: Any) -> Op:
-        root = rank_in(self.size, root, "root")
+        call = "scatter", (root := rank_in(self.size, root, "root"))
+        if root != self.rank and (known := self._again(call, out)):
+            return CollectiveOp(known[0].signature, out, known[0].algorithm, (NOTHING, known[1]))
+        if root == self.rank and out is not None and (again := self._again_apart(call, src, out)):
+            return again
         given = view_of(out)
         target = output_for(given)
         sources = self._scattered(src, target) if root == self.rank else []
         signature = signature_of("scatter", given, None, root, (given.size * self.size, given.size))
         operation = Operation("scatter", sources, (target,), None, root, [given.nbytes] * self.size)
-        return self.collective(signature, operation, partial(finish, target))
+        planned = self.collective(signature, operation, partial(finish, target))
+        if target is not given or (sources and sources[0].owner is not src):
+            return planned
+        return self._keep(call, planned, sources[0] if sources else target, target)
 
     def _scattered(self, src: Any, target: View) -> list[View]:
         if src is None:
@@ -195,8 +241,10 @@ class Planner:
         return sources
 
     def reduce_scatter(self, x: Any, op: Any, splits: Any, out: Any, compress: Any = None) -> Op:
-        detail = op if compress is None else (op, compress := compression_of(compress))
-        if splits is None and (known := self._again_apart("reduce_scatter", detail, x, out)):
+        if compress is not None:
+            compress = compression_of(compress)
+        call = "reduce_scatter", op, compress
+        if splits is None and (known := self._again_apart(call, x, out)):
             return known
         source, reduction = view_of(x), reduce_op(op)
         check_reduction(source.dtype, reduction)
@@ -211,10 +259,10 @@ class Planner:
         operation = Operation("reduce_scatter", (source,), (target,), reduction, 0, sizes)
         signature = _rounding(signature, [source], reduction, compress)
         planned = self.collective(signature, operation, partial(finish, target), compress)
-        return self._keep(detail, source, planned, target.shape) if splits is None else planned
+        return self._keep(call, planned, source, target) if splits is None else planned
 
     def alltoall(self, x: Any, out: Any) -> Op:
-        if known := self._again_apart("alltoall", None, x, out):
+        if known := self._again_apart(("alltoall",), x, out):
             return known
         source = view_of(x)
         self._rows("alltoall", source, None)
@@ -222,7 +270,7 @@ class Planner:
         sizes = [source.nbytes // self.size] * self.size
         operation = Operation("alltoall", (source,), (target,), None, 0, sizes, sizes)
         planned = self.collective(signature_of("alltoall", source), operation, partial(finish, target))
-        return self._keep(None, source, planned, target.shape)
+        return self._keep(("alltoall",), planned, source, target)
 
     def uneven_alltoall(self, x: Any, splits: Any, out_splits: Any, out: Any) -> Op:
         source = view_of(x)
@@ -244,7 +292,9 @@ class Planner:
                 f"splits gives this rank {given[self.rank]} of its own rows, and out_splits expects "
                 f"{wanted[self.rank]}: make them agree"
             )
-        planned.algorithm = select.uneven_alltoall(given, wanted, planned.algorithm)
+        planned.algorithm = select.uneven_alltoall(
+            self.rank, self._topology, given, wanted, planned.algorithm
+        )
         planned.splits = given, wanted
         return planned
 
@@ -252,11 +302,11 @@ class Planner:
         return CollectiveOp(bare_signature("barrier"), None, butterfly.barrier)
 
     def send(self, x: Any, dst: Any) -> Op:
-        if known := self._again_with_peer("send", x, dst, False):
-            return SendOp(known[0].signature, None, dst, known[1])
+        if known := self._again(call := ("send", dst, type(dst)), x):
+            return SendOp(known[0].signature, None, index(dst), known[1])
         dst, given = rank_in(self.size, dst, "dst"), operands_of("send", x, False)
         planned = self.message_to(given.signature, dst, *self._divide(given.sources))
-        return self._keep(dst, given.single, planned)
+        return self._keep(call, planned, *given.single)
 
     def message_to(self, signature: Signature, dst: int, host: Sequence[View], rest: Sequence[View]) -> Op:
         backend_bytes = sum(view.nbytes for view in rest) if rest else -1
@@ -264,8 +314,8 @@ class Planner:
         return SendOp(signature, None, dst, arrays.bytes_of(host), backend_bytes, operation=operation)
 
     def recv(self, x: Any, src: Any) -> Op:
-        if known := self._again_with_peer("recv", x, src, True):
-            return RecvOp(known[0].signature, x, src, known[1])
+        if known := self._again(call := ("recv", src, type(src)), x):
+            return RecvOp(known[0].signature, x, None if src is None else index(src), known[1])
         src = None if src is None else rank_in(self.size, src, "src")
         given = operands_of("recv", x, True)
         host, rest = self._divide(given.targets)
@@ -273,7 +323,7 @@ class Planner:
         planned = RecvOp(
             given.signature, None, src, arrays.bytes_of(host), finish=given.result, operation=operation
         )
-        return self._keep(src, given.single, planned)
+        return self._keep(call, planned, *given.single)
 
     def for_backend(self, view: View) -> bool:
         return self.plugin or view.device is not None
@@ -312,7 +362,7 @@ class Planner:
         compress: Compression | None = None,
     ) -> CollectiveOp:
         """Give `operation` to the engine, and the one `beside` it to the backend."""
-        algorithm, data = select.algorithm_for(operation, self.rank, self.size, compress)
+        algorithm, data = select.algorithm_for(operation, self.rank, self._topology, compress)
         return CollectiveOp(signature, None, algorithm, data, finish=result, operation=beside)
 
     def one_for_each_rank(self, xs: Any, name: str) -> list[View]:
@@ -351,7 +401,7 @@ class Planner:
 
     def _counts(self, name: str, splits: Any) -> tuple[int, ...]:
         try:
-            rows = tuple(map(operator.index, splits))
+            rows = tuple(map(index, splits))
         except TypeError:
             raise TypeError(f"{name} must be a list of integers, not {splits!r}") from None
         if len(rows) != self.size or min(rows) < 0:

@@ -175,7 +175,7 @@ class ProcessGroup(Operations):
     async def _compare_plans(self, leaving: bool, progress: int) -> npt.NDArray[np.int64]:
         """Three rows, with an entry for each rank: newcomers wait there, it is leaving, and its progress."""
         own = np.array([self.newcomers_waiting, leaving, progress])
-        gather = self._communicator.planner.gather(own, None, None)
+        gather = self._communicator.planner.allgather(own, None)
         gather.signature = bare_signature("admit")
         plans: npt.NDArray[np.int64] = await self._communicator.issue(gather, None, None, self)
         return plans.T

@@ -7,7 +7,7 @@ cuts arrays of any size, type and layout into such segments.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,7 +23,7 @@ from aiocomm.backends.protocol import Operation
 #: The algorithm for a contiguous array of this shape.
 Chooser: TypeAlias = Callable[[Kernel, tuple[int, ...]], Algorithm]
 #: For each type in an operation, its sources and its targets.
-Streams: TypeAlias = Iterator[tuple[DType, Stream, Stream | None]]
+Streams: TypeAlias = Iterable[tuple[DType, Stream, Stream | None]]
 
 
 def doubling(kernel: Kernel, shape: tuple[int, ...]) -> Algorithm:
@@ -194,7 +194,7 @@ def streams_of(operation: Operation) -> Streams:
         yield dtype, source, target
 
 
-def of_any_arrays(segment: int, choose: Chooser, lane: Lane, op: ReduceOp, streams: Streams) -> Program:
+def of_any_arrays(segment: int, choose: Chooser, op: ReduceOp, lane: Lane, streams: Streams) -> Program:
     """Reduce trees, strided arrays and types that are widened, `segment` bytes at a time."""
     kernel = None
     for dtype, source, target in streams:
@@ -232,17 +232,20 @@ def _through_copy(
     window = None if target is None or kernel.widen or lo == hi else target.window(lo, hi)
     size = storage.itemsize
     data = lane.scratch(0, (hi - lo) // size, kernel.dtype) if window is None else window.view(storage)
-    pieces = [(start, min(start + PIECE, hi)) for start in range(lo, hi, PIECE)]
     if window is None or source is not target:
-        for start, stop in pieces:
-            part = data[(start - lo) // size : (stop - lo) // size]
-            (kernel.widen or _copy)(source.read(start, stop).view(storage), part)
-            yield None
+        for start in range(lo, hi, PIECE):
+            if start > lo:
+                yield None
+            piece = source.read(start, min(start + PIECE, hi)).view(storage)
+            part = data[(at := (start - lo) // size) : at + len(piece)]
+            (kernel.widen or _copy)(piece, part)
     yield from algorithm(lane, data)
     if window is None and target is not None:
-        for start, stop in pieces:
-            store(lane, data[(start - lo) // size : (stop - lo) // size], target, start, storage, kernel)
-            yield None
+        for start in range(lo, hi, PIECE):
+            if start > lo:
+                yield None
+            part = data[(start - lo) // size : (start - lo + PIECE) // size]
+            store(lane, part, target, start, storage, kernel)
 
 
 def _copy(source: Array, target: Array) -> None:

@@ -1,6 +1,6 @@
 """Chooses the algorithm for a collective on the host. Every rank makes the same choice.
 
-An algorithm holds no array, so it serves every later call of the same sizes, in any group.
+An algorithm holds no array, so it serves every later call of the same sizes.
 """
 
 from __future__ import annotations
@@ -12,12 +12,22 @@ from typing import Any
 
 import numpy as np
 
-from aiocomm._arrays import Compression, DType, Kernel, ReduceOp, Stream, bytes_of, codec_for, kernel_for
+from aiocomm._arrays import (
+    Bytes,
+    Compression,
+    DType,
+    Kernel,
+    ReduceOp,
+    Stream,
+    bytes_of,
+    codec_for,
+    kernel_for,
+)
 from aiocomm._engine.algorithms import allgather, allreduce, alltoall, broadcast, move_across, reduce_scatter
 from aiocomm._engine.algorithms.reduce_across import Operand, Reduction, Schedule
 from aiocomm._engine.lane import Algorithm, Ends, Lane, Program
 from aiocomm._engine.topology import Topology
-from aiocomm._engine.transport.link import PIECE, Array
+from aiocomm._engine.transport.link import PIECE
 from aiocomm.backends.protocol import Operation, Primitive
 from aiocomm.backends.routing import blocks_of, route
 
@@ -56,75 +66,112 @@ _CACHED = 1024
 
 
 def algorithm_for(
-    operation: Operation, rank: int, size: int, compress: Compression | None = None
+    operation: Operation, rank: int, topology: Topology, compress: Compression | None = None
 ) -> tuple[Algorithm, Operation | Ends]:
     """This rank's algorithm, and what it works on."""
-    kind = operation.kind
-    if kind in ("allreduce", "reduce"):
-        return partial(_reduce_any, compress), operation
-    source, target = ends = bytes_of(operation.sources), bytes_of(operation.targets)
+    kind, sources, targets, op = operation.kind, operation.sources, operation.targets, operation.reduction
+    if op is not None and kind != "reduce_scatter" and len(sources) != 1:
+        return partial(_reduce_tree, compress), operation
+    source = bytes_of(sources)
+    target = source if targets is sources else bytes_of(targets)
     send_bytes = tuple(operation.send_bytes)
-    if operation.reduction is not None:
-        return _reduce_scatter(send_bytes, operation.sources[0].dtype, operation.reduction, compress), ends
-    sizes = source.nbytes, target.nbytes, send_bytes, tuple(operation.recv_bytes)
-    return _move(kind, rank, size, operation.peer, *sizes), ends
+    if op is None:
+        sizes = source.nbytes, target.nbytes, send_bytes, tuple(operation.recv_bytes)
+        algorithm = _move(kind, rank, topology, operation.peer, *sizes)
+    elif kind == "reduce_scatter":
+        algorithm = _reduce_scatter(rank, topology, send_bytes, sources[0].dtype, op, compress)
+    else:
+        details = operation.peer, source.nbytes, sources[0].dtype, op, compress
+        algorithm = _reduce_array(rank, topology, kind, *details)
+    return algorithm, (source, target)
 
 
 @lru_cache(maxsize=_CACHED)
 def allreduce_of(
-    size: int, dtype: DType, op: ReduceOp, shape: tuple[int, ...], compress: Compression | None = None
+    rank: int,
+    topology: Topology,
+    dtype: DType,
+    op: ReduceOp,
+    shape: tuple[int, ...],
+    compress: Compression | None = None,
 ) -> Algorithm:
-    """How `size` ranks reduce a contiguous array of this shape in place, if their kernel does not widen."""
-    kernel, nbytes = kernel_for(dtype, op, size), math.prod(shape) * dtype.itemsize
-    if nbytes <= DOUBLING_ACROSS and kernel.reproducible:
-        return allreduce.doubling(kernel, shape)
-
-    def choose(rank: int, topology: Topology) -> Algorithm:
-        if not _reduces_across(topology, "allreduce", nbytes, compress):
-            return _allreduce_array(rank, topology, kernel, shape)
-        schedule = _schedule(rank, topology, "allreduce", 0, nbytes, [dtype], op, compress)
-        operand = _operands(dtype, op, size, compress)
-
-        def run(lane: Any, data: Array) -> Program:
-            stream = Stream(nbytes, dtype.itemsize, np.frombuffer(data, np.uint8))
-            return schedule.run(lane, [operand(stream, stream)])
-
-        return run
-
-    return _by_topology(choose)
+    """How the ranks reduce a contiguous array of this shape in place, if their kernel does not widen."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if not _reduces_across(topology, "allreduce", nbytes, compress):
+        return _allreduce_array(rank, topology, kernel_for(dtype, op, topology.size), shape)
+    across = _reduce_array(rank, topology, "allreduce", 0, nbytes, dtype, op, compress)
+    return lambda lane, data: across(lane, (np.frombuffer(data, np.uint8),) * 2)
 
 
-def allgather_of(rank: int, sizes: Sequence[int]) -> Algorithm:
+def allgather_of(rank: int, topology: Topology, sizes: Sequence[int]) -> Algorithm:
     """An allgather of so many bytes from each rank."""
-    return _move("allgather", rank, len(sizes), 0, sizes[rank], sum(sizes), (), tuple(sizes))
+    return _move("allgather", rank, topology, 0, sizes[rank], sum(sizes), (), tuple(sizes))
 
 
-def uneven_alltoall(given: Sequence[int], wanted: Sequence[int], algorithm: Algorithm | None) -> Algorithm:
+def uneven_alltoall(
+    rank: int, topology: Topology, given: Sequence[int], wanted: Sequence[int], algorithm: Algorithm | None
+) -> Algorithm:
     """`algorithm`, after a check that the rows `given` to each rank are those that it `wanted`."""
     assert algorithm is not None
-    size = len(given)
-    counts = (8,) * size
-
-    def swap_counts(lane: Lane, ends: Ends) -> Program:
-        return _move("alltoall", lane.rank, size, 0, 8 * size, 8 * size, counts, counts)(lane, ends)
-
+    counts = (8,) * topology.size
+    swap_counts = _move("alltoall", rank, topology, 0, sum(counts), sum(counts), counts, counts)
     return alltoall.after_comparing(given, wanted, swap_counts, algorithm)
 
 
-def _reduce_any(compress: Compression | None, lane: Any, operation: Operation) -> Program:
-    rank, topology, op = lane.rank, lane.topology, operation.reduction
-    assert op is not None and operation.kind in ("allreduce", "reduce")
-    nbytes = 0 if len(topology.hosts) == 1 else sum(view.nbytes for view in operation.sources)
-    streams = allreduce.streams_of(operation)
-    if _reduces_across(topology, operation.kind, nbytes, compress):
-        operands = (
-            _operands(dtype, op, lane.size, compress)(source, target) for dtype, source, target in streams
-        )
-        dtypes = {view.dtype for view in operation.sources}
-        schedule = _schedule(rank, topology, operation.kind, operation.peer, nbytes, dtypes, op, compress)
-        return schedule.run(lane, operands)
-    choose = partial(_allreduce_array, rank, topology)
-    return allreduce.of_any_arrays(_segment_bytes(topology), choose, lane, op, streams)
+def _reduce_tree(compress: Compression | None, lane: Lane, operation: Operation) -> Program:
+    """The choice waits for the lane, since looking through thousands of arrays would lengthen the call."""
+    topology, sources = lane.topology, operation.sources if len(lane.topology.hosts) > 1 else ()
+    assert operation.reduction is not None
+    nbytes, dtypes = sum(view.nbytes for view in sources), {view.dtype for view in sources}
+    details = operation.peer, nbytes, dtypes, operation.reduction, compress
+    reduce = _reduce_streams(lane.rank, topology, operation.kind, *details)
+    return reduce(lane, allreduce.streams_of(operation))
+
+
+@lru_cache(maxsize=_CACHED)
+def _reduce_array(
+    rank: int,
+    topology: Topology,
+    kind: Primitive,
+    root: int,
+    nbytes: int,
+    dtype: DType,
+    op: ReduceOp,
+    compress: Compression | None,
+) -> Algorithm:
+    reduce = _reduce_streams(rank, topology, kind, root, nbytes, [dtype], op, compress)
+    gets_result = kind == "allreduce" or rank == root
+
+    def run(lane: Lane, ends: Ends) -> Program:
+        source = _stream(ends[0], dtype)
+        target = source if ends[1] is ends[0] else _stream(ends[1], dtype)
+        return reduce(lane, [(dtype, source, target if gets_result else None)])
+
+    return run
+
+
+def _reduce_streams(
+    rank: int,
+    topology: Topology,
+    kind: Primitive,
+    root: int,
+    nbytes: int,
+    dtypes: Iterable[DType],
+    op: ReduceOp,
+    compress: Compression | None,
+) -> Callable[[Any, allreduce.Streams], Program]:
+    assert kind in ("allreduce", "reduce")
+    if not _reduces_across(topology, kind, nbytes, compress):
+        choose = partial(_allreduce_array, rank, topology)
+        return partial(allreduce.of_any_arrays, _segment_bytes(topology), choose, op)
+    schedule = _schedule(rank, topology, kind, root, nbytes, dtypes, op, compress)
+    return lambda lane, streams: schedule.run(
+        lane, (_operands(dtype, op, topology.size, compress)(*ends) for dtype, *ends in streams)
+    )
+
+
+def _stream(data: Bytes, dtype: DType) -> Stream:
+    return data if isinstance(data, Stream) else Stream(data.nbytes, dtype.itemsize, data)
 
 
 def _operands(
@@ -186,67 +233,60 @@ def _allreduce_segment(rank: int, topology: Topology, kernel: Kernel, count: int
 
 @lru_cache(maxsize=_CACHED)
 def _reduce_scatter(
-    send_bytes: tuple[int, ...], dtype: DType, op: ReduceOp, compress: Compression | None
+    rank: int,
+    topology: Topology,
+    send_bytes: tuple[int, ...],
+    dtype: DType,
+    op: ReduceOp,
+    compress: Compression | None,
 ) -> Algorithm:
-    blocks, size = blocks_of(send_bytes), len(send_bytes)
-    kernel = kernel_for(dtype, op, size)
+    blocks, size = blocks_of(send_bytes), topology.size
+    if not _goes_across(topology, sum(send_bytes)):
+        return reduce_scatter.ring(rank, topology, blocks, dtype, kernel_for(dtype, op, size))
+    schedule = _schedule(rank, topology, "reduce_scatter", 0, sum(send_bytes), [dtype], op, compress)
+    operand = _operands(dtype, op, size, compress)
 
-    def choose(rank: int, topology: Topology) -> Algorithm:
-        if not _goes_across(topology, sum(send_bytes)):
-            return reduce_scatter.ring(rank, topology, blocks, dtype, kernel)
-        schedule = _schedule(rank, topology, "reduce_scatter", 0, sum(send_bytes), [dtype], op, compress)
-        operand = _operands(dtype, op, size, compress)
+    def run(lane: Any, ends: Ends) -> Program:
+        return schedule.run(lane, [operand(_stream(ends[0], dtype), _stream(ends[1], dtype))], blocks)
 
-        def run(lane: Any, ends: Ends) -> Program:
-            source, target = (
-                each if isinstance(each, Stream) else Stream(each.nbytes, dtype.itemsize, each)
-                for each in ends
-            )
-            return schedule.run(lane, [operand(source, target)], blocks)
-
-        return run
-
-    return _by_topology(choose)
+    return run
 
 
 @lru_cache(maxsize=_CACHED)
 def _move(
     kind: Primitive,
     rank: int,
-    size: int,
+    topology: Topology,
     root: int,
     source_bytes: int,
     target_bytes: int,
     send_bytes: tuple[int, ...],
     recv_bytes: tuple[int, ...],
 ) -> Algorithm:
+    size = topology.size
     routes = partial(route, kind, rank, size, root, source_bytes, target_bytes, send_bytes, recv_bytes)
     nbytes = source_bytes if kind == "broadcast" and rank == root else target_bytes
     if size > 2 and kind == "broadcast" and nbytes <= DOUBLING_MOVES:
         return broadcast.doubling(nbytes, is_root=rank == root)
     if size > 2 and kind == "allgather" and nbytes <= DOUBLING_MOVES:
         return allgather.doubling(rank, routes().receives, nbytes)
-
-    def choose(rank: int, topology: Topology) -> Algorithm:
-        if _talks_to_all(topology):
-            return alltoall.all_pairs(rank, size, routes())
-        # Only in these two do all ranks know the number of bytes.
-        if _goes_across(topology, nbytes if kind in ("broadcast", "allgather") else 0):
-            if kind == "broadcast":
-                return move_across.broadcast(rank, topology, root, nbytes)
-            if kind == "allgather":
-                return move_across.allgather(
-                    rank, topology, routes().receives, ring=_fills_a_ring(topology, nbytes)
-                )
-            return move_across.direct(rank, topology, routes())
+    if _talks_to_all(topology):
+        return alltoall.all_pairs(rank, size, routes())
+    # Only in these two do all ranks know the number of bytes.
+    if _goes_across(topology, nbytes if kind in ("broadcast", "allgather") else 0):
         if kind == "broadcast":
-            shape = topology.chain if nbytes >= size * CHAIN_BLOCK else topology.tree
-            return broadcast.relay(nbytes, *shape(rank, root))
+            return move_across.broadcast(rank, topology, root, nbytes)
         if kind == "allgather":
-            return allgather.ring(rank, topology, routes().receives)
-        return alltoall.pairwise(rank, size, routes())
-
-    return _by_topology(choose)
+            return move_across.allgather(
+                rank, topology, routes().receives, ring=_fills_a_ring(topology, nbytes)
+            )
+        return move_across.direct(rank, topology, routes())
+    if kind == "broadcast":
+        shape = topology.chain if nbytes >= size * CHAIN_BLOCK else topology.tree
+        return broadcast.relay(nbytes, *shape(rank, root))
+    if kind == "allgather":
+        return allgather.ring(rank, topology, routes().receives)
+    return alltoall.pairwise(rank, size, routes())
 
 
 def _doubles(size: int, kernel: Kernel, count: int) -> bool:
@@ -271,9 +311,3 @@ def _talks_to_all(topology: Topology) -> bool:
 
 def _segment_bytes(topology: Topology) -> int:
     return topology.size * ALL_PAIRS_BLOCK if _talks_to_all(topology) else SEGMENT
-
-
-def _by_topology(choose: Callable[[int, Topology], Algorithm]) -> Algorithm:
-    """Leave the choice to the first run in each group, when it is known where the ranks are."""
-    chosen = lru_cache(maxsize=16)(choose)
-    return lambda lane, data: chosen(lane.rank, lane.topology)(lane, data)
