@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 
-from aiocomm import CommError
+from aiocomm import CommError, _diagnostics
 from aiocomm._control import timeouts
 from aiocomm._group.process_group import lifecycle_of
 from aiocomm.testing import local_groups, run_ranks, start_ranks
@@ -42,11 +42,16 @@ async def blamed_when_the_last_rank(pg, conduct):
 
 
 @pytest.mark.parametrize("conduct", ["is late", "disagrees"])
-async def test_a_paused_process_does_not_take_the_others_for_silent(conduct):
+async def test_a_paused_process_does_not_take_the_others_for_silent(conduct, monkeypatch):
+    take_snapshot, pause_once = _diagnostics.take_snapshot, functools.cache(pause)
+
+    async def take_slowly(*args, **options):
+        pause_once()
+        await asyncio.sleep(0.02)  # so that the answers do not all come at once after the pause
+        return await take_snapshot(*args, **options)
+
+    monkeypatch.setattr(_diagnostics, "take_snapshot", take_slowly)
     async with local_groups(4) as groups:
-        once = functools.cache(pause)
-        for pg in groups:
-            when_broken(pg, once)
         assert await asyncio.gather(*(blamed_when_the_last_rank(pg, conduct) for pg in groups)) == [(3,)] * 4
 
 
