@@ -18,6 +18,7 @@ import socket
 import statistics
 import time
 import zlib
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -156,7 +157,16 @@ class Supervisor:
 
     def measure(self):
         process = psutil.Process(self.witness.pid)
-        return process.num_fds(), process.num_threads(), process.memory_info().rss / 2**20
+        return process.num_fds(), own_threads(process.pid), process.memory_info().rss / 2**20
+
+
+def own_threads(pid):
+    """Not the kernel's workers, which come and go because libuv changes its epoll set through io_uring."""
+    count = 0
+    for name in Path(f"/proc/{pid}/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            count += not name.read_text().startswith("iou-")
+    return count
 
 
 async def run(faults, seed):
