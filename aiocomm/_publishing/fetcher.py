@@ -10,6 +10,7 @@ import logging
 import secrets
 import time
 from collections import deque
+from collections.abc import Hashable, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,10 +21,9 @@ from aiocomm._arrays.dtypes import Array
 from aiocomm._control.mesh.binding import this_host
 from aiocomm._errors import RendezvousError
 from aiocomm._publishing import messages as m
-from aiocomm._publishing.background import BackgroundEnd, stop
+from aiocomm._publishing.background import BackgroundEnd, stop, to_the_end
 from aiocomm._publishing.channel import BROKEN, Channel, Credentials, serve_chunks
 from aiocomm._publishing.deltas import DeltaCache
-from aiocomm._publishing.extents import MovedError
 from aiocomm._publishing.replica import CallersTree, NewObject, Slot
 from aiocomm._publishing.snapshots import LARGEST_CHUNK, SMALLEST_CHUNK
 
@@ -76,6 +76,13 @@ class _Fetch:
     rewritten: bool = False
     complete: bool = False
     abandoned: bool = False
+    #: Chunks that workers are reading from a GPU for other subscribers.
+    reads: set[asyncio.Task[Array | None]] = field(default_factory=set)
+
+    @property
+    def stable(self) -> Set[Hashable]:
+        """The tensors that cannot be freed, because the caller is waiting for this."""
+        return self.destination.tensors if self.destination else frozenset()
 
     def has_more_than(self, count: int) -> bool:
         return self.all_known or len(self.slots) > count
@@ -305,6 +312,8 @@ class SubscriberEnd(BackgroundEnd):
                     fetch.abandoned = True
                     destination.restart()
                     self.notify()
+                if fetch.reads:
+                    await to_the_end(asyncio.gather(*fetch.reads, return_exceptions=True))
 
     async def _follow(
         self, fetch: _Fetch, destination: NewObject | CallersTree
@@ -469,7 +478,7 @@ class SubscriberEnd(BackgroundEnd):
         self._base = "", 0
         on_gpu = slot.extents.on_gpu or (base is not None and base.extents.on_gpu)
         if data is None:
-            right = base is not None and await self.copying(on_gpu, slot.derive, base, changes)
+            right = base is not None and await self.copying(on_gpu, slot.derive, base, changes, fetch.stable)
         elif right := await self.copying(on_gpu, slot.store, data):
             fetch.rewritten |= index in fetch.repeats
         else:
@@ -511,10 +520,12 @@ class SubscriberEnd(BackgroundEnd):
         fetch = self._holding_of(version)
         if fetch is None or index not in fetch.done or self.deltas(version, index, base):
             return None
-        try:
-            return await self.copying(fetch.slots[index].extents.on_gpu, fetch.slots[index].read)
-        except (MovedError, RuntimeError):  # The caller has freed the array's memory.
-            return None
+        slot = fetch.slots[index]
+        if not slot.extents.on_gpu:
+            return slot.for_relay(fetch.stable)
+        fetch.reads.add(read := asyncio.create_task(self.in_worker(slot.for_relay, fetch.stable)))
+        read.add_done_callback(fetch.reads.discard)
+        return await read
 
     async def _release(self) -> None:
         await stop(self._fetching)

@@ -11,8 +11,6 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from aiocomm import _net as net
 from aiocomm._arrays.dtypes import Array
 from aiocomm._control.mesh.binding import this_host
@@ -287,7 +285,7 @@ class PublisherEnd(BackgroundEnd):
             delivery.released += 1
             delivery.released_bytes += chunk.nbytes
         for index in range(max(first, delivery.released), len(edition.chunks)):
-            edition.data[index] = np.array(await edition.read(index, self))
+            edition.data[index] = await edition.read(index, self)
 
     def _is_over(self, delivery: Delivery) -> bool:
         assert delivery.edition is not None

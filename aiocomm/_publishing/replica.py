@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from aiocomm._arrays.overlap import identity
 from aiocomm._arrays.view import host_address
 from aiocomm._publishing import deltas
 from aiocomm._publishing.background import sharing_the_gil
-from aiocomm._publishing.extents import Extents
+from aiocomm._publishing.extents import Extents, MovedError
 from aiocomm._publishing.messages import Chunk, Part
 from aiocomm._publishing.recycling import Recycler
 from aiocomm._publishing.staging import HostStager, Marks, mark_streams
@@ -30,11 +30,19 @@ class Slot(NamedTuple):
     extents: Extents
     chunk: Chunk
 
-    def read(self) -> Array:
-        return self.extents.read(self.chunk.offset, self.chunk.nbytes)
-
     def is_right(self) -> bool:
-        return deltas.digest_of(self.read()) == self.chunk.digest
+        return deltas.digest_of(self.extents.read(self.chunk.offset, self.chunk.nbytes)) == self.chunk.digest
+
+    def for_relay(self, stable: Set[Hashable]) -> Array | None:
+        """The chunk's bytes, unless the caller has changed or freed them."""
+        try:
+            data = self.extents.read(self.chunk.offset, self.chunk.nbytes, stable)
+        except (MovedError, RuntimeError):
+            return None
+        if deltas.digest_of(data) != self.chunk.digest:
+            return None
+        # It may still be waiting to be sent when the tensors have ceased to be stable.
+        return data.copy() if stable else data
 
     def store(self, data: Array) -> bool:
         """Write the chunk's bytes, and say whether they are right."""
@@ -42,18 +50,18 @@ class Slot(NamedTuple):
             self.extents.write(self.chunk.offset, data)
         return right
 
-    def derive(self, base: Slot, changes: list[bytes]) -> bool:
+    def derive(self, base: Slot, changes: list[bytes], stable: Set[Hashable]) -> bool:
         """Make the chunk from `base`, which may be the same memory, and say whether it came out right."""
         chunk = self.chunk
         window = self.extents.window(chunk.offset, chunk.nbytes)
         try:
-            old = base.read()
+            old = base.extents.read(base.chunk.offset, base.chunk.nbytes, stable)
             data = old.copy() if window is None else window
             if window is not None and host_address(old) != host_address(window):
                 data[:] = old
             for delta in changes:
                 deltas.apply(delta, data, chunk.width)
-        except ValueError:
+        except (ValueError, RuntimeError):
             return False
         return self.store(data) if window is None else deltas.digest_of(data) == chunk.digest
 
@@ -62,6 +70,7 @@ class NewObject:
     """Receives a version in memory that nothing else uses."""
 
     in_place = False
+    tensors: Set[Hashable] = frozenset()
 
     def __init__(self, memory: Recycler, place: Place | None, allow_pickle: bool) -> None:
         self._memory, self._place, self._allow_pickle = memory, place, allow_pickle
@@ -115,6 +124,8 @@ class CallersTree:
         self._views: dict[int, View] = {}
         #: The work on the arrays that must end before they are written.
         self.marks: Marks = []
+        #: The identities of its tensors. The caller leaves them alone until the call is over.
+        self.tensors: Set[Hashable] = frozenset()
         self.restart()
 
     def describe(self) -> Iterator[None]:
@@ -141,9 +152,9 @@ class CallersTree:
     ) -> list[tuple[Slot, bool]]:
         """As for `NewObject`. Raises ValueError, before anything is written, if the version does not fit."""
         if not self._filled_by:
-            check_outputs(
-                list({identity(view): view for view in sharing_the_gil(self._views.values())}.values())
-            )
+            distinct = {identity(view): view for view in sharing_the_gil(self._views.values())}
+            check_outputs(list(distinct.values()))
+            self.tensors = {key for key, view in distinct.items() if view.library == "torch"}
         slots = []
         for part in sharing_the_gil(parts):
             outline, tree = decode_outline(part.head), self._tree

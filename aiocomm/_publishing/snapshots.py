@@ -85,7 +85,8 @@ class Edition:
     async def read(self, index: int, end: BackgroundEnd) -> Array | None:
         data, chunk = self.data[index], self.chunks[index]
         if isinstance(data, Extents):
-            return await end.copying(data.on_gpu, data.read, chunk.offset, chunk.nbytes)
+            # A copy, since it may still be waiting to be sent when the caller has its arrays back.
+            return np.array(await end.copying(data.on_gpu, data.read, chunk.offset, chunk.nbytes))
         return data
 
     async def add(

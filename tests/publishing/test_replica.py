@@ -168,6 +168,48 @@ async def test_a_host_fetches_once_unless_the_neighbours_copy_is_spoilt(spoil):
         assert proxy.sent // sent["w"].nbytes == (1 if spoil == "nothing" else 2)
 
 
+class FreedAtTheWorstMoment(torch.Tensor):
+    """Once it is doomed, it loses its memory just after its address was checked, as to another thread."""
+
+    doomed = False
+
+    def data_ptr(self):
+        address = super().data_ptr()
+        if self.doomed:
+            self.untyped_storage().resize_(0)
+        return address
+
+
+@pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.parametrize("reader", ["relay", "delta"])
+async def test_a_tensor_may_be_freed_while_it_is_being_read(reader, strided):
+    # So large that the allocator gives it back to the kernel.
+    sent = {"w": np.arange(5 << 20).reshape(2, -1)}
+    memory = torch.zeros(5 << 19, 2, dtype=torch.int64).T if strided else torch.tensor(blank(sent)["w"])
+    tensor = memory.as_subclass(FreedAtTheWorstMoment)
+    async with connected() as (publisher, subscriber, _):
+        await sync(publisher, subscriber, sent, {"w": tensor})
+        tensor.doomed = True
+        if reader == "relay":
+            async with Subscriber(publisher.address) as newcomer:
+                assert_equal(await newcomer.receive(), sent)
+        else:
+            train(sent, 1)
+            assert_equal(await sync(publisher, subscriber, sent), sent)
+    assert tensor.untyped_storage().nbytes() == 0
+
+
+async def test_deltas_start_from_the_last_tensors_though_others_are_given():
+    sent = {"w": np.random.default_rng(0).integers(1 << 60, size=1 << 19), "small": np.arange(5)}
+    async with connected() as (publisher, subscriber, proxy):
+        for step in range(2):
+            proxy.news()
+            train(sent, step)
+            into = {name: torch.tensor(array) for name, array in blank(sent).items()}
+            assert_equal(await sync(publisher, subscriber, sent, into), sent)
+        assert proxy.news() < sent["w"].nbytes / 25
+
+
 @pytest.fixture
 def peak():
     """Gives the most memory that has been allocated since it was last called."""
