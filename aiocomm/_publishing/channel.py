@@ -61,6 +61,10 @@ class Channel:
         #: `received` will reach at least this, and the socket counts as readable with so many bytes.
         self._expected, self._low_water = 0, 1
         self._watchdog = net.SocketWatchdog.of(self._loop)
+        with contextlib.suppress(OSError):
+            # Within a host there is no queue to spare, and BBR's pacing would cost a third of the speed.
+            if sock.getpeername()[0] == self.local_ip:
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
     def round_trip(self) -> float:
         """In seconds, without the time spent in queues."""
