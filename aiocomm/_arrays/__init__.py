@@ -5,7 +5,7 @@ from aiocomm._arrays.describe import view_of
 from aiocomm._arrays.device import Place, current_place
 from aiocomm._arrays.dtypes import DType, dtype_of
 from aiocomm._arrays.kernels import Kernel, ReduceOp, check_reduction, kernel_for, reduce_op
-from aiocomm._arrays.objects import Encoded, decode_object, decode_steps, encode_object
+from aiocomm._arrays.objects import Encoded, decode_steps, encode_object
 from aiocomm._arrays.overlap import check_output, check_outputs, overlaps, same_elements
 from aiocomm._arrays.results import finish, new_bytes, new_like, split_rows
 from aiocomm._arrays.stream import Bytes, Stream, bytes_of, stream_of
@@ -34,7 +34,6 @@ __all__ = [
     "codec_for",
     "compression_of",
     "current_place",
-    "decode_object",
     "decode_steps",
     "dtype_of",
     "encode_object",

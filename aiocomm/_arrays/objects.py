@@ -4,8 +4,10 @@ The host blob is an 8-byte length, a MessagePack `Skeleton`, and then the CPU bl
 the GPU blocks. Each part is padded to 64 bytes.
 
 In a skeleton, None, bools, 64-bit integers, floats and short strings and bytes stand for themselves.
-Everything else is a list of a `NodeType` and its fields. A container's items are a list of nodes or, if
-they are many arrays, the 32-bit indices of their blocks as bytes.
+Everything else is a list of a `NodeType` and its fields.
+
+A container's items are a list of nodes. Many items of one type have shorter forms, which are made without
+a visit to each: arrays are the 32-bit indices of their blocks as bytes, and containers are one `TABLE`.
 """
 
 from __future__ import annotations
@@ -23,7 +25,7 @@ import re
 import struct
 import traceback
 from collections.abc import Collection, Generator, Hashable, Iterable
-from itertools import chain, pairwise, repeat
+from itertools import chain, count, islice, pairwise, repeat
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import msgspec
@@ -70,6 +72,7 @@ class NodeType(enum.IntEnum):
     COMPLEX = 9  # real, imaginary
     TEXT = 10  # UTF-8 with lone surrogates
     SCALAR = 11  # NumPy dtype, bytes
+    TABLE = 12  # the containers' type, their 32-bit lengths as bytes, all their items (or keys, values)
 
 
 COLLECTIONS: dict[Any, NodeType] = {
@@ -125,6 +128,9 @@ _BUFFERS: dict[type, Kind] = {
 }
 #: Many NumPy arrays of at most this many bytes each are copied in the call.
 _TINY = 512
+#: Up to this many items are visited one by one, whatever their types.
+_FEW = 8
+_INDEX = np.dtype("<u4")
 _ZEROS = [bytes(length) for length in range(ALIGNMENT)]
 _PADDING = list(map(view_of, _ZEROS))
 _pack = msgspec.msgpack.Encoder().encode
@@ -179,10 +185,9 @@ def _shared_array_kind(items: Collection[Any], exact: bool) -> Kind | None:
     return _array_kind(first, exact)
 
 
-def _alternate(evens: list[_T], odds: Iterable[_T]) -> list[_T]:
-    both = evens * 2
-    both[::2], both[1::2] = evens, odds
-    return both
+def _are_distinct(objects: Collection[object]) -> bool:
+    """A set of their ids would take longer, by the fresh memory that it touches."""
+    return bool(np.diff(np.sort(np.fromiter(map(id, objects), np.uintp, len(objects)))).all())
 
 
 class _BlockNode(msgspec.Struct, array_like=True, gc=False):
@@ -203,21 +208,25 @@ class _BlockTable:
 
     def add(self, x: object, kind: Kind) -> int:
         """The index of the block for `x`."""
-        index = self._indices.setdefault(id(x), len(self._arrays))
+        index = self._index().setdefault(id(x), len(self._arrays))
         if index == len(self._arrays):
             self._arrays.append(x)
             self._kinds.append(kind)
         return index
 
-    def add_all(self, arrays: list[Any], kind: Kind) -> Iterable[int]:
-        indices = range(len(self._arrays), len(self._arrays) + len(arrays))
-        found = dict(zip(map(id, arrays), indices, strict=True))
-        if len(found) < len(arrays) or not self._indices.keys().isdisjoint(found.keys()):
-            return [self.add(x, kind) for x in arrays]
-        self._indices |= found
+    def add_all(self, arrays: list[Any], kind: Kind) -> Array:
+        first = len(self._arrays)
+        if not _are_distinct(arrays) or (first and not self._index().keys().isdisjoint(map(id, arrays))):
+            return np.array([self.add(x, kind) for x in arrays], _INDEX)
         self._arrays += arrays
         self._kinds += [kind] * len(arrays)
-        return indices
+        return np.arange(first, len(self._arrays), dtype=_INDEX)
+
+    def _index(self) -> dict[int, int]:
+        """Each array's index, by its id. Those of the last `add_all` are entered only when needed."""
+        if (known := len(self._indices)) < len(self._arrays):
+            self._indices.update(zip(map(id, self._arrays[known:]), count(known)))
+        return self._indices
 
     def lay_out(self) -> list[ArrayBlock]:
         """Fill `blobs`, and give the block for each index. Raises TypeError if an array cannot travel."""
@@ -253,33 +262,25 @@ class _BlockTable:
             dtype: _spell_dtype(dtype.storage) if kind == "numpy" else dtype.name for dtype in set(dtypes)
         }
         grads = repeat(False) if kind == "numpy" else [x.requires_grad for x in arrays]
-        return list(
-            map(
-                ArrayBlock,
-                repeat(kind),
-                map(names.__getitem__, dtypes),
-                shapes,
-                repeat(False),
-                offsets,
-                grads,
-            )
-        )
+        spelled = map(names.__getitem__, dtypes)
+        return list(map(ArrayBlock, repeat(kind), spelled, shapes, repeat(False), offsets, grads))
 
     def _copy_tiny(self, arrays: list[Any]) -> list[ArrayBlock] | None:
         """Copying tiny arrays is quicker than describing them. None can be tied if each owns its memory."""
-        if set(map(type, arrays)) != {np.ndarray} or not all(x.flags.owndata for x in arrays):
+        if set(map(type, arrays)) != {np.ndarray} or False in {x.base is None for x in arrays}:
             return None
-        dtypes, sizes = [x.dtype for x in arrays], [x.nbytes for x in arrays]
-        if max(sizes) > _TINY or not NATIVE.keys() >= set(dtypes):
+        names = {dtype: dtype.str for dtype in {x.dtype for x in arrays}}
+        sizes = np.array([x.nbytes for x in arrays], np.int64)
+        if sizes.max() > _TINY or not names.keys() <= NATIVE.keys():
             return None
-        offsets, gaps, end = self._spread(sizes)
-        data = b"".join(_alternate([x.tobytes() for x in arrays], map(_ZEROS.__getitem__, gaps)))
-        self.blobs.host.append(view_of(np.frombuffer(data, np.uint8)))
-        self.blobs.host_bytes = end
-        names = map({dtype: dtype.str for dtype in NATIVE}.__getitem__, dtypes)
+        offsets, gaps, self.blobs.host_bytes = self._spread(sizes)
+        data = io.BytesIO()
+        pieces = zip(map(np.ndarray.tobytes, arrays), map(_ZEROS.__getitem__, gaps), strict=True)
+        data.writelines(chain.from_iterable(pieces))
+        self.blobs.host.append(view_of(np.frombuffer(data.getvalue(), np.uint8)))
         kind: Kind = "numpy"
-        shapes = [x.shape for x in arrays]
-        return list(map(ArrayBlock, repeat(kind), names, shapes, repeat(False), offsets))
+        dtypes = repeat(*names.values()) if len(names) == 1 else [names[x.dtype] for x in arrays]
+        return list(map(ArrayBlock, repeat(kind), dtypes, [x.shape for x in arrays], repeat(False), offsets))
 
     def _block(self, x: Any, kind: Kind) -> ArrayBlock:
         view = view_of(x.encode(errors="surrogatepass") if kind == "str" else x)
@@ -312,12 +313,12 @@ class _BlockTable:
 
     def _place_all(self, views: list[View]) -> list[int]:
         offsets, gaps, self.blobs.host_bytes = self._spread([view.nbytes for view in views])
-        self.blobs.host += _alternate(views, map(_PADDING.__getitem__, gaps))
+        self.blobs.host += chain.from_iterable(zip(views, map(_PADDING.__getitem__, gaps), strict=True))
         return offsets
 
-    def _spread(self, nbytes: list[int]) -> tuple[list[int], list[int], int]:
+    def _spread(self, nbytes: list[int] | Array) -> tuple[list[int], list[int], int]:
         """Where blocks of these sizes would start in the host blob, the gap after each, and its new end."""
-        sizes = np.array(nbytes, np.int64)
+        sizes = np.asarray(nbytes, np.int64)
         gaps = -sizes % ALIGNMENT
         ends = np.cumsum(sizes + gaps) + self.blobs.host_bytes
         return (ends - gaps - sizes).tolist(), gaps.tolist(), ends.item(-1)
@@ -409,49 +410,37 @@ class _SkeletonBuilder:
 
     def _items(self, items: Collection[Any], depth: int) -> object:
         self._charge(len(items) * ITEM_BYTES, depth)
-        if len(items) > 8:  # many simple items need no visit each
+        if len(items) > _FEW:
             kinds = set(map(type, items))
             if kinds <= _SHORT_VALUES:
-                if (packed := self._pack_short_values(values := list(items), kinds, values)) is not None:
+                if (packed := self._pack_short_values(list(items), kinds)) is not None:
                     return packed
             elif kinds in ({dict}, {list}, {tuple}):
-                if (packed := self._pack_records(list(items), depth + 1)) is not None:
-                    return packed
+                # One that is there twice must be visited, in case it contains itself or doubles.
+                if _are_distinct(items):
+                    return [self._table(items, kinds.pop(), depth + 1)]
             elif len(kinds) == 1 and (kind := _shared_array_kind(items, self._exact)):
-                return array.array("I", self._blocks.add_all(list(items), kind)).tobytes()
+                return self._blocks.add_all(list(items), kind).tobytes()
         return [self.node(item, depth) for item in items]
 
-    def _pack_records(self, records: list[Any], depth: int) -> msgspec.Raw | None:
-        """Containers of one type, if they hold only short values."""
-        kind, before = type(records[0]), self._bytes
-        self._charge(sum(map(len, records)) * ITEM_BYTES * (1 + (kind is dict)), depth)
-        items = list(chain.from_iterable(records))
-        if kind is dict:
-            items += chain.from_iterable(map(dict.values, records))
-        packed = None
-        if (kinds := set(map(type, items))) <= _SHORT_VALUES:
-            if kind is dict:
-                fields = map(tuple, records), map(tuple, map(dict.values, records))
-                nodes: list[Any] = list(zip(repeat(int(MAPPINGS[kind])), *fields))
-            else:
-                nodes = list(zip(repeat(int(COLLECTIONS[kind])), records))
-            packed = self._pack_short_values(items, kinds, nodes)
-        if packed is None:
-            self._bytes = before
-        return packed
+    def _table(self, rows: Collection[Any], kind: type, depth: int) -> object:
+        lengths = np.fromiter(map(len, rows), _INDEX, len(rows))
+        if (nbytes := int(lengths.sum()) * ITEM_BYTES) > MAX_PLAIN_BYTES:
+            self._charge(nbytes)  # It raises, before they are all put in one list.
+        columns = [rows, map(dict.values, rows)] if kind is dict else [rows]
+        fields = [self._items(list(chain.from_iterable(column)), depth) for column in columns]
+        return (NodeType.TABLE, (COLLECTIONS | MAPPINGS)[kind], lengths.tobytes(), *fields)
 
-    def _pack_short_values(self, items: list[Any], kinds: set[type], nodes: list[Any]) -> msgspec.Raw | None:
-        """`nodes`, which hold `items`, whose types are `kinds`."""
-        if str in kinds:
-            lengths = list(map(len, items)) if len(kinds) == 1 else [len(x) for x in items if type(x) is str]
-            if max(lengths) >= LONG:
-                return None
-        before = self._bytes
-        self._charge(sum(lengths) if str in kinds else 0)
+    def _pack_short_values(self, items: list[Any], kinds: set[type]) -> msgspec.Raw | None:
+        """None if one of them is a long string, or is beyond MessagePack."""
+        strings = items if kinds == {str} else [x for x in items if type(x) is str] if str in kinds else ()
+        if max(lengths := list(map(len, strings)), default=0) >= LONG:
+            return None
+        self._charge(nbytes := sum(lengths))
         try:
-            return msgspec.Raw(_pack(nodes))
+            return msgspec.Raw(_pack(items))
         except (OverflowError, UnicodeEncodeError):
-            self._bytes = before
+            self._charge(-nbytes)
             return None
 
 
@@ -504,8 +493,7 @@ def encode_object(obj: object, allow_pickle: bool) -> Encoded:
     packed = _pack(skeleton)
     if len(packed) > MAX_PLAIN_BYTES:
         raise ValueError(f"this object's skeleton is over {MAX_PLAIN_BYTES >> 20} MiB: send it in parts")
-    head = HEADER.pack(len(packed)) + packed
-    head = head.ljust(padded(len(head)), b"\0")
+    head = b"".join([HEADER.pack(len(packed)), packed, _ZEROS[-(HEADER.size + len(packed)) % ALIGNMENT]])
     encoded = blocks.blobs
     encoded.host.insert(0, view_of(np.frombuffer(head, np.uint8)))
     encoded.host_bytes += len(head)
@@ -644,7 +632,7 @@ class _ObjectDecoder:
             raise ValueError(f"nesting deeper than {MAX_DEPTH}")
         if isinstance(nodes, bytes):
             self._visited += len(nodes) >> 6
-            return list(map(self.blocks.__getitem__, array.array("I", nodes)))
+            return list(map(self.blocks.__getitem__, np.frombuffer(nodes, _INDEX).tolist()))
         if set(map(type, nodes)) <= _SIMPLE:
             self._visited += len(nodes) >> 4
             return nodes
@@ -654,13 +642,40 @@ class _ObjectDecoder:
                 values.append(node)
             elif type(node) is list and node[0] in _CONTAINER_TAGS:
                 values.append((yield from self._container(node, depth + 1)))
+            elif type(node) is list and node[0] == NodeType.TABLE:
+                values += yield from self._table(node, depth + 1)
             else:
                 values.append(self._leaf(node))
-            self._visited += 1
-            if self._visited >= _NODES_PER_STEP:
-                self._visited = 0
+            if self._ends_step(1):
                 yield
         return values
+
+    def _ends_step(self, nodes: int) -> bool:
+        self._visited += nodes
+        if ends := self._visited >= _NODES_PER_STEP:
+            self._visited = 0
+        return ends
+
+    def _table(self, node: list[Any], depth: int) -> Steps[list[Any]]:
+        items: Iterable[Any]
+        match node:
+            case [_, int(tag), bytes(packed), list(flat) | bytes(flat)] if tag in _COLLECTION_TYPES:
+                kind = _COLLECTION_TYPES[tag]
+                items = values = yield from self.values(flat, depth)
+            case [_, NodeType.DICT, bytes(packed), list(keys) | bytes(keys), list(flat) | bytes(flat)]:
+                kind, keys = dict, (yield from self.values(keys, depth))
+                values = yield from self.values(flat, depth)
+                items = zip(keys, values, strict=True)
+            case _:
+                raise ValueError("an unknown kind of table")
+        lengths, remaining, rows = np.frombuffer(packed, _INDEX), iter(items), []
+        if lengths.sum() != len(values):
+            raise ValueError("a table of the wrong size")
+        for length in lengths.tolist():
+            rows.append(kind(islice(remaining, length)))
+            if self._ends_step(1 + (length >> 4)):
+                yield
+        return rows
 
     def _container(self, node: list[Any], depth: int) -> Steps[object]:
         match node:
@@ -751,21 +766,8 @@ def decode_steps(host: Array, device: View | None, device_offset: int, allow_pic
     return Unpickler(io.BytesIO(data), buffers=buffers).load()  # type: ignore[arg-type]
 
 
-def decode_object(host: Array, device: View | None, device_offset: int, allow_pickle: bool) -> Any:
-    """All of `decode_steps` at once."""
-    return _run(decode_steps(host, device, device_offset, allow_pickle))
-
-
-def _run(steps: Steps[Any]) -> Any:
-    try:
-        while True:
-            next(steps)
-    except StopIteration as done:
-        return done.value
-
-
-def decode_outline(head: bytes) -> Any:
-    """The object whose host blob begins with `head`, with an `ArrayBlock` in place of each block."""
+def decode_outline(head: bytes) -> Steps[Any]:
+    """In short steps, the object whose host blob begins with `head`, with an `ArrayBlock` for each block."""
     skeleton, blocks = _read_skeleton(np.frombuffer(head, np.uint8))
     if skeleton.pickled:
         raise TypeError(
@@ -773,7 +775,7 @@ def decode_outline(head: bytes) -> Any:
         )
     decoder = _ObjectDecoder(blocks, None, 0)
     decoder.blocks += skeleton.blocks
-    return _run(decoder.values([skeleton.root], 0))[0]
+    return (yield from decoder.values([skeleton.root], 0))[0]
 
 
 def block_dtype(block: ArrayBlock) -> tuple[str, bool]:

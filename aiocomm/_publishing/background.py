@@ -7,7 +7,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from aiocomm._errors import AbortedError
@@ -55,6 +55,18 @@ def sharing_the_gil(items: Iterable[T]) -> Iterator[T]:
         if time.perf_counter() - since > _LONGEST_TURN:
             time.sleep(1e-5)
             since = time.perf_counter()
+
+
+def run_steps(steps: Generator[None, None, T]) -> T:
+    """What a generator of short steps returns, with other threads let in between."""
+    results = []
+
+    def keeping_result() -> Iterator[None]:
+        results.append((yield from steps))
+
+    for _ in sharing_the_gil(keeping_result()):
+        pass
+    return results[0]
 
 
 class Errand(Generic[T]):

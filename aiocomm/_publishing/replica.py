@@ -10,11 +10,11 @@ import numpy as np
 from aiocomm._arrays import Place, View, check_outputs, decode_steps, new_bytes, view_of
 from aiocomm._arrays.describe import mark_written
 from aiocomm._arrays.dtypes import Array
-from aiocomm._arrays.objects import MAX_DEPTH, ArrayBlock, block_dtype, decode_outline
+from aiocomm._arrays.objects import MAX_DEPTH, ArrayBlock, Steps, block_dtype, decode_outline
 from aiocomm._arrays.overlap import identity
 from aiocomm._arrays.view import host_address
 from aiocomm._publishing import deltas
-from aiocomm._publishing.background import sharing_the_gil
+from aiocomm._publishing.background import run_steps, sharing_the_gil
 from aiocomm._publishing.extents import Extents, MovedError
 from aiocomm._publishing.messages import Chunk, Part
 from aiocomm._publishing.recycling import Recycler
@@ -98,16 +98,9 @@ class NewObject:
         return slots
 
     def rebuild(self, pairs: bool) -> Any:
-        objects: list[Any] = []
-
-        def steps() -> Iterator[None]:
-            while self._blobs:
-                objects.append((yield from decode_steps(*self._blobs.pop(), 0, self._allow_pickle)))
-                yield
-
-        for _ in sharing_the_gil(steps()):
-            pass
-        return {name: x for entry in reversed(objects) for name, x in entry.items()} if pairs else objects[0]
+        blobs, self._blobs = self._blobs, []
+        objects = [run_steps(decode_steps(*blob, 0, self._allow_pickle)) for blob in sharing_the_gil(blobs)]
+        return {name: x for entry in objects for name, x in entry.items()} if pairs else objects[0]
 
     def hand_over(self, rebuilt: Any) -> Any:
         return rebuilt
@@ -157,7 +150,7 @@ class CallersTree:
             self.tensors = {key for key, view in distinct.items() if view.library == "torch"}
         slots = []
         for part in sharing_the_gil(parts):
-            outline, tree = decode_outline(part.head), self._tree
+            outline, tree = run_steps(decode_outline(part.head)), self._tree
             matcher = _Matcher(part, len(self._names), self._views, self._filled_by, self._values)
             if pairs:
                 ((name, value),) = outline.items()
@@ -169,8 +162,7 @@ class CallersTree:
                 steps = matcher.match(value, tree, name, f"[{name!r}]")
             else:
                 steps = matcher.match(outline, (tree,), 0, "")
-            for _ in sharing_the_gil(steps):
-                pass
+            run_steps(steps)
             extents = Extents(matcher.placed, stager)
             slots += [(Slot(extents, chunk), matcher.is_repeat(chunk)) for chunk in part.chunks]
         if pairs and last:
@@ -241,7 +233,7 @@ class _Matcher:
             span.start < chunk.offset + chunk.nbytes and chunk.offset < span.stop for span in self._repeats
         )
 
-    def match(self, published: Any, container: Any, key: Any, path: str) -> Iterator[None]:
+    def match(self, published: Any, container: Any, key: Any, path: str) -> Steps[None]:
         ours = container[key]
         if isinstance(published, dict):
             _check_keys(published, ours, path)

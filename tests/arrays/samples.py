@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from aiocomm._arrays import stream_of, view_of
+from aiocomm._arrays import decode_steps, stream_of, view_of
+from aiocomm._publishing.background import run_steps
 
 
 def varied(shape, dtype="f4", seed=0):
@@ -24,6 +25,10 @@ def scrambled(array, rng):
     result = whole[(*(slice(None, None, step) for step in steps), ...)].transpose(np.argsort(order))
     result[...] = array
     return result
+
+
+def decode_object(*args):
+    return run_steps(decode_steps(*args))
 
 
 def bytes_of(*arrays):

@@ -10,7 +10,6 @@ from aiocomm._arrays import (
     Place,
     check_output,
     check_outputs,
-    decode_object,
     encode_object,
     finish,
     flatten,
@@ -22,7 +21,7 @@ from aiocomm._arrays import (
     stream_of,
     view_of,
 )
-from tests.arrays.samples import varied
+from tests.arrays.samples import decode_object, varied
 from tests.cuda.simulation import simulated_cuda
 
 

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 import torch
 
-from aiocomm._arrays import decode_object, decode_steps, encode_object, new_bytes, objects, stream_of, view_of
+from aiocomm._arrays import decode_steps, encode_object, new_bytes, objects, stream_of, view_of
 from aiocomm._arrays.objects import ArrayBlock, NodeType, Skeleton
-from tests.arrays.samples import bytes_of, varied
+from tests.arrays.samples import bytes_of, decode_object, varied
 
 
 def blob_of(obj, allow_pickle=False):
@@ -112,6 +112,15 @@ def test_an_unusual_array_among_many_keeps_its_meaning(odd):
 def test_an_unusual_value_among_many_records_keeps_its_meaning(make, odd):
     sent = [make([]), *(make([index, "é", None, True, 0.5]) for index in range(20)), make([odd])]
     assert_same(travel(sent), sent)
+
+
+def test_records_may_hold_records_and_arrays_and_be_there_twice():
+    def record(n):
+        return {"id": n, "tags": ["a"] * (n % 3), "at": {"x": (n, [0.5])}, "w": varied((2,), seed=n)}
+
+    records = [record(n) for n in range(30)]
+    for sent in records, records * 2, [[{"w": each["w"]}] for each in records], [[] for _ in range(30)]:
+        assert_same(travel(sent), sent)
 
 
 def test_one_tensor_among_many_keeps_its_attribute_by_pickle():
@@ -243,9 +252,15 @@ def test_limits(allow_pickle):
     deep = doubling = 1
     for _ in range(objects.MAX_DEPTH):
         deep, doubling = collections.OrderedDict(a=deep), (doubling, doubling)
-    assert travel(deep) == deep
+    wide, wide_cycle = [], [[] for _ in range(9)]
+    wide_cycle.append(wide_cycle)
+    for _ in range(objects.MAX_DEPTH - 1):
+        wide = [wide, *([] for _ in range(9))]
+    assert travel(deep) == deep and travel(wide) == wide
     for obj, message in [
         (cycle, "contains itself"),
+        (wide_cycle, "contains itself"),
+        ([wide], "nested more than 100"),
         ([deep], "nested more than 100"),
         ([deep["a"], [deep["a"]]], "nested more than 100"),
         (doubling, "256 MiB"),
@@ -276,6 +291,9 @@ def nested(depth):
         np.frombuffer(objects.HEADER.pack(100_002) + b"\x93\x90" + b"\x91" * 100_000, "u1"),
         forged(nested(objects.MAX_DEPTH + 1)),
         forged({"a": "map"}),
+        forged((NodeType.TABLE, NodeType.LIST, b"\xff" * 4, [1])),
+        forged((NodeType.TABLE, NodeType.DICT, b"\1\0\0\0", [], [1])),
+        forged((NodeType.TABLE, NodeType.DICT, bytes(4), [])),
         forged((NodeType.BLOCK, 0)),
         forged((NodeType.SET, [(NodeType.LIST, [])])),
         forged((NodeType.SCALAR, "|O", bytes(8))),
