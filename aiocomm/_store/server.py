@@ -47,7 +47,7 @@ _GREETING_SECONDS = 10.0
 class Spinner:
     """Rests for ever more calls while spinning does not pay, as across a network or on a busy host."""
 
-    __connections__ = ("_next_rest", "_poll", "_rest")
+    __slots__ = ("_next_rest", "_poll", "_rest")
 
     def __init__(self, poll: Callable[[], Events]) -> None:
         self._poll = poll
