@@ -10,12 +10,15 @@ given those bytes. `Acceptor` runs the listener's side and `shake_hands` the dia
 The pre-shared key is derived from the secret and the purpose. The challenge is Noise's prologue, so an
 answer cannot be replayed. The dialler proves first, so connecting gives a stranger nothing to guess the
 secret from. The records that follow are encrypted if either end wishes it.
+
+A Unix socket carries no records and needs no keys. There the same steps are HMACs, at a tenth of the cost.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import hmac
 import logging
 import math
 import os
@@ -45,6 +48,7 @@ HEADROOM = 128
 _OTHER_SECRET = "the other end does not hold the same secret"
 CHALLENGE_SIZE = 32
 ANSWER_SIZE = CONFIRMATION_SIZE = noise.OVERHEAD + 1
+_MAC_SIZE = 32
 
 
 class AuthenticationError(RendezvousError):
@@ -105,6 +109,37 @@ def give_proof(
         raise AuthenticationError(_OTHER_SECRET) from None
     ours, theirs = state.split()
     return Session.from_keys(ours, theirs, encrypted=encrypt or bool(payload[0]))
+
+
+def demand_local_proof(
+    secret: bytes, purpose: bytes, claim_size: int, vet: Callable[[], object]
+) -> Handshake[tuple[None, bytes]]:
+    """`demand_proof` for a Unix socket."""
+    challenge = os.urandom(CHALLENGE_SIZE)
+    answer = yield challenge, CHALLENGE_SIZE + claim_size + _MAC_SIZE
+    vet()
+    key, said = noise.derive_key(secret, b"local " + purpose), answer[:-_MAC_SIZE]
+    if not hmac.compare_digest(answer[-_MAC_SIZE:], _mac(key, b"answer", challenge, said)):
+        yield bytes(_MAC_SIZE), 0
+        raise AuthenticationError(_OTHER_SECRET)
+    yield _mac(key, b"confirmation", challenge, said), 0
+    return None, said[CHALLENGE_SIZE:]
+
+
+def give_local_proof(
+    secret: bytes, purpose: bytes, claim: bytes, vet: Callable[[], object]
+) -> Handshake[None]:
+    """`give_proof` for a Unix socket."""
+    challenge = yield b"", CHALLENGE_SIZE
+    vet()
+    key, said = noise.derive_key(secret, b"local " + purpose), os.urandom(CHALLENGE_SIZE) + claim
+    confirmation = yield said + _mac(key, b"answer", challenge, said), _MAC_SIZE
+    if not hmac.compare_digest(confirmation, _mac(key, b"confirmation", challenge, said)):
+        raise AuthenticationError(_OTHER_SECRET)
+
+
+def _mac(key: bytes, *parts: bytes) -> bytes:
+    return hmac.digest(key, b"".join(parts), "sha256")
 
 
 def _say(sock: socket.socket, message: bytes) -> None:

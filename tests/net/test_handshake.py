@@ -18,19 +18,28 @@ def finish(handshake, data=b""):
 class Meeting:
     """Both ends of a handshake, up to the dialler's answer."""
 
-    def __init__(self, secret=b"secret", purpose=b"link", wishes=(True, True)):
-        self.listener = net.demand_proof(b"secret", b"link", MARKERS, 6, encrypt=wishes[0])
-        self.dialler = net.give_proof(secret, purpose, MARKERS, b"rank 3", encrypt=wishes[1])
+    def __init__(self, secret=b"secret", purpose=b"link", wishes=(True, True), local=False):
+        if local:
+            self.listener = net.demand_local_proof(b"secret", b"link", 6, bool)
+            self.dialler = net.give_local_proof(secret, purpose, b"rank 3", bool)
+        else:
+            self.listener = net.demand_proof(b"secret", b"link", MARKERS, 6, encrypt=wishes[0])
+            self.dialler = net.give_proof(secret, purpose, MARKERS, b"rank 3", encrypt=wishes[1])
         challenge, answer_size = next(self.listener)
         assert next(self.dialler) == (b"", len(challenge))
-        self.answer, _ = self.dialler.send(challenge)
+        self.answer, awaited = self.dialler.send(challenge)
         assert len(self.answer) == answer_size
-        self.dialler.send(b"")
+        self.confirmation_size = awaited or self.dialler.send(b"")[1]
 
     def confirm(self, answer):
         """The confirmation, and what the listener ends with."""
         confirmation, _ = self.listener.send(answer)
         return confirmation, finish(self.listener)
+
+
+@pytest.fixture(params=["noise", "local"])
+def meet(request):
+    return functools.partial(Meeting, local=request.param == "local")
 
 
 def flips(data):
@@ -51,30 +60,37 @@ def test_both_ends_get_keys_for_each_way_and_encrypt_if_either_wishes(wishes):
         assert end.receiving.cipher.open(memoryview(message)) == b"gradients"
 
 
+def test_a_local_handshake_gives_the_claim_and_no_keys():
+    meeting = Meeting(local=True)
+    confirmation, proved = meeting.confirm(meeting.answer)
+    assert (proved, finish(meeting.dialler, confirmation)) == ((None, b"rank 3"), None)
+
+
 @pytest.mark.parametrize("difference", [{"secret": b"other"}, {"purpose": b"store"}])
-def test_another_secret_or_purpose_fails(difference):
-    meeting = Meeting(**difference)
+def test_another_secret_or_purpose_fails(meet, difference):
+    meeting = meet(**difference)
     with pytest.raises(net.AuthenticationError):
         meeting.confirm(meeting.answer)
 
 
-def test_every_byte_of_both_messages_counts():
-    for at in range(len(Meeting().answer)):
+def test_every_byte_of_both_messages_counts(meet):
+    for at in range(len(meet().answer)):
         with pytest.raises(net.AuthenticationError):
-            (meeting := Meeting()).confirm(flips(meeting.answer)[at])
-    for at in range(noise.OVERHEAD + 1):
-        confirmation, _ = (meeting := Meeting()).confirm(meeting.answer)
+            (meeting := meet()).confirm(flips(meeting.answer)[at])
+    for at in range(meet().confirmation_size):
+        confirmation, _ = (meeting := meet()).confirm(meeting.answer)
         with pytest.raises(net.AuthenticationError):
             meeting.dialler.send(flips(confirmation)[at])
 
 
-def test_messages_cannot_be_replayed_or_reflected():
-    first, later, mirrored, weak = Meeting(), Meeting(), Meeting(), Meeting()
+def test_messages_cannot_be_replayed_or_reflected(meet):
+    first, later, mirrored, echoed, weak = (meet() for _ in range(5))
     confirmation, _ = first.confirm(first.answer)
     for take, message in [
         (later.confirm, first.answer),
         (later.dialler.send, confirmation),
         (mirrored.dialler.send, mirrored.answer[: len(confirmation)]),
+        (echoed.dialler.send, echoed.answer[-len(confirmation) :]),
         (weak.dialler.send, bytes(len(confirmation))),
     ]:
         with pytest.raises(net.AuthenticationError):

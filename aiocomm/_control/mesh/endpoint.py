@@ -81,8 +81,8 @@ def _wants_encryption(secret: bytes, ip: str) -> bool:
     return not (net.trusted_network() or (isinstance(secret, net.TokenlessSecret) and net.is_loopback(ip)))
 
 
-def _sealed(sock: socket.socket, session: net.Session, after_damage: bool = False) -> socket.socket:
-    return sock if sock.family == socket.AF_UNIX else net.SealedSocket(sock, session, after_damage)
+def _sealed(sock: socket.socket, session: net.Session | None, after_damage: bool = False) -> socket.socket:
+    return sock if session is None else net.SealedSocket(sock, session, after_damage)
 
 
 class ControlLink(net.FramedConnection):
@@ -201,13 +201,15 @@ class Endpoint:
         self._routes[info.host] = address.host
         return address
 
-    def _greet(self, sock: socket.socket) -> net.Handshake[tuple[net.Session, bytes]]:
+    def _greet(self, sock: socket.socket) -> net.Handshake[tuple[net.Session | None, bytes]]:
         vet = functools.partial(check_user, sock, self.secret)
+        if sock.family == socket.AF_UNIX:
+            return net.demand_local_proof(self.secret, self.info.id.encode(), _CLAIM.size, vet)
         return net.demand_proof(
             self.secret, self.info.id.encode(), net.Markers(), _CLAIM.size, vet, encrypt=self._encrypt
         )
 
-    def _admit(self, sock: socket.socket, proved: tuple[net.Session, bytes]) -> None:
+    def _admit(self, sock: socket.socket, proved: tuple[net.Session | None, bytes]) -> None:
         session, claim = proved
         purpose, config, *numbers = _CLAIM.unpack(claim)
         hello = Hello(purpose & ~_AFTER_DAMAGE, config.hex(), *numbers)
@@ -237,9 +239,12 @@ async def dial(
                     bulk = hello.purpose == Purpose.DATA
                     sock = undo.enter_context(await net.dial(*address, bulk=bulk, timeout=timeout))
                 vet = functools.partial(check_user, sock, secret)
-                session = await net.shake_hands(
-                    sock, net.give_proof(secret, info.id.encode(), net.Markers(), claim, vet, encrypt=encrypt)
+                proof: net.Handshake[net.Session | None] = (
+                    net.give_local_proof(secret, info.id.encode(), claim, vet)
+                    if address is None
+                    else net.give_proof(secret, info.id.encode(), net.Markers(), claim, vet, encrypt=encrypt)
                 )
+                session = await net.shake_hands(sock, proof)
                 undo.pop_all()
                 return _sealed(sock, session)
         except ConnectionRefusedError as error:
