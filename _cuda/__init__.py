@@ -9,6 +9,7 @@ from _cuda.device import Device, Mark, Origin, open_device, preload
 from _cuda.driver import PENDING, current_device, device_of, error_text, installed
 from _cuda.kernels import MAX_SEGMENTS, MAX_SOURCES, Kernels, Strided
 from _cuda.libraries import CudaUnavailableError
+from _cuda.locks import call_holding
 from _cuda.nccl import NCCL_DTYPES, ClosedError, NcclCommunicator, connect, unique_id
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "NcclCommunicator",
     "Origin",
     "Strided",
+    "call_holding",
     "connect",
     "current_device",
     "describe",

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from _cuda import libraries
+from _cuda.locks import call_holding
 
 #: What NCCL can reduce.
 NCCL_DTYPES = frozenset(
@@ -38,7 +40,7 @@ class NcclCommunicator:
 
     def bind(
         self, name: str, count: int, dtype: str, op: str, root: int, stream: int
-    ) -> Callable[[int, int], None]:
+    ) -> Callable[[int, int], object]:
         """A function of (source, target) that launches that collective, with `count` as NCCL means it."""
         comm = self._communicator
         datatype = getattr(self._nccl, f"NCCL_{dtype.upper()}")
@@ -52,19 +54,19 @@ class NcclCommunicator:
         }[name]
 
         def launch(source: int, target: int) -> None:
-            with self._launching:
-                if not self._open:
-                    raise ClosedError
-                method(source, target, *arguments)
+            if not self._open:
+                raise ClosedError
+            method(source, target, *arguments)
 
-        return launch
+        return functools.partial(call_holding, self._launching, launch)
 
     def exchange(
         self, sends: Sequence[tuple[int, int, int]], receives: Sequence[tuple[int, int, int]], stream: int
     ) -> None:
         """Launch each (peer, pointer, nbytes) as one group."""
         nccl, comm = self._nccl, self._communicator
-        with self._launching:
+
+        def launch() -> None:
             if not self._open:
                 raise ClosedError
             if not (sends or receives):
@@ -77,6 +79,8 @@ class NcclCommunicator:
                     comm.recv(pointer, nbytes, nccl.NCCL_UINT8, peer, stream)
             finally:
                 nccl.groupEnd()
+
+        call_holding(self._launching, launch)
 
     def check(self) -> None:
         """Raise RuntimeError if NCCL's own threads have met an error. Any thread; it does not block."""

@@ -1,6 +1,8 @@
 """NCCL's and CUDA's traps, each sprung in the simulation."""
 
 import asyncio
+import contextlib
+import itertools
 import threading
 import time
 import weakref
@@ -13,6 +15,7 @@ from aiocomm.backends.cuda import ipc, watchdog
 from tests.cuda.ranks import pipes_and_sockets, until, world_of
 from tests.cuda.simulation import nccl
 from tests.cuda.simulation.machine import ILLEGAL_ADDRESS
+from tests.signals import Alarm, Interruption, in_modules
 
 both_links = pytest.mark.parametrize("link", ["nccl", "ipc"])
 
@@ -58,6 +61,22 @@ async def test_abort_orders_the_caller_after_the_failed_kernel_and_holds_its_arr
         gpus.block_until(lambda: True)
         await closing
         assert list(memory) == [5] * 4 and held() is None
+
+
+async def test_a_signals_exception_in_a_launch_leaves_the_gpu_to_other_groups(gpus):
+    ours = in_modules("aiocomm.backends.cuda.lane", "_cuda.nccl", "_cuda.locks")
+    for skip in itertools.count():
+        async with world_of(gpus, "nccl") as world:
+            x, _ = await world.allreduce()
+            interruption = Interruption(skip, ours)
+            with contextlib.suppress(Alarm), interruption.armed():
+                world[0].allreduce(x)
+            locked = _cuda.open_device(1).launching.locked()
+            world[0].fail(None, "abort")
+        assert not locked, interruption.fired
+        if not interruption.fired:
+            break
+    assert skip > 10
 
 
 async def test_a_first_launch_that_returns_after_the_abort_writes_only_scratch(gpus, monkeypatch):

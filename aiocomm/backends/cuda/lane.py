@@ -15,6 +15,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
+from typing import TypeAlias
 
 import _cuda
 from aiocomm._runtime import shutdown
@@ -33,6 +34,9 @@ NOTICE_SECONDS = 0.02
 EXPLANATION_SECONDS = 0.1
 #: How long to wait for NCCL to free a communicator, which can be behind any kernel on the GPU.
 PATIENCE_SECONDS = 2.0
+
+#: (key, source, target, nbytes)
+_PlainCall: TypeAlias = tuple[Hashable, int, int, int]
 
 _THREAD_WEIGHT = 16
 _MAX_CACHED_LAUNCHES = 4096
@@ -94,33 +98,33 @@ class CudaLane:
         plain = _plain_call(operation)
         if plain is None or (cached := self._cached_launches.get(plain[0])) is None:
             return False
+        launching = self._device.launching
+        return _cuda.call_holding(launching, self._launch, job, operation, cached, plain, blocking=False)
+
+    def _launch(self, job: Job, operation: Operation, cached: CachedLaunch, plain: _PlainCall) -> None:
         device, stager = self._device, self.stager
         _, source, target, nbytes = plain
-        if not device.launching.acquire(False):
-            return False
         previous = None
         try:
             previous = device.enter()
             with stager.gate:
                 if stager.halted:
-                    return True
+                    return
                 for event, _, _ in job.marks:
                     device.wait(stager.stream, event)
                 cached(source, target)
                 device.record(job.event, stager.stream)
         except _cuda.ClosedError:
-            return True
+            return
         except RuntimeError as error:
             self._context.fail(operation, str(error))
-            return True
+            return
         finally:
-            device.launching.release()
             device.leave(previous)
         job.weight = weight_of(nbytes)
         job.launched = True
         if job.waiter is not None:
             job.waiter.set()
-        return True
 
     def _work(self) -> None:
         try:
@@ -197,8 +201,8 @@ def _milestone() -> concurrent.futures.Future[None]:
     return future
 
 
-def _plain_call(operation: Operation) -> tuple[Hashable, int, int, int] | None:
-    """(key, source, target, nbytes) for an operation on at most one plain array each way."""
+def _plain_call(operation: Operation) -> _PlainCall | None:
+    """For an operation on at most one plain array each way."""
     sources, targets = operation.sources, operation.targets
     if len(sources) > 1 or len(targets) > 1 or not (sources or targets):
         return None

@@ -21,7 +21,7 @@ T = TypeVar("T")
 _STOP_CHECK_SECONDS = 0.05
 
 #: Given (source, target), repeats an operation on plain arrays without blocking.
-CachedLaunch: TypeAlias = Callable[[int, int], None]
+CachedLaunch: TypeAlias = Callable[[int, int], object]
 
 
 class CommGroup:

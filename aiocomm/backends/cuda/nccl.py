@@ -259,7 +259,7 @@ class CollectiveLink(NcclLink):
             nbytes = max(nbytes for _, _, nbytes in sends + receives)
             self._launch(nbytes, self._communicator.exchange, sends, receives, self.stager.stream)
 
-    def _launch(self, nbytes: int, launch: Callable[..., None], *arguments: object) -> None:
+    def _launch(self, nbytes: int, launch: Callable[..., object], *arguments: object) -> None:
         """Launch what cannot block."""
         with self.group.holding(self.stager.device.launching):
             self.stager.touch(launch, *arguments, weight=0)
