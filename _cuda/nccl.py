@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -58,7 +57,7 @@ class NcclCommunicator:
                 raise ClosedError
             method(source, target, *arguments)
 
-        return functools.partial(call_holding, self._launching, launch)
+        return lambda source, target: call_holding(self._launching, launch, source, target)
 
     def exchange(
         self, sends: Sequence[tuple[int, int, int]], receives: Sequence[tuple[int, int, int]], stream: int

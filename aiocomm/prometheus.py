@@ -18,11 +18,11 @@ __all__ = ["Collector"]
 
 
 @runtime_checkable
-class _Group(Protocol):
+class _GroupLike(Protocol):
     def stats(self) -> dict[str, Any]: ...
 
 
-class _Publisher(Protocol):
+class _PublisherLike(Protocol):
     @property
     def address(self) -> str: ...
     @property
@@ -66,14 +66,14 @@ class Collector(_Collector):
     `sources` are groups and publishers, of either interface. It does not keep them alive.
     """
 
-    def __init__(self, *sources: _Group | _Publisher) -> None:
-        self._sources: list[weakref.ref[_Group | _Publisher]] = []
+    def __init__(self, *sources: _GroupLike | _PublisherLike) -> None:
+        self._sources: list[weakref.ref[_GroupLike | _PublisherLike]] = []
         for source in sources:
             self.add(source)
 
-    def add(self, source: _Group | _Publisher) -> None:
-        """Expose one more group or publisher. It replaces an earlier one with the same labels."""
-        if not (isinstance(source, _Group) or hasattr(type(source), "versions")):
+    def add(self, source: _GroupLike | _PublisherLike) -> None:
+        """Expose one more group or publisher, `source`. It replaces an earlier one with the same labels."""
+        if not (isinstance(source, _GroupLike) or hasattr(type(source), "versions")):
             raise TypeError(
                 f"expected a group or a Publisher, not a {type(source).__name__}: under torch.distributed "
                 "pass dist.group.WORLD.group"
@@ -89,7 +89,7 @@ class Collector(_Collector):
         latest: dict[tuple[str, ...], list[_Sample]] = {}
         for reference in self._sources:
             if (source := reference()) is not None:
-                samples = list(_of_group(source) if isinstance(source, _Group) else _of_publisher(source))
+                samples = list(_of_group(source) if isinstance(source, _GroupLike) else _of_publisher(source))
                 latest[samples[0][1]] = samples  # by the labels that all of them begin with
         families = {name: _family(name) for name in _METRICS}
         for samples in latest.values():
@@ -104,7 +104,7 @@ def _family(name: str) -> CounterMetricFamily | GaugeMetricFamily:
     return kind(f"aiocomm_{name}", meaning, labels=labels)
 
 
-def _of_group(group: _Group) -> Iterator[_Sample]:
+def _of_group(group: _GroupLike) -> Iterator[_Sample]:
     stats = group.stats()
     rank = (stats["group"], str(stats["rank"]))
     for name in ("healthy", "generation", "world_size"):
@@ -121,7 +121,7 @@ def _of_group(group: _Group) -> Iterator[_Sample]:
         yield "wire_payload_bytes_total", (*rank, direction), stats["wire"][f"payload_bytes_{direction}"]
 
 
-def _of_publisher(publisher: _Publisher) -> Iterator[_Sample]:
+def _of_publisher(publisher: _PublisherLike) -> Iterator[_Sample]:
     address, versions, newest = publisher.address, publisher.versions, publisher.version or 0
     yield "publisher_version", (address,), newest
     yield "publisher_subscribers", (address,), len(versions)

@@ -16,7 +16,7 @@ import numpy as np
 
 from aiocomm._arrays.describe import MANY, mark_written, plain_views, view_of
 from aiocomm._arrays.dtypes import DType
-from aiocomm._arrays.overlap import check_outputs, identity, lie_apart, same_elements
+from aiocomm._arrays.overlap import check_outputs, identity, lie_apart
 from aiocomm._arrays.results import finish, new_like
 from aiocomm._arrays.view import Shape, View, address
 
@@ -78,15 +78,6 @@ class Tree(msgspec.Struct, eq=False):
             views = [new_like(view, view.shape) if view.immutable else view for view in views]
         check_outputs(views)
         return views
-
-    def check_can_hold(self, inputs: Tree) -> None:
-        """Raise ValueError unless each array can be written, and is its counterpart or overlaps no input."""
-        if self.writable and inputs.writable:
-            pairs = zip(inputs.views, self.views, strict=True)
-            if _are_apart([*self.views, *[view for view, own in pairs if view.pointer != own.pointer]]):
-                return
-        pairs = zip(inputs.views, self.views, strict=True)
-        check_outputs(self.views, [view for view, own in pairs if not same_elements(view, own)])
 
     def rebuild(self, results: Sequence[View]) -> Any:
         """Finish a result for each view: in the caller's container if they are `views`, else in a copy."""

@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Literal
 
+from aiocomm._cli.arguments import whole_number
 from aiocomm._cli.launch import supervisor
 from aiocomm._cli.launch.rendezvous import HostRange, LaunchOptions
 from aiocomm._control.bootstrap import slurm
@@ -85,7 +86,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(
         failures,
         "--max-restarts",
-        type=_count,
+        type=whole_number(0),
         metavar="N",
         help="the most ranks that respawn restarts on this host (default: 3)",
     )
@@ -117,7 +118,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(
         hosts,
         "--node-rank",
-        type=_count,
+        type=whole_number(0),
         metavar="I",
         help="this host's number, 0 where the store is (default: by arrival)",
     )
@@ -125,7 +126,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(
         hosts,
         "--master-port",
-        type=_port,
+        type=whole_number(0, 65535),
         metavar="PORT",
         help=f"the store's port (default: a free one, or {_DEFAULT_PORT} with several hosts)",
     )
@@ -157,13 +158,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        plan = _plan(args)
+        options = _launch_options(args)
     except ValueError as error:
         args.refuse(str(error))
-    return supervisor.guarded(functools.partial(supervisor.supervise, plan))
+    return supervisor.guarded(functools.partial(supervisor.supervise, options))
 
 
-def _plan(args: argparse.Namespace) -> LaunchOptions:
+def _launch_options(args: argparse.Namespace) -> LaunchOptions:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:
         raise ValueError("name the script to run, as in: aiocomm run -n 2 train.py")
@@ -261,16 +262,6 @@ def _backend(text: str) -> str:
     return _word(text)
 
 
-def _count(text: str, lowest: int = 0, highest: int = 2**31 - 1) -> int:
-    if not text.strip().isdecimal() or not lowest <= int(text) <= highest:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {lowest} to {highest}")
-    return int(text)
-
-
-def _port(text: str) -> int:
-    return _count(text, 0, 65535)
-
-
 def _local_size(text: str) -> int:
     word = _word(text)
     if word in ("gpu", "auto"):
@@ -280,11 +271,11 @@ def _local_size(text: str) -> int:
             return count
         if word == "gpu":
             raise argparse.ArgumentTypeError("no GPU was found; `aiocomm doctor` says why")
-    return cpus.usable_cores() if word in ("cpu", "auto") else _count(text, 1, _MOST_LOCAL_RANKS)
+    return cpus.usable_cores() if word in ("cpu", "auto") else whole_number(1, _MOST_LOCAL_RANKS)(text)
 
 
 def _host_range(text: str) -> HostRange:
-    counts = [_count(part, 1) for part in text.split(":", 1)]
+    counts = list(map(whole_number(1), text.split(":", 1)))
     if counts[0] > counts[-1]:
         raise argparse.ArgumentTypeError(f"{text!r} is not MIN:MAX: put the smaller number first")
     return HostRange(counts[0], counts[-1])

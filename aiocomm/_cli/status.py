@@ -59,10 +59,8 @@ def run(args: argparse.Namespace) -> int:
             print(msgspec.json.encode({"format": FORMAT, "version": VERSION, "groups": bundles}).decode())
         else:
             clear = _CLEAR_SCREEN if args.watch and sys.stdout.isatty() else ""
-            print(
-                clear
-                + ("\n\n".join(_show(each, args.all) for each in bundles) or "The job has no group now.")
-            )
+            shown = "\n\n".join(_show(each, args.all) for each in bundles)
+            print(clear + (shown or "The job has no group now."))
         if not args.watch or isinstance(source, jobs.SavedReport):
             return 0
         sys.stdout.flush()
@@ -97,10 +95,8 @@ def _show(bundle: ReportBundle, every_rank: bool) -> str:
 def _table(bundle: ReportBundle) -> str:
     report = bundle.report
     analysis = FaultAnalysis(report.world_size, report.cause, bundle.snapshots, bundle.absences)
-    formatter, blamed = (
-        ReportFormatter(analysis, analysis.diagnosis()),
-        {*report.culprits, *report.stragglers},
-    )
+    formatter = ReportFormatter(analysis, analysis.diagnosis())
+    blamed = {*report.culprits, *report.stragglers}
     rows = []
     for rank in range(report.world_size):
         figures = [""] * 7

@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from aiocomm._cli import jobs
+from aiocomm._cli.arguments import whole_number
 from aiocomm._diagnostics import name_ranks, printable
 from aiocomm._diagnostics.evidence import OperationRecord, Snapshot
 from aiocomm._diagnostics.recorder import CAPACITY
@@ -23,6 +24,7 @@ from aiocomm._errors import Error
 
 FORMAT = "aiocomm-trace"
 VERSION = 1
+
 
 Event = dict[str, Any]
 
@@ -38,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--last",
-        type=count,
+        type=whole_number(1),
         default=CAPACITY,
         metavar="N",
         help="how many operations to ask each rank of a running job for (default: %(default)s, all it keeps)",
@@ -48,17 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
   aiocomm trace "$AIOCOMM_REPORT_DIR"      # the newest report saved there"""
 
 
-def count(text: str) -> int:
-    if (value := int(text)) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return min(value, CAPACITY)
-
-
 def run(args: argparse.Namespace) -> int:
     source, output = jobs.find(args.subject), Path(args.output).expanduser()
     if isinstance(source, jobs.SavedReport) and output.exists() and output.samefile(source.path):
         raise Error("the timeline would overwrite the report it is made from; give -o another file")
-    bundles = source.bundles(history=args.last)
+    bundles = source.bundles(history=min(args.last, CAPACITY))
     if not bundles:
         raise Error("the job has no group now; try again once its ranks have joined")
     for bundle in bundles:
@@ -135,22 +131,9 @@ def _name(op: OperationRecord) -> str:
 
 
 def _details(op: OperationRecord) -> dict[str, Any]:
-    fields = (
-        "seq",
-        "tag",
-        "peer",
-        "state",
-        "dtype",
-        "shapes",
-        "elements_in",
-        "elements_out",
-        "timeout",
-        "task",
-    )
-    details = {name: getattr(op, name) for name in fields} | {
-        "call": str(op),
-        "site": op.site and str(op.site),
-    }
+    fields = "seq", "tag", "peer", "state", "dtype", "shapes", "elements_in", "elements_out", "timeout"
+    details = {name: getattr(op, name) for name in fields}
+    details |= {"task": op.task, "call": str(op), "site": op.site and str(op.site)}
     return {name: value for name, value in details.items() if value not in (None, "", ())}
 
 

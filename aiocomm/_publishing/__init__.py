@@ -1,6 +1,6 @@
 """Weight sync: a publisher's versions of an object reach subscribers that come and go.
 
-    publisher, subscriber     the public classes, on the caller's thread
+    publisher, subscriber     the public classes, on the caller's thread (endpoint)
     origin, fetcher           their other halves, which run on a thread of their own (background)
     snapshots, replica        the bytes that each end holds, as chunks of arrays (extents, staging)
     deltas                    a chunk's digest, and its difference from the version before

@@ -119,7 +119,7 @@ class Channel:
             self._readable.set()
             self._drained.set()
 
-    async def part(self, seconds: float) -> None:
+    async def close_gently(self, seconds: float) -> None:
         """Close once the other end has read everything. A reset could overtake our last words."""
         try:
             with contextlib.suppress(*BROKEN):
@@ -187,20 +187,22 @@ class Credentials:
 
     async def listen_as_publisher(
         self, address: net.Address, on_channel: Callable[[Channel], object]
-    ) -> Listener:
+    ) -> ChannelListener:
         sock = await net.listen_at(address, self._token, one_host=address.host == "localhost")
         public = net.public_address(address, sock)
         if net.is_wildcard(public.host):
             ipv6_too = sock.family == socket.AF_INET6
             own = (ip for ip in net.own_addresses() if ipv6_too or ":" not in ip)
             public = public._replace(host=net.chosen_interface_address() or next(own, "127.0.0.1"))
-        return Listener(sock, public, functools.partial(self._greet, ORIGIN), on_channel)
+        return ChannelListener(sock, public, functools.partial(self._greet, ORIGIN), on_channel)
 
-    def listen_as_relay(self, ip: str, identity: str, on_channel: Callable[[Channel], object]) -> Listener:
+    def listen_as_relay(
+        self, ip: str, identity: str, on_channel: Callable[[Channel], object]
+    ) -> ChannelListener:
         """Only those who dial `identity` get in, so a port that has changed hands misleads nobody."""
         sock = net.listen_exactly(ip, 0, self._token)
         public = net.public_address(net.Address(ip, 0), sock)
-        return Listener(sock, public, functools.partial(self._greet, identity), on_channel)
+        return ChannelListener(sock, public, functools.partial(self._greet, identity), on_channel)
 
     async def dial(self, address: net.Address, identity: str, timeout: float) -> Channel:
         """Raises AuthenticationError if trying again cannot help, and otherwise one of `BROKEN`."""
@@ -251,7 +253,7 @@ class Credentials:
             ) from None
 
 
-class Listener:
+class ChannelListener:
     def __init__(
         self,
         sock: socket.socket,

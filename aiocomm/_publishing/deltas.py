@@ -89,10 +89,8 @@ def update(old: Array, new: Array, width: int, target: Array) -> bytes | None:
 
 def apply(delta: bytes, data: Array, width: int) -> None:
     """Change the bytes `data` in place. Raises ValueError for what is no delta of so many bytes."""
-    elements, fields = (
-        data.view(_ELEMENTS[width]),
-        zstd.decompress(delta, 1 + len(data) // width * (4 + width)),
-    )
+    elements = data.view(_ELEMENTS[width])
+    fields = zstd.decompress(delta, 1 + len(elements) * (4 + width))
     if not fields or (gap_width := fields[0]) not in (1, 2, 4):
         raise ValueError("a malformed delta")
     planes = np.frombuffer(fields, np.uint8, offset=1).reshape(gap_width + width, -1)
@@ -102,7 +100,7 @@ def apply(delta: bytes, data: Array, width: int) -> None:
     np.add.at(elements, indices, _values(planes[gap_width:], elements.dtype) - _BIAS)
 
 
-class _Step(NamedTuple):
+class _CachedDeltas(NamedTuple):
     digest: bytes
     deltas: list[bytes]
     nbytes: int
@@ -113,12 +111,14 @@ class DeltaCache:
 
     def __init__(self) -> None:
         self.nbytes = 0
-        self._steps: OrderedDict[tuple[int, bytes], _Step] = OrderedDict()
+        self._steps: OrderedDict[tuple[int, bytes], _CachedDeltas] = OrderedDict()
 
     def add(self, index: int, base: bytes, digest: bytes, deltas: list[bytes]) -> None:
         if replaced := self._steps.pop((index, base), None):
             self.nbytes -= replaced.nbytes
-        step = self._steps[index, base] = _Step(digest, deltas, sum(map(len, deltas)) + _STEP_OVERHEAD)
+        step = self._steps[index, base] = _CachedDeltas(
+            digest, deltas, sum(map(len, deltas)) + _STEP_OVERHEAD
+        )
         self.nbytes += step.nbytes
 
     def trim(self, nbytes: int) -> None:

@@ -24,7 +24,7 @@ from aiocomm._publishing import messages as m
 from aiocomm._publishing.background import BackgroundEnd, stop, to_the_end
 from aiocomm._publishing.channel import BROKEN, Channel, Credentials, serve_chunks
 from aiocomm._publishing.deltas import DeltaCache
-from aiocomm._publishing.replica import CallersTree, NewObject, Slot
+from aiocomm._publishing.replica import CallersTree, Destination, Slot
 from aiocomm._publishing.snapshots import LARGEST_CHUNK, SMALLEST_CHUNK
 
 _log = logging.getLogger("aiocomm")
@@ -41,7 +41,7 @@ _RELAYED_DELTAS = 1 / 20
 class Update(NamedTuple):
     publisher: str
     version: int
-    destination: NewObject | CallersTree
+    destination: Destination
     rebuilt: Any
 
 
@@ -54,13 +54,13 @@ class _SourceLacks(Exception):
 
 
 @dataclass(eq=False)
-class _Fetch:
+class _Request:
     """One request for a version, and afterwards the holding of it."""
 
     request: int
     control: Channel
     publisher: str
-    destination: NewObject | CallersTree | None
+    destination: Destination | None
     #: The publisher's answers. None says that the chunks known so far are done, or that their task failed.
     inbox: asyncio.Queue[m.Message | None] = field(default_factory=asyncio.Queue)
     version: int = 0
@@ -71,8 +71,7 @@ class _Fetch:
     #: How many chunks, and bytes, are done from the start with no gap.
     prefix: int = 0
     position: int = 0
-    #: Chunks of arrays that are tied here and not at the publisher, and whether any had to be written.
-    repeats: set[int] = field(default_factory=set)
+    #: Whether a chunk has been written over another, which `Slot.is_repeat` explains.
     rewritten: bool = False
     complete: bool = False
     abandoned: bool = False
@@ -84,6 +83,10 @@ class _Fetch:
         """The tensors that cannot be freed, because the caller is waiting for this."""
         return self.destination.tensors if self.destination else frozenset()
 
+    @property
+    def all_done(self) -> bool:
+        return self.all_known and self.prefix == len(self.slots)
+
     def has_more_than(self, count: int) -> bool:
         return self.all_known or len(self.slots) > count
 
@@ -93,12 +96,8 @@ class SubscriberEnd(BackgroundEnd):
         super().__init__("Subscriber")
         #: What the caller has. Any thread may read it.
         self.version: int | None = None
-        self._address, self._subscriber, self._credentials, self._timeout = (
-            address,
-            name,
-            credentials,
-            timeout,
-        )
+        self._address, self._subscriber = address, name
+        self._credentials, self._timeout = credentials, timeout
         self._id = secrets.token_hex(8)
         self._control: Channel | None = None
         self._origin = address
@@ -109,8 +108,8 @@ class SubscriberEnd(BackgroundEnd):
         self._held: dict[int, Slot] = {}
         self._cache = DeltaCache()
         self._requests = itertools.count(1)
-        self._asking: _Fetch | None = None
-        self._holding: _Fetch | None = None
+        self._asking: _Request | None = None
+        self._holding: _Request | None = None
         self._turn = asyncio.Lock()
         #: It outlives a cancelled `receive`, unless it writes into the caller's arrays.
         self._fetching: asyncio.Task[Update] | None = None
@@ -118,7 +117,7 @@ class SubscriberEnd(BackgroundEnd):
         self._source: tuple[str, Channel] | None = None
         self._scratch = np.empty(LARGEST_CHUNK, np.uint8)
         #: The bytes that the source had sent when the present chunk began.
-        self._mark = 0
+        self._chunk_began_at = 0
 
     async def open(self) -> None:
         self._start(self._stay_connected())
@@ -127,7 +126,7 @@ class SubscriberEnd(BackgroundEnd):
         self.check()
         await self.until(lambda: self._has_news() or self._returned or self._fetched())
 
-    async def receive(self, destination: NewObject | CallersTree) -> Update:
+    async def receive(self, destination: Destination) -> Update:
         if isinstance(destination, CallersTree) and destination.marks:
             await self.in_worker(self.stager.follow, destination.marks)
         async with self._turn:
@@ -226,16 +225,8 @@ class SubscriberEnd(BackgroundEnd):
             # Clones of a machine agree in `this_host`, but not in their addresses.
             host = this_host() + ("" if net.is_own(self._origin.host) else f"/{control.local_ip}")
             publisher, version = self._had
-            control.post(
-                m.Subscribe(
-                    self._subscriber,
-                    self._id,
-                    host,
-                    relay.public if relay else None,
-                    publisher,
-                    self.version and version,
-                )
-            )
+            public, held = relay.public if relay else None, self.version and version
+            control.post(m.Subscribe(self._subscriber, self._id, host, public, publisher, held))
             if not isinstance(reply := await control.receive(), m.Subscribed):
                 raise net.ProtocolError("it did not accept the subscription")
             self._control, self._publisher, self._newest = control, reply.publisher, reply.newest or 0
@@ -251,7 +242,7 @@ class SubscriberEnd(BackgroundEnd):
             if relay:
                 relay.close()
             control.post(m.Unsubscribe())
-            await control.part(_PARTING_SECONDS)
+            await control.close_gently(_PARTING_SECONDS)
             raise
         finally:
             control.close()
@@ -273,32 +264,33 @@ class SubscriberEnd(BackgroundEnd):
             else:
                 control.post(m.FetchProgress(0))
 
-    def _report(self, fetch: _Fetch) -> None:
+    def _report(self, fetch: _Request) -> None:
         position, received = fetch.position, fetch.control.received
         if self._source:
             received += self._source[1].received
             if fetch.prefix < len(fetch.slots):  # On a slow link, a chunk outlasts many reports.
                 position += min(
-                    self._source[1].received - self._mark, fetch.slots[fetch.prefix].chunk.nbytes - 1
+                    self._source[1].received - self._chunk_began_at,
+                    fetch.slots[fetch.prefix].chunk.nbytes - 1,
                 )
         fetch.control.post(m.FetchProgress(fetch.request, position, received, fetch.complete))
 
-    async def _keep_reporting(self, fetch: _Fetch) -> None:
+    async def _keep_reporting(self, fetch: _Request) -> None:
         while True:
             await asyncio.sleep(m.REPORT_SECONDS)
             self._report(fetch)
 
     # Fetching
 
-    async def _fetch(self, destination: NewObject | CallersTree) -> Update:
+    async def _fetch(self, destination: Destination) -> Update:
         while True:
             await self.until(lambda: self._control)
             assert self._control is not None
-            fetch = self._asking = _Fetch(next(self._requests), self._control, self._publisher, destination)
+            fetch = self._asking = _Request(next(self._requests), self._control, self._publisher, destination)
             base = self._number_of(self._base) or None
             fetch.control.post(m.Want(fetch.request, self._number_of(self._had), base))
             try:
-                return Update(fetch.publisher, *await self._follow(fetch, destination))
+                return await self._follow(fetch, destination)
             except _Restart:
                 pass
             except BaseException as error:
@@ -315,17 +307,13 @@ class SubscriberEnd(BackgroundEnd):
                 if fetch.reads:
                     await to_the_end(asyncio.gather(*fetch.reads, return_exceptions=True))
 
-    async def _follow(
-        self, fetch: _Fetch, destination: NewObject | CallersTree
-    ) -> tuple[int, NewObject | CallersTree, Any]:
+    async def _follow(self, fetch: _Request, destination: Destination) -> Update:
         """Do as the publisher says, until the version is whole."""
         pulling: asyncio.Task[None] | None = None
         reporting: asyncio.Task[None] | None = None
         pairs = False
         try:
-            while not (
-                fetch.all_known and fetch.prefix == len(fetch.slots) and (not pulling or pulling.done())
-            ):
+            while not fetch.all_done or (pulling and not pulling.done()):
                 match await fetch.inbox.get():
                     case m.Manifest() as manifest:
                         reporting = reporting or asyncio.create_task(self._keep_reporting(fetch))
@@ -348,36 +336,24 @@ class SubscriberEnd(BackgroundEnd):
             self._base, fetch.complete = (fetch.publisher, fetch.version), True
             self._report(fetch)
             try:
-                return (
-                    fetch.version,
-                    destination,
-                    await self.copying(not destination.in_place, destination.rebuild, pairs),
-                )
+                rebuilt = await self.copying(not destination.in_place, destination.rebuild, pairs)
             except Exception:
                 self._had = self._base  # Trying again would only raise again.
                 raise
+            return Update(fetch.publisher, fetch.version, destination, rebuilt)
         finally:
             await stop(pulling, reporting)
 
-    async def _extend(
-        self, fetch: _Fetch, destination: NewObject | CallersTree, manifest: m.Manifest
-    ) -> None:
-        def place() -> list[tuple[Slot, bool]]:
-            return destination.place(
-                m.unpack_parts(manifest.parts), manifest.pairs, manifest.last, self.stager
-            )
-
-        for slot, is_repeat in await self.in_worker(place):
-            if is_repeat:
-                fetch.repeats.add(len(fetch.slots))
-            fetch.slots.append(slot)
-            fetch.nbytes += slot.chunk.nbytes
+    async def _extend(self, fetch: _Request, destination: Destination, manifest: m.Manifest) -> None:
+        slots = await self.in_worker(destination.place, manifest, self.stager)
+        fetch.slots += slots
+        fetch.nbytes += sum(slot.chunk.nbytes for slot in slots)
         fetch.version, fetch.all_known, self._holding = manifest.version, manifest.last, fetch
         self.notify()
 
-    async def _pull_from(self, fetch: _Fetch, route: m.UseSource) -> None:
+    async def _pull_from(self, fetch: _Request, route: m.UseSource) -> None:
         """It returns when all is done, or when the publisher has been asked for another source."""
-        while not (fetch.all_known and fetch.prefix == len(fetch.slots)):
+        while not fetch.all_done:
             unreachable = False
             try:
                 if self._source is None or self._source[0] != route.source:
@@ -388,12 +364,8 @@ class SubscriberEnd(BackgroundEnd):
                 return await self._pull(fetch, self._source[1])
             except (*BROKEN, RendezvousError, _SourceLacks) as error:
                 self._hang_up()
-                _log.debug(
-                    "cannot fetch version %d from %s: %r",
-                    fetch.version,
-                    route.address or "the publisher",
-                    error,
-                )
+                source = route.address or "the publisher"
+                _log.debug("cannot fetch version %d from %s: %r", fetch.version, source, error)
                 if route.source != m.ORIGIN or isinstance(error, _SourceLacks):
                     return fetch.control.post(m.SourceFailed(fetch.request, route.source, unreachable))
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -401,7 +373,7 @@ class SubscriberEnd(BackgroundEnd):
                 self._hang_up()
                 raise
 
-    async def _dial_source(self, fetch: _Fetch, route: m.UseSource) -> Channel:
+    async def _dial_source(self, fetch: _Request, route: m.UseSource) -> Channel:
         if route.address is None:
             return await self._credentials.dial(self._origin, m.ORIGIN, self._timeout)
         patience = _RELAY_PATIENCE + 8 * fetch.control.round_trip()
@@ -410,14 +382,14 @@ class SubscriberEnd(BackgroundEnd):
     def _hang_up(self) -> None:
         if self._source is not None:
             self._source[1].close()
-        self._source, self._mark = None, 0
+        self._source, self._chunk_began_at = None, 0
 
-    def _base_for(self, fetch: _Fetch, index: int) -> Slot | None:
+    def _base_for(self, fetch: _Request, index: int) -> Slot | None:
         slot = fetch.slots[index]
-        base = slot if index in fetch.repeats else self._held.get(index)
+        base = slot if slot.is_repeat else self._held.get(index)
         return base if base and base.chunk.nbytes == slot.chunk.nbytes else None
 
-    async def _pull(self, fetch: _Fetch, source: Channel) -> None:
+    async def _pull(self, fetch: _Request, source: Channel) -> None:
         #: The chunks to make, in order. Those that differ from their bases are `awaited`, then `arrived`.
         todo: deque[tuple[int, Slot | None]] = deque()
         awaited: deque[tuple[int, bytes]] = deque()
@@ -458,7 +430,7 @@ class SubscriberEnd(BackgroundEnd):
                 data = await next_reply() if is_due else None
                 if not await self._fill(fetch, index, base, arrived.pop(index, []), data):
                     ask([(index, None)])
-                self._mark = source.received
+                self._chunk_began_at = source.received
                 if data is not None or time.monotonic() - rested > _LONGEST_TURN:
                     await asyncio.sleep(0)
                     rested = time.monotonic()
@@ -469,7 +441,7 @@ class SubscriberEnd(BackgroundEnd):
                 await self.until(functools.partial(fetch.has_more_than, asked))
 
     async def _fill(
-        self, fetch: _Fetch, index: int, base: Slot | None, changes: list[bytes], data: Array | None
+        self, fetch: _Request, index: int, base: Slot | None, changes: list[bytes], data: Array | None
     ) -> bool:
         """Make one chunk, and say whether it is right. If not, the base was not what we thought."""
         slot = fetch.slots[index]
@@ -480,7 +452,7 @@ class SubscriberEnd(BackgroundEnd):
         if data is None:
             right = base is not None and await self.copying(on_gpu, slot.derive, base, changes, fetch.stable)
         elif right := await self.copying(on_gpu, slot.store, data):
-            fetch.rewritten |= index in fetch.repeats
+            fetch.rewritten |= slot.is_repeat
         else:
             raise _SourceLacks
         if not right:
@@ -499,7 +471,7 @@ class SubscriberEnd(BackgroundEnd):
     def _on_relay_channel(self, channel: Channel) -> None:
         self._start(serve_chunks(channel, self))
 
-    def _holding_of(self, version: int) -> _Fetch | None:
+    def _holding_of(self, version: int) -> _Request | None:
         fetch = self._holding
         return fetch if fetch and (fetch.publisher, fetch.version) == (self._publisher, version) else None
 

@@ -17,11 +17,11 @@ from aiocomm._control.mesh.binding import this_host
 from aiocomm._diagnostics import printable
 from aiocomm._publishing import messages as m
 from aiocomm._publishing.background import BackgroundEnd, to_the_end
-from aiocomm._publishing.channel import BROKEN, Channel, Credentials, Listener, serve_chunks
+from aiocomm._publishing.channel import BROKEN, Channel, ChannelListener, Credentials, serve_chunks
 from aiocomm._publishing.deltas import DeltaCache
 from aiocomm._publishing.extents import MovedError
-from aiocomm._publishing.routing import Leg, RelayNode, Router
-from aiocomm._publishing.snapshots import SMALLEST_CHUNK, Edition, Payload
+from aiocomm._publishing.routing import FetchState, RelayNode, Router
+from aiocomm._publishing.snapshots import SMALLEST_CHUNK, Payload, WeightSnapshot
 
 _log = logging.getLogger("aiocomm")
 
@@ -42,15 +42,23 @@ class Subscription:
     node: RelayNode
     version: int | None
     #: The last version published while it was connected, and the last that it received, refused or missed.
-    owed: int = 0
+    announced: int = 0
     settled: int = 0
     missed: int = 0
     #: Its call for a version, and what it is being sent for that.
     want: m.Want | None = None
-    edition: Edition | None = None
+    snapshot: WeightSnapshot | None = None
     received: int = 0
     progressed: float = 0.0
     stalled: bool = False
+
+    @property
+    def fetch(self) -> FetchState | None:
+        return self.node.fetch
+
+    @property
+    def is_moving(self) -> bool:
+        return self.fetch is not None and not (self.fetch.complete or self.node.silent or self.stalled)
 
 
 @dataclass(eq=False)
@@ -59,12 +67,12 @@ class Delivery:
 
     pairs: bool
     wait: int | None
-    edition: Edition | None = None
+    snapshot: WeightSnapshot | None = None
     #: Whether it is this call's turn to make a version, and whether subscribers can see that version.
     has_turn: bool = False
     visible: bool = False
-    base: Edition | None = None
-    spare: Edition | None = None
+    base: WeightSnapshot | None = None
+    spare: WeightSnapshot | None = None
     parts: list[m.Part] = field(default_factory=list)
     #: In a stream with no snapshot: how many chunks, and bytes, have been let go of.
     released: int = 0
@@ -79,9 +87,9 @@ class Delivery:
 class PublisherEnd(BackgroundEnd):
     def __init__(self, credentials: Credentials, timeout: float, retain: bool) -> None:
         super().__init__("Publisher")
-        #: Other threads read these two, so they are replaced and never changed.
+        #: Other threads read these two, so they are replaced and never changed. Names may repeat.
         self.version: int | None = None
-        self.roster: tuple[tuple[str, int | None], ...] = ()
+        self.subscriber_versions: tuple[tuple[str, int | None], ...] = ()
         self._credentials, self._timeout, self._retain = credentials, timeout, retain
         self._id = secrets.token_hex(8)
         self._router = Router(this_host())
@@ -90,8 +98,8 @@ class PublisherEnd(BackgroundEnd):
         self._turn = asyncio.Lock()
         self._numbered = 0
         #: `_older` is a second snapshot: still being sent, or only memory for the next.
-        self._newest: Edition | None = None
-        self._older: Edition | None = None
+        self._newest: WeightSnapshot | None = None
+        self._older: WeightSnapshot | None = None
         self._cache = DeltaCache()
         #: The versions that deltas lead on from, each with the bytes of its own.
         self._bases: deque[tuple[int, int]] = deque()
@@ -99,7 +107,7 @@ class PublisherEnd(BackgroundEnd):
         self._rerouting = False
         self._closers = contextlib.ExitStack()
 
-    async def open(self, address: net.Address) -> Listener:
+    async def open(self, address: net.Address) -> ChannelListener:
         listener = await self._credentials.listen_as_publisher(
             address, lambda each: self._start(self._serve(each))
         )
@@ -115,26 +123,26 @@ class PublisherEnd(BackgroundEnd):
 
     async def add(self, delivery: Delivery, payload: Payload) -> None:
         """Take in the object, or one more pair."""
-        edition = delivery.edition or await self._begin(delivery)
-        first = len(edition.chunks)
+        snapshot = delivery.snapshot or await self._begin(delivery)
+        first = len(snapshot.chunks)
 
         async def take() -> None:
             delivery.parts.append(
-                await edition.add(payload, self, self._retain, delivery.base, delivery.spare)
+                await snapshot.add(payload, self, self._retain, delivery.base, delivery.spare)
             )
             if not delivery.pairs:
-                await self._commit(delivery, edition)
+                await self._commit(delivery, snapshot)
 
         # It may be overwriting the last version, so it must not stop half way.
         await to_the_end(asyncio.create_task(take()))
         if delivery.pairs and not self._retain:
-            await self._extend(delivery, edition, last=False)
-            await self._release_stream(delivery, edition, first)
+            await self._extend(delivery, snapshot, last=False)
+            await self._release_stream(delivery, snapshot, first)
 
     async def finish(self, delivery: Delivery) -> None:
         """There are no more pairs."""
         if delivery.pairs:
-            begun = delivery.edition or await self._begin(delivery)
+            begun = delivery.snapshot or await self._begin(delivery)
             await to_the_end(asyncio.create_task(self._commit(delivery, begun)))
 
     async def delivered(self, delivery: Delivery) -> list[str]:
@@ -150,24 +158,24 @@ class PublisherEnd(BackgroundEnd):
         """The call is over, whether or not it made a version."""
         if delivery in self._deliveries:
             self._deliveries.remove(delivery)
-        edition, delivery.edition, delivery.base, delivery.spare = delivery.edition, None, None, None
+        snapshot, delivery.snapshot, delivery.base, delivery.spare = delivery.snapshot, None, None, None
         if not delivery.has_turn:
             return
-        if edition is not None and delivery.visible:
+        if snapshot is not None and delivery.visible:
             # Those who are not done can still finish from each other, if the version is whole.
-            edition.data = [None] * len(edition.data)
+            snapshot.data = [None] * len(snapshot.data)
             self._newest = None
         if self._newest is None:
             for each in self._subscriptions.values():
                 each.channel.post(m.Announce(None))
-                if each.edition is None:
-                    each.settled = max(each.settled, each.owed)
-                elif not each.edition.complete:
+                if each.snapshot is None:
+                    each.settled = max(each.settled, each.announced)
+                elif not each.snapshot.complete:
                     self._retract(each, missed=True)
             self.notify()
         self._end_turn(delivery)
 
-    async def _begin(self, delivery: Delivery) -> Edition:
+    async def _begin(self, delivery: Delivery) -> WeightSnapshot:
         self.check()
         await self._turn.acquire()
         delivery.has_turn = True
@@ -176,83 +184,81 @@ class PublisherEnd(BackgroundEnd):
             delivery.base, delivery.spare = self._newest, self._make_room(delivery.pairs)
         # An iterator may take long. An object does not, so whoever asks meanwhile had better get that.
         self._snapshot_due = not delivery.pairs
-        delivery.edition = Edition(self._numbered + 1, delivery.pairs)
-        return delivery.edition
+        delivery.snapshot = WeightSnapshot(self._numbered + 1, delivery.pairs)
+        return delivery.snapshot
 
-    def _make_room(self, may_fail: bool) -> Edition | None:
+    def _make_room(self, may_fail: bool) -> WeightSnapshot | None:
         """Give up a snapshot for the next to overwrite. If both are being sent, that with fewer readers."""
         newer, older = (
-            sum(each.edition is edition and self._is_moving(each) for each in self._subscriptions.values())
-            for edition in (self._newest, self._older)
+            sum(each.snapshot is snapshot and each.is_moving for each in self._subscriptions.values())
+            for snapshot in (self._newest, self._older)
         )
-        spare: Edition | None
+        spare: WeightSnapshot | None
         if older >= newer and (older or not may_fail) and self._newest is not None:
             spare, self._newest = self._newest, None
         else:
             spare, self._older = self._older, None
         for each in self._subscriptions.values():
-            if spare is not None and each.edition is spare and not (each.node.leg and each.node.leg.complete):
+            if spare is not None and each.snapshot is spare and not (each.fetch and each.fetch.complete):
                 self._retract(each, missed=False)
         return spare
 
-    def _is_moving(self, subscription: Subscription) -> bool:
-        node = subscription.node
-        return node.leg is not None and not (node.leg.complete or node.silent or subscription.stalled)
-
-    async def _commit(self, delivery: Delivery, edition: Edition) -> None:
+    async def _commit(self, delivery: Delivery, snapshot: WeightSnapshot) -> None:
         if self._retain:
             if self._newest is not None:
                 self._older = self._newest
-            self._remember_deltas(edition, delivery.base)
+            self._remember_deltas(snapshot, delivery.base)
         delivery.base = delivery.spare = None
-        await self._extend(delivery, edition, last=True)
-        self.version = edition.number
+        await self._extend(delivery, snapshot, last=True)
+        self.version = snapshot.number
         if self._retain:
             self._end_turn(delivery)
 
-    def _remember_deltas(self, edition: Edition, base: Edition | None) -> None:
+    def _remember_deltas(self, snapshot: WeightSnapshot, base: WeightSnapshot | None) -> None:
         before, covered = self._cache.nbytes, 0
-        for index, (digest, delta) in edition.steps.items():
-            chunk = edition.chunks[index]
+        for index, (digest, delta) in snapshot.steps.items():
+            chunk = snapshot.chunks[index]
             covered += chunk.nbytes
             if digest != chunk.digest:
                 self._cache.add(index, digest, chunk.digest, [delta])
-        edition.steps.clear()
+        snapshot.steps.clear()
         added = max(self._cache.nbytes - before, 0)
-        if base is not None and 2 * covered >= edition.nbytes:
+        if base is not None and 2 * covered >= snapshot.nbytes:
             self._bases.append((base.number, added))
         else:
             self._bases.clear()
-        budget = max(int(edition.nbytes * _HISTORY) >> (self._older is not None), added, SMALLEST_CHUNK)
+        budget = max(int(snapshot.nbytes * _HISTORY) >> (self._older is not None), added, SMALLEST_CHUNK)
         self._cache.trim(budget)
         while len(self._bases) > 1000 or sum(nbytes for _, nbytes in self._bases) > budget:
             self._bases.popleft()
 
-    async def _extend(self, delivery: Delivery, edition: Edition, last: bool) -> None:
+    async def _extend(self, delivery: Delivery, snapshot: WeightSnapshot, last: bool) -> None:
         """Show subscribers the parts that they have not seen."""
         parts, delivery.parts = delivery.parts, []
         packed = await self.copying(
             sum(len(part.head) for part in parts) > SMALLEST_CHUNK, m.pack_parts, parts
         )
-        edition.manifests.append(packed)
-        edition.complete = last
+        snapshot.manifests.append(packed)
+        snapshot.complete = last
         for each in self._subscriptions.values():
-            if each.edition is edition and each.want and each.node.leg:
-                each.node.leg.available = edition.nbytes
-                each.channel.post(m.Manifest(each.want.request, edition.number, edition.pairs, packed, last))
+            if each.snapshot is snapshot and each.want and each.fetch:
+                each.fetch.available = snapshot.nbytes
+                each.channel.post(
+                    m.Manifest(each.want.request, snapshot.number, snapshot.pairs, packed, last)
+                )
         now = time.monotonic()
         delivery.deadline = now + self._timeout
         if delivery.visible:
             return
         delivery.visible, self._snapshot_due = True, False
-        self._newest, self._numbered = edition, edition.number
+        self._newest, self._numbered = snapshot, snapshot.number
         self._deliveries.append(delivery)
         for each in self._subscriptions.values():
-            if each.settled >= each.owed:
+            if each.settled >= each.announced:
                 each.progressed, each.stalled = now, False
                 delivery.awaited.add(each)
-            each.owed = edition.number
-            each.channel.post(m.Announce(edition.number))
+            each.announced = snapshot.number
+            each.channel.post(m.Announce(snapshot.number))
         self._offer_to_all()
 
     def _end_turn(self, delivery: Delivery) -> None:
@@ -260,36 +266,36 @@ class PublisherEnd(BackgroundEnd):
         self._turn.release()
         self._offer_to_all()
 
-    async def _release_stream(self, delivery: Delivery, edition: Edition, first: int) -> None:
+    async def _release_stream(self, delivery: Delivery, snapshot: WeightSnapshot, first: int) -> None:
         """Wait until little of the stream is unsent, and copy that: the iterator may reuse its arrays."""
 
         def passed() -> int:
             waiting = self._subscriptions.values() if delivery.wait else delivery.awaited
             positions = sorted(
-                each.node.leg.position if each.edition is edition and each.node.leg else 0
+                each.fetch.position if each.snapshot is snapshot and each.fetch else 0
                 for each in waiting
-                if not each.stalled and each.settled < edition.number
+                if not each.stalled and each.settled < snapshot.number
             )
             return (
                 positions[-min(delivery.wait or len(positions), len(positions))]
                 if positions
-                else edition.nbytes
+                else snapshot.nbytes
             )
 
-        await self.until(lambda: passed() >= edition.nbytes - _STREAM_WINDOW)
-        unwanted = edition.nbytes - _STREAM_WINDOW
-        for chunk in edition.chunks[delivery.released :]:
+        await self.until(lambda: passed() >= snapshot.nbytes - _STREAM_WINDOW)
+        unwanted = snapshot.nbytes - _STREAM_WINDOW
+        for chunk in snapshot.chunks[delivery.released :]:
             if delivery.released_bytes + chunk.nbytes > unwanted:
                 break
-            edition.data[delivery.released] = None
+            snapshot.data[delivery.released] = None
             delivery.released += 1
             delivery.released_bytes += chunk.nbytes
-        for index in range(max(first, delivery.released), len(edition.chunks)):
-            edition.data[index] = await edition.read(index, self)
+        for index in range(max(first, delivery.released), len(snapshot.chunks)):
+            snapshot.data[index] = await snapshot.read(index, self)
 
     def _is_over(self, delivery: Delivery) -> bool:
-        assert delivery.edition is not None
-        number = delivery.edition.number
+        assert delivery.snapshot is not None
+        number = delivery.snapshot.number
         if delivery.wait is None:
             return all(each.settled >= number for each in delivery.awaited)
         return len(delivery.reached) >= delivery.wait or (
@@ -320,7 +326,7 @@ class PublisherEnd(BackgroundEnd):
         self._subscriptions[hello.id] = each
         newest = self._newest.number if self._newest else None
         channel.post(m.Subscribed(self._id, min(self._timeout / 4, 1.0), newest))
-        self._update_roster()
+        self._update_versions()
         name = printable(each.name)
         try:
             while not isinstance(message := await channel.receive(), m.Unsubscribe):
@@ -338,14 +344,14 @@ class PublisherEnd(BackgroundEnd):
             del self._subscriptions[each.node.id]
         self._stop_sending(each)
         self._stop_awaiting(each)
-        self._update_roster()
+        self._update_versions()
 
     def _stop_awaiting(self, each: Subscription) -> None:
         for delivery in self._deliveries:
             delivery.awaited.discard(each)
 
-    def _update_roster(self) -> None:
-        self.roster = tuple((each.name, each.version) for each in self._subscriptions.values())
+    def _update_versions(self) -> None:
+        self.subscriber_versions = tuple((each.name, each.version) for each in self._subscriptions.values())
         self.notify()
 
     def _on_message(self, each: Subscription, message: m.Message) -> None:
@@ -354,48 +360,48 @@ class PublisherEnd(BackgroundEnd):
         request = each.want and each.want.request
         match message:
             case m.Want():
-                if each.edition is not None:
+                if each.snapshot is not None:
                     self._stop_sending(each)
                 each.want = message
                 self._offer(each)
-            case m.FetchProgress() if message.request == request and each.edition and node.leg:
-                if (message.received, message.position) != (each.received, node.leg.position):
+            case m.FetchProgress() if message.request == request and each.snapshot and node.fetch:
+                if (message.received, message.position) != (each.received, node.fetch.position):
                     each.progressed, each.stalled = now, False
-                each.received, node.leg.position = message.received, message.position
-                if message.complete and not node.leg.complete:
-                    node.leg.complete = True
+                each.received, node.fetch.position = message.received, message.position
+                if message.complete and not node.fetch.complete:
+                    node.fetch.complete = True
                     self._reroute()
                 if not self._retain:
                     self.notify()
-            case m.SourceFailed() if message.request == request and each.edition and node.leg:
+            case m.SourceFailed() if message.request == request and each.snapshot and node.fetch:
                 self._router.fail(node, message.source, message.unreachable)
                 self._reroute()
             case m.Withdraw():
                 if message.torn:
                     each.version = None
                 if message.request == request:
-                    if each.edition is not None:
+                    if each.snapshot is not None:
                         if message.refused:
                             _log.warning(
-                                "subscriber %s refused version %d", printable(each.name), each.edition.number
+                                "subscriber %s refused version %d", printable(each.name), each.snapshot.number
                             )
-                            each.settled = max(each.settled, each.edition.number)
+                            each.settled = max(each.settled, each.snapshot.number)
                         self._stop_sending(each)
                     each.want = None
-                self._update_roster()
+                self._update_versions()
             case m.Received(version):
                 each.version, each.settled = version, max(each.settled, version)
-                each.want = each.edition = None
+                each.want = each.snapshot = None
                 each.progressed, each.stalled = now, False
-                if node.leg and node.leg.version == version:
-                    node.leg.complete = True
+                if node.fetch and node.fetch.version == version:
+                    node.fetch.complete = True
                 for delivery in self._deliveries:
-                    assert delivery.edition is not None
-                    if delivery.edition.number <= version:
+                    assert delivery.snapshot is not None
+                    if delivery.snapshot.number <= version:
                         delivery.reached.add(node.id)
-                    if delivery.edition.number == version:
+                    if delivery.snapshot.number == version:
                         delivery.names[node.id] = each.name
-                self._update_roster()
+                self._update_versions()
 
     def _offer_to_all(self) -> None:
         # In the order of the last chain, which keeps its connections and what was learnt of who is slow.
@@ -404,29 +410,29 @@ class PublisherEnd(BackgroundEnd):
             self._offer(each)
 
     def _offer(self, each: Subscription) -> None:
-        want, edition = each.want, self._newest
-        if want is None or edition is None or each.edition is not None or self._snapshot_due:
+        want, snapshot = each.want, self._newest
+        if want is None or snapshot is None or each.snapshot is not None or self._snapshot_due:
             return
-        if edition.number <= max(want.after, each.missed):
+        if snapshot.number <= max(want.after, each.missed):
             return
-        each.edition, each.stalled = edition, False
+        each.snapshot, each.stalled = snapshot, False
         each.progressed = each.node.heard = time.monotonic()
-        for packed in edition.manifests:
-            last = edition.complete and packed is edition.manifests[-1]
-            each.channel.post(m.Manifest(want.request, edition.number, edition.pairs, packed, last))
+        for packed in snapshot.manifests:
+            last = snapshot.complete and packed is snapshot.manifests[-1]
+            each.channel.post(m.Manifest(want.request, snapshot.number, snapshot.pairs, packed, last))
         base = want.base if any(number == want.base for number, _ in self._bases) else None
-        self._router.begin(each.node, Leg(edition.number, base, edition.nbytes, edition.chunk_size))
+        self._router.begin(each.node, FetchState(snapshot.number, base, snapshot.nbytes, snapshot.chunk_size))
         self._reroute()
 
     def _stop_sending(self, each: Subscription) -> None:
-        each.want = each.edition = None
+        each.want = each.snapshot = None
         self._router.remove(each.node)
         self._reroute()
 
     def _retract(self, each: Subscription, missed: bool) -> None:
-        assert each.want is not None and each.edition is not None
+        assert each.want is not None and each.snapshot is not None
         if missed:
-            each.missed = each.settled = each.edition.number
+            each.missed = each.settled = each.snapshot.number
             self.notify()
         each.channel.post(m.Retract(each.want.request))
         self._stop_sending(each)
@@ -441,28 +447,28 @@ class PublisherEnd(BackgroundEnd):
         self._rerouting = False
         for node in self._router.assign(time.monotonic()):
             each = self._subscriptions[node.id]
-            assert each.want is not None and node.leg is not None
-            if (source := node.leg.source) is None:
+            assert each.want is not None and node.fetch is not None
+            if (source := node.fetch.source) is None:
                 self._retract(each, missed=True)
             else:
                 address = None if source == m.ORIGIN else self._subscriptions[source].relay
                 each.channel.post(m.UseSource(each.want.request, source, address))
 
-    def _edition_with(self, version: int, index: int) -> Edition | None:
-        for edition in (self._newest, self._older):
-            if edition is not None and edition.number == version and 0 <= index < len(edition.chunks):
-                return edition
+    def _snapshot_with(self, version: int, index: int) -> WeightSnapshot | None:
+        for snapshot in (self._newest, self._older):
+            if snapshot is not None and snapshot.number == version and 0 <= index < len(snapshot.chunks):
+                return snapshot
         return None
 
     def deltas(self, version: int, index: int, base: bytes) -> list[bytes] | None:
-        if (edition := self._edition_with(version, index)) is None:
+        if (snapshot := self._snapshot_with(version, index)) is None:
             return None
-        return self._cache.path(index, base, edition.chunks[index].digest, edition.chunks[index].nbytes)
+        return self._cache.path(index, base, snapshot.chunks[index].digest, snapshot.chunks[index].nbytes)
 
     async def chunk(self, version: int, index: int, base: bytes) -> Array | None:
         with contextlib.suppress(MovedError):
-            if edition := self._edition_with(version, index):
-                return await edition.read(index, self)
+            if snapshot := self._snapshot_with(version, index):
+                return await snapshot.read(index, self)
         return None
 
     async def _watch(self) -> None:
@@ -484,13 +490,13 @@ class PublisherEnd(BackgroundEnd):
                 self.notify()
 
     def _check_progress(self, each: Subscription, now: float) -> None:
-        if each.settled >= each.owed and each.edition is None:
+        if each.settled >= each.announced and each.snapshot is None:
             return
-        silence, leg = now - each.node.heard, each.node.leg
+        silence, fetch = now - each.node.heard, each.fetch
         held_up = each.want is not None and (
-            each.edition is None
-            or leg is None
-            or (not leg.complete and (leg.source != m.ORIGIN or leg.position >= leg.available))
+            each.snapshot is None
+            or fetch is None
+            or (not fetch.complete and (fetch.source != m.ORIGIN or fetch.position >= fetch.available))
         )
         if held_up and silence < self._timeout / 2:  # by us, or by a relay that is soon replaced
             each.progressed = now
@@ -501,11 +507,11 @@ class PublisherEnd(BackgroundEnd):
             _log.warning("subscriber %s has been silent for %.1f s, and is dropped", name, silence)
             self._drop(each)
         elif not each.stalled:
-            problem = "has not called receive()" if each.edition is None else "has received nothing"
+            problem = "has not called receive()" if each.snapshot is None else "has received nothing"
             _log.warning("subscriber %s %s for %.1f s: going on without it", name, problem, self._timeout)
             each.stalled = True
             self._stop_awaiting(each)
-            if each.edition is not None:
+            if each.snapshot is not None:
                 self._retract(each, missed=False)
 
     async def _release(self) -> None:

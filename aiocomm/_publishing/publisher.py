@@ -9,17 +9,10 @@ from typing import Any, Self
 
 from aiocomm import _net as net
 from aiocomm._arrays.describe import is_instance
-from aiocomm._group import init_process_group
-from aiocomm._group.settings import seconds
 from aiocomm._publishing.background import Errand
-from aiocomm._publishing.channel import Credentials
+from aiocomm._publishing.endpoint import SyncEndpoint
 from aiocomm._publishing.origin import Delivery, PublisherEnd
 from aiocomm._publishing.snapshots import Payload
-
-
-def check_group_options(options: dict[str, Any]) -> None:
-    if options:
-        init_process_group(**{"world_size": 2, "join": False, **options}).close()
 
 
 def _count(value: Any, name: str) -> int:
@@ -69,7 +62,7 @@ class Publication:
         return {name: value}
 
 
-class PublisherBase:
+class PublisherBase(SyncEndpoint[PublisherEnd]):
     """What `Publisher` and `blocking.Publisher` share."""
 
     def __init__(
@@ -91,13 +84,11 @@ class PublisherBase:
             retain: With False there is no snapshot, so no deltas and nothing for newcomers.
             options: Any other options of `init_process_group` are checked, and change nothing.
         """
-        check_group_options(options)
+        super().__init__("Publisher", token, timeout, options)
         #: Once entered, an address that subscribers can use.
         self.address = address
         self._listen_at = net.parse_address(address)
-        self._credentials, self._timeout, self._retain = Credentials(token), seconds(timeout), bool(retain)
-        self._end: PublisherEnd | None = None
-        self._entered = False
+        self._retain = bool(retain)
 
     @property
     def version(self) -> int | None:
@@ -107,17 +98,16 @@ class PublisherBase:
     @property
     def versions(self) -> dict[str, int | None]:
         """Each subscriber's version by name, the oldest if they share one. Any thread may read it."""
-        roster = () if self._end is None else self._end.roster
-        return dict(sorted(roster, key=lambda entry: (entry[0], -(entry[1] or 0))))
+        pairs = () if self._end is None else self._end.subscriber_versions
+        return dict(sorted(pairs, key=lambda entry: (entry[0], -(entry[1] or 0))))
 
     @property
     def subscribers(self) -> list[str]:
         """The names of those that are connected, sorted. Any thread may read it."""
-        return sorted(name for name, _ in (() if self._end is None else self._end.roster))
+        return sorted(name for name, _ in (() if self._end is None else self._end.subscriber_versions))
 
     async def _open(self) -> None:
-        if self._entered:
-            raise RuntimeError("this Publisher is open already")
+        self._check_not_open()
         end = PublisherEnd(self._credentials, self._timeout, self._retain)
         try:
             listener = await end.run(end.open, self._listen_at).wait()
@@ -126,16 +116,6 @@ class PublisherBase:
             raise
         self.address, self._listen_at = listener.public.url, self._listen_at._replace(port=listener.port)
         self._end, self._entered = end, True
-
-    async def _close(self) -> None:
-        if self._entered:
-            self._entered = False
-            await self._opened().close().wait()
-
-    def _opened(self) -> PublisherEnd:
-        if self._end is None:
-            raise RuntimeError("enter the Publisher first, with `async with`, or in aiocomm.blocking `with`")
-        return self._end
 
     def _subscribed(self, count: int) -> Errand[None]:
         end = self._opened()

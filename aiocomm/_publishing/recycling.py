@@ -29,15 +29,15 @@ class Recycler:
             del block  # so that the two never take up memory together
             block = new_bytes(nbytes + _SLACK, None).owner
         # Every view of this array keeps it alive, because its own base is not an array.
-        lent = np.frombuffer(block.data, np.uint8, nbytes)
-        weakref.finalize(lent, _give_back, weakref.ref(self._spare), block).atexit = False
-        return view_of(lent)
+        piece = np.frombuffer(block.data, np.uint8, nbytes)
+        weakref.finalize(piece, _give_back, weakref.ref(self._spare), block).atexit = False
+        return view_of(piece)
 
     def clear(self) -> None:
         """Free the spare block, and those in use once they are let go of."""
         self._spare = deque(maxlen=1)
 
 
-def _give_back(home: weakref.ref[deque[Array]], block: Array) -> None:
-    if (spare := home()) is not None:
+def _give_back(spares: weakref.ref[deque[Array]], block: Array) -> None:
+    if (spare := spares()) is not None:
         spare.append(block)

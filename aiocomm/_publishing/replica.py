@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Set
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from aiocomm._arrays.view import host_address
 from aiocomm._publishing import deltas
 from aiocomm._publishing.background import run_steps, sharing_the_gil
 from aiocomm._publishing.extents import Extents, MovedError
-from aiocomm._publishing.messages import Chunk, Part
+from aiocomm._publishing.messages import Chunk, Manifest, Part, unpack_parts
 from aiocomm._publishing.recycling import Recycler
 from aiocomm._publishing.staging import HostStager, Marks, mark_streams
 
@@ -29,6 +29,8 @@ class Slot(NamedTuple):
 
     extents: Extents
     chunk: Chunk
+    #: Whether an earlier chunk goes there too: its array is tied to another here, and not at the publisher.
+    is_repeat: bool = False
 
     def is_right(self) -> bool:
         return deltas.digest_of(self.extents.read(self.chunk.offset, self.chunk.nbytes)) == self.chunk.digest
@@ -79,10 +81,9 @@ class NewObject:
     def restart(self) -> None:
         self._blobs = []
 
-    def place(
-        self, parts: list[Part], pairs: bool, last: bool, stager: HostStager
-    ) -> list[tuple[Slot, bool]]:
-        """Where each chunk of these parts goes, and whether an earlier chunk goes there too."""
+    def place(self, manifest: Manifest, stager: HostStager) -> list[Slot]:
+        """Where each chunk of the manifest goes."""
+        parts = unpack_parts(manifest.parts)
         host, slots = self._memory.new_bytes(sum(part.host_bytes for part in parts)).owner, []
         for part in sharing_the_gil(parts):
             blob, host = host[: part.host_bytes], host[part.host_bytes :]
@@ -94,7 +95,7 @@ class NewObject:
                 placed.append((part.host_bytes, device))
             self._blobs.append((blob, device))
             extents = Extents(placed, stager)
-            slots += [(Slot(extents, chunk), False) for chunk in part.chunks]
+            slots += [Slot(extents, chunk) for chunk in part.chunks]
         return slots
 
     def rebuild(self, pairs: bool) -> Any:
@@ -140,19 +141,17 @@ class CallersTree:
         #: Plain values, each with its container and key.
         self._values: list[tuple[Any, Any, Callable[[], object]]] = []
 
-    def place(
-        self, parts: list[Part], pairs: bool, last: bool, stager: HostStager
-    ) -> list[tuple[Slot, bool]]:
+    def place(self, manifest: Manifest, stager: HostStager) -> list[Slot]:
         """As for `NewObject`. Raises ValueError, before anything is written, if the version does not fit."""
         if not self._filled_by:
             distinct = {identity(view): view for view in sharing_the_gil(self._views.values())}
             check_outputs(list(distinct.values()))
             self.tensors = {key for key, view in distinct.items() if view.library == "torch"}
         slots = []
-        for part in sharing_the_gil(parts):
+        for part in sharing_the_gil(unpack_parts(manifest.parts)):
             outline, tree = run_steps(decode_outline(part.head)), self._tree
-            matcher = _Matcher(part, len(self._names), self._views, self._filled_by, self._values)
-            if pairs:
+            matcher = _PartMatcher(part, len(self._names), self._views, self._filled_by, self._values)
+            if manifest.pairs:
                 ((name, value),) = outline.items()
                 if not isinstance(tree, Mapping) or name not in tree:
                     raise _misfit(
@@ -164,8 +163,8 @@ class CallersTree:
                 steps = matcher.match(outline, (tree,), 0, "")
             run_steps(steps)
             extents = Extents(matcher.placed, stager)
-            slots += [(Slot(extents, chunk), matcher.is_repeat(chunk)) for chunk in part.chunks]
-        if pairs and last:
+            slots += [Slot(extents, chunk, matcher.is_repeat(chunk)) for chunk in part.chunks]
+        if manifest.pairs and manifest.last:
             _check_keys(self._names, self._tree, "")
         return slots
 
@@ -179,6 +178,9 @@ class CallersTree:
         if tensors := [view.owner for view in self._views.values() if view.library == "torch"]:
             mark_written(tensors)
         return self._tree
+
+
+Destination: TypeAlias = NewObject | CallersTree
 
 
 def _leaves(node: Any, depth: int) -> Iterator[object]:
@@ -204,7 +206,7 @@ def _check_keys(published: Any, tree: Any, path: str) -> None:
         raise _misfit(path, f"has {len(extra)} keys that were not published, such as {extra[0]!r}")
 
 
-class _Matcher:
+class _PartMatcher:
     """Pairs the arrays of one part with the caller's, by key and position."""
 
     def __init__(
@@ -216,13 +218,8 @@ class _Matcher:
         values: list[tuple[Any, Any, Callable[[], object]]],
     ) -> None:
         self.placed: list[tuple[int, View]] = []
-        self._part, self._number, self._views, self._filled_by, self._values = (
-            part,
-            number,
-            views,
-            filled_by,
-            values,
-        )
+        self._part, self._number = part, number
+        self._views, self._filled_by, self._values = views, filled_by, values
         #: Ranges that go into an array that is tied to another here, and was not at the publisher.
         self._repeats: list[range] = []
         self._strings: dict[int, View] = {}
@@ -276,11 +273,8 @@ class _Matcher:
             if view.host is None or view.host.dtype.isnative:
                 raise _misfit(path, f"has another byte order than the {sent} that was published")
             view = view_of(view.host.view(view.dtype.storage))
-        offset = self._offset(block)
-        if self._filled_by.setdefault(tie := identity(view), (self._number, offset)) != (
-            self._number,
-            offset,
-        ):
+        offset, tie = self._offset(block), identity(view)
+        if self._filled_by.setdefault(tie, (self._number, offset)) != (self._number, offset):
             self._repeats.append(range(offset, offset + view.nbytes))
         if (offset, tie) not in self._seen:
             self._seen.add((offset, tie))

@@ -46,11 +46,11 @@ class HostLink:
     #: By source, its last rate while that source had more to give.
     rates: dict[str, float] = field(default_factory=dict)
     #: How often others have been slow with it as their source.
-    strikes: int = 0
+    slow_readers: int = 0
 
 
 @dataclass(eq=False)
-class Leg:
+class FetchState:
     """One subscriber's fetching, and then holding, of one version."""
 
     version: int
@@ -73,7 +73,7 @@ class Leg:
     #: The source from which nothing came during the last one, though it had more.
     stuck_at: str | None = None
     #: The source that it has been taken from, as a trial.
-    accused: tuple[str, HostLink] | None = None
+    trial: tuple[str, HostLink] | None = None
     link: HostLink = field(default_factory=HostLink)
 
 
@@ -86,7 +86,7 @@ class RelayNode:
     exposed: bool
     round_trip: float
     heard: float
-    leg: Leg | None = None
+    fetch: FetchState | None = None
     silent: bool = False
     #: Those that it could not connect to, and when.
     unreachable: dict[str, float] = field(default_factory=dict)
@@ -96,8 +96,8 @@ class Router:
     def __init__(self, origin_host: str) -> None:
         self._origin_host = origin_host
         self._order: list[RelayNode] = []
-        #: By id, the nodes that have a leg, each with it.
-        self._legs: dict[str, tuple[RelayNode, Leg]] = {}
+        #: By id, the nodes that have a fetch, each with it.
+        self._fetches: dict[str, tuple[RelayNode, FetchState]] = {}
         #: For each kind of transfer, the rates of the last few that only their own path held back.
         self._samples: dict[tuple[bool, bool], deque[tuple[str, float]]] = {}
 
@@ -105,105 +105,111 @@ class Router:
     def order(self) -> list[RelayNode]:
         return list(self._order)
 
-    def begin(self, node: RelayNode, leg: Leg) -> None:
+    def begin(self, node: RelayNode, fetch: FetchState) -> None:
         self.remove(node)
-        for other, theirs in self._legs.values():
-            if (other.host, theirs.version) == (node.host, leg.version):
-                leg.link = theirs.link
+        for other, theirs in self._fetches.values():
+            if (other.host, theirs.version) == (node.host, fetch.version):
+                fetch.link = theirs.link
         node.unreachable = {
             other: at for other, at in node.unreachable.items() if node.heard - at < _UNREACHABLE_FOR
         }
-        node.leg, self._legs[node.id] = leg, (node, leg)
+        node.fetch, self._fetches[node.id] = fetch, (node, fetch)
         self._order.append(node)
 
     def remove(self, node: RelayNode) -> None:
-        if node.leg is not None:
-            node.leg = None
-            del self._legs[node.id]
+        if node.fetch is not None:
+            node.fetch = None
+            del self._fetches[node.id]
             self._order.remove(node)
 
     def fail(self, node: RelayNode, source: str, unreachable: bool) -> None:
         """`node` cannot get its version from `source`."""
-        leg = self._legs[node.id][1]
-        leg.failed.add(source)
-        if source in self._legs:
+        fetch = self._fetches[node.id][1]
+        fetch.failed.add(source)
+        if source in self._fetches:
             if unreachable:
                 node.unreachable[source] = node.heard
-            if leg.source == source:
-                culprit = self._legs[source][0]
+            if fetch.source == source:
+                failed = self._fetches[source][0]
                 # Its neighbours go with it, or one of them would start to fetch the same bytes.
-                host = [other for other in self._order if other.host == culprit.host]
-                self._move([culprit] if node in host else host, behind=[node, *self._followers(node)])
+                host = [other for other in self._order if other.host == failed.host]
+                self._move([failed] if node in host else host, behind=[node, *self._followers(node)])
 
     def assign(self, now: float) -> list[RelayNode]:
         """Choose every source, and give the nodes that have a new one, or none."""
 
         def rank(node: RelayNode) -> tuple[bool, ...]:
-            leg = self._legs[node.id][1]
+            fetch = self._fetches[node.id][1]
             # Whoever needs everything can fetch from one that takes deltas, but not the other way round.
-            return node.silent, leg.base is None, leg.link.slow_receiver, leg.link.slow_sender
+            return node.silent, fetch.base is None, fetch.link.slow_receiver, fetch.link.slow_sender
 
         self._order.sort(key=rank)
-        legs = [self._legs[node.id] for node in self._order]
-        holders = [(node, leg) for node, leg in legs if leg.complete]
+        fetches = [self._fetches[node.id] for node in self._order]
+        holders = [(node, fetch) for node, fetch in fetches if fetch.complete]
         load: defaultdict[str | None, float] = defaultdict(float)
         changed = []
-        for node, leg in legs:
-            if leg.complete:
+        for node, fetch in fetches:
+            if fetch.complete:
                 continue
-            source = self._choose(node, leg, holders, load)
-            if source is None or source != leg.source:
-                leg.source, leg.measured = source, False
-                leg.start, leg.since = leg.position, now + _SETTLING * node.round_trip
+            source = self._choose(node, fetch, holders, load)
+            if source is None or source != fetch.source:
+                fetch.source, fetch.measured = source, False
+                fetch.start, fetch.since = fetch.position, now + _SETTLING * node.round_trip
                 changed.append(node)
             if source is not None:
-                holders.append((node, leg))
+                holders.append((node, fetch))
                 if not (node.silent or self._is_local(node, source)):
-                    sender = None if source == ORIGIN else self._legs[source][0].host
-                    load[sender] += 0.25 if leg.link.slow_receiver else 1
+                    sender = None if source == ORIGIN else self._fetches[source][0].host
+                    load[sender] += 0.25 if fetch.link.slow_receiver else 1
         return changed
 
     def review(self, now: float) -> bool:
         """Look for what holds others up. True if `assign` should follow."""
         changed = False
-        for node, leg in self._legs.values():
-            patience = (_IDLE_SILENCE if leg.complete else _SILENCE) + 2 * node.round_trip
+        for node, fetch in self._fetches.values():
+            patience = (_IDLE_SILENCE if fetch.complete else _SILENCE) + 2 * node.round_trip
             changed |= node.silent != (now - node.heard > patience)
             node.silent = now - node.heard > patience
-            if now < leg.since:
-                leg.start = leg.position
-        for node, leg in [self._legs[node.id] for node in self._order]:
+            if now < fetch.since:
+                fetch.start = fetch.position
+        for node, fetch in [self._fetches[node.id] for node in self._order]:
             # A position is as old as its report, so it is timed by that.
-            elapsed = node.heard - leg.since
-            if changed or node.silent or leg.complete or elapsed < _WINDOW + _SETTLING * node.round_trip:
+            elapsed = node.heard - fetch.since
+            if changed or node.silent or fetch.complete or elapsed < _WINDOW + _SETTLING * node.round_trip:
                 continue
-            leg.rate, leg.since, leg.start = (leg.position - leg.start) / elapsed, node.heard, leg.position
-            leg.measured = True
-            if leg.source == ORIGIN or leg.source in self._legs:
+            fetch.rate = (fetch.position - fetch.start) / elapsed
+            fetch.since, fetch.start, fetch.measured = node.heard, fetch.position, True
+            if fetch.source == ORIGIN or fetch.source in self._fetches:
                 changed = (
-                    self._end_trial(leg) or self._overtake(node, leg) or self._judge(node, leg, leg.source)
+                    self._end_trial(fetch)
+                    or self._overtake(node, fetch)
+                    or self._act_on_rate(node, fetch, fetch.source)
                 )
         return changed
 
     def _is_local(self, node: RelayNode, source: str) -> bool:
-        return node.host == (self._origin_host if source == ORIGIN else self._legs[source][0].host)
+        return node.host == (self._origin_host if source == ORIGIN else self._fetches[source][0].host)
 
     def _choose(
-        self, node: RelayNode, leg: Leg, holders: list[tuple[RelayNode, Leg]], load: dict[str | None, float]
+        self,
+        node: RelayNode,
+        fetch: FetchState,
+        holders: list[tuple[RelayNode, FetchState]],
+        load: dict[str | None, float],
     ) -> str | None:
         # The publisher's neighbours have no link of their own to use or to offer.
         stays_home = (
             node.host == self._origin_host
-            or len(node.unreachable.keys() & self._legs.keys()) >= _MOST_UNREACHABLE
+            or len(node.unreachable.keys() & self._fetches.keys()) >= _MOST_UNREACHABLE
         )
         local: list[tuple[bool, bool, int, str]] = []
-        remote = [] if ORIGIN in leg.failed else [(load[None], leg.source != ORIGIN, -1, ORIGIN)]
+        remote = [] if ORIGIN in fetch.failed else [(load[None], fetch.source != ORIGIN, -1, ORIGIN)]
         for place, (other, theirs) in enumerate(holders):
-            if theirs.version != leg.version or other.silent or not other.relays:
+            if theirs.version != fetch.version or other.silent or not other.relays:
                 continue
-            if other.id in leg.failed or other.id in node.unreachable:
+            if other.id in fetch.failed or other.id in node.unreachable:
                 continue
-            has_deltas, is_new = leg.base in (None, theirs.base), leg.source != other.id
+            has_deltas, is_new = fetch.base in (None, theirs.base), fetch.source != other.id
             if other.host == node.host:
                 if has_deltas or theirs.complete:
                     local.append((not has_deltas, is_new, -place, other.id))
@@ -212,24 +218,24 @@ class Router:
                 remote.append((burden, is_new, place, other.id))
         return min(local)[-1] if local else min(remote)[-1] if remote else None
 
-    def _fetching_source(self, leg: Leg) -> tuple[RelayNode, Leg] | None:
-        source = self._legs.get(leg.source or ORIGIN)
+    def _fetching_source(self, fetch: FetchState) -> tuple[RelayNode, FetchState] | None:
+        source = self._fetches.get(fetch.source or ORIGIN)
         return source if source and not source[1].complete else None
 
-    def _lags(self, leg: Leg) -> bool:
+    def _lags(self, fetch: FetchState) -> bool:
         """Whether its source has much that it has not."""
-        if (source := self._fetching_source(leg)) is None:
-            return leg.available > leg.position
+        if (source := self._fetching_source(fetch)) is None:
+            return fetch.available > fetch.position
         sender, theirs = source
         seconds = _LAG + _SETTLING * sender.round_trip
-        return theirs.position - leg.position > 2 * leg.chunk + seconds * max(leg.rate, theirs.rate)
+        return theirs.position - fetch.position > 2 * fetch.chunk + seconds * max(fetch.rate, theirs.rate)
 
     def _followers(self, node: RelayNode) -> list[RelayNode]:
         """Those that fetch through `node` and keep up with it."""
         found = {node.id: node}
         for other in self._order:
-            leg = self._legs[other.id][1]
-            if leg.source in found and not (leg.complete or other.silent or self._lags(leg)):
+            fetch = self._fetches[other.id][1]
+            if fetch.source in found and not (fetch.complete or other.silent or self._lags(fetch)):
                 found[other.id] = other
         return list(found.values())[1:]
 
@@ -237,83 +243,84 @@ class Router:
         last = max(map(self._order.index, (*nodes, *behind)))
         self._order[: last + 1] = [other for other in self._order[: last + 1] if other not in nodes] + nodes
 
-    def _overtake(self, node: RelayNode, leg: Leg) -> bool:
+    def _overtake(self, node: RelayNode, fetch: FetchState) -> bool:
         """Move `node` ahead of those that it fetches through, if it would wait long for them."""
-        place, reader = self._order.index(node), leg
+        place, reader = self._order.index(node), fetch
         while source := self._fetching_source(reader):
             other, theirs = source
-            if not theirs.measured or leg.position - theirs.position <= 2 * leg.chunk + _SOON * theirs.rate:
+            lead = fetch.position - theirs.position
+            if not theirs.measured or lead <= 2 * fetch.chunk + _SOON * theirs.rate:
                 break
             place, reader = min(place, self._order.index(other)), theirs
-        if reader is leg or leg.link.slow_sender:
+        if reader is fetch or fetch.link.slow_sender:
             return False
-        leg.link.slow_receiver &= reader.link.slow_receiver
+        fetch.link.slow_receiver &= reader.link.slow_receiver
         self._order.remove(node)
         self._order.insert(place, node)
         return True
 
-    def _end_trial(self, leg: Leg) -> bool:
-        if leg.accused is None:
+    def _end_trial(self, fetch: FetchState) -> bool:
+        if fetch.trial is None:
             return False
-        (source, suspect), leg.accused = leg.accused, None
-        if leg.link.rates[source] < _SLOW * leg.rate:
-            leg.link.rates[source] = math.inf  # It says nothing of this host.
+        (source, suspect), fetch.trial = fetch.trial, None
+        if fetch.link.rates[source] < _SLOW * fetch.rate:
+            fetch.link.rates[source] = math.inf  # It says nothing of this host.
             return False
-        suspect.slow_sender, suspect.strikes = False, 0
-        leg.link.slow_receiver = True
-        leg.failed.discard(source)
+        suspect.slow_sender, suspect.slow_readers = False, 0
+        fetch.link.slow_receiver = True
+        fetch.failed.discard(source)
         return True
 
-    def _judge(self, node: RelayNode, leg: Leg, source: str) -> bool:
+    def _act_on_rate(self, node: RelayNode, fetch: FetchState, source: str) -> bool:
         """Act on a new measurement."""
-        link, local = leg.link, self._is_local(node, source)
-        lags, was_stuck = self._lags(leg), leg.stuck_at == source
-        leg.stuck_at = source if lags and source != ORIGIN and not leg.rate else None
+        link, local = fetch.link, self._is_local(node, source)
+        lags, was_stuck = self._lags(fetch), fetch.stuck_at == source
+        fetch.stuck_at = source if lags and source != ORIGIN and not fetch.rate else None
         if not lags:
             return not local and self._clear(link)
-        if leg.stuck_at:  # The first time, the source may only just have got what it has.
+        if fetch.stuck_at:  # The first time, the source may only just have got what it has.
             if was_stuck:
-                leg.failed.add(source)
+                fetch.failed.add(source)
             return was_stuck
-        samples = self._samples.setdefault((leg.base is None, local), deque(maxlen=_SAMPLES))
+        samples = self._samples.setdefault((fetch.base is None, local), deque(maxlen=_SAMPLES))
         if local or source == ORIGIN:
             if samples and samples[-1][0] == node.id:
                 samples.pop()
-            samples.append((node.id, leg.rate))
-        if leg.available - leg.position < _SOON * leg.rate:
+            samples.append((node.id, fetch.rate))
+        if fetch.available - fetch.position < _SOON * fetch.rate:
             return False
-        sender = self._fetching_source(leg)
+        sender = self._fetching_source(fetch)
         usual = max([*(rate for _, rate in samples), sender[1].rate if sender and not local else 0])
-        slow = leg.rate < _SLOW * usual
+        slow = fetch.rate < _SLOW * usual
         # Only to learn the usual rate, a change of source may cost a tenth of the time that is left.
-        cheap = 10 * _SETTLING * node.round_trip * leg.rate < leg.available - leg.position
+        cheap = 10 * _SETTLING * node.round_trip * fetch.rate < fetch.available - fetch.position
         unproven = cheap and len(samples) < _SAMPLES
         if not local:
-            link.rates[source] = leg.rate
+            link.rates[source] = fetch.rate
         if local or source == ORIGIN:
             if not local and slow != link.slow_receiver:
                 link.slow_receiver = slow
                 return self._step_back(node, local) or True
-            return (slow or (unproven and not self._awaiting_judgement())) and self._step_back(node, local)
+            return (slow or (unproven and not self._awaiting_measurement())) and self._step_back(node, local)
         if slow:
-            return self._blame(node, leg, source, usual)
+            return self._act_on_slow_relay(node, fetch, source, usual)
         if unproven and sender and sender[1].source == ORIGIN and not self._followers(sender[0]):
             # The only one to have fetched from the publisher may be slow, and has nobody to take turns with.
-            return len(link.rates) == 1 and self._accuse(leg, source)
+            return len(link.rates) == 1 and self._start_trial(fetch, source)
         return self._clear(link)
 
     def _clear(self, link: HostLink) -> bool:
         was_slow, link.slow_receiver = link.slow_receiver, False
         return was_slow
 
-    def _awaiting_judgement(self) -> bool:
+    def _awaiting_measurement(self) -> bool:
         """Whether some relay's reader lags, whose measurement a change of source would start again."""
         return any(
-            leg.source in self._legs
-            and leg.source not in leg.link.rates
-            and not (leg.complete or node.silent or self._is_local(node, leg.source))
-            and self._lags(leg)
-            for node, leg in self._legs.values()
+            fetch.source in self._fetches
+            and fetch.source not in fetch.link.rates
+            and not (fetch.complete or node.silent or self._is_local(node, fetch.source))
+            and self._lags(fetch)
+            for node, fetch in self._fetches.values()
         )
 
     def _step_back(self, node: RelayNode, local: bool) -> bool:
@@ -323,19 +330,19 @@ class Router:
         self._move([*neighbours, node], behind=followers)
         return bool(followers)
 
-    def _blame(self, node: RelayNode, leg: Leg, source: str, usual: float) -> bool:
+    def _act_on_slow_relay(self, node: RelayNode, fetch: FetchState, source: str, usual: float) -> bool:
         """`node` is slow with another host's subscriber as its source."""
-        link, theirs = leg.link, self._legs[source][1].link
+        link, theirs = fetch.link, self._fetches[source][1].link
         slow_elsewhere = any(rate < _SLOW * usual for other, rate in link.rates.items() if other != source)
         if not slow_elsewhere:
-            theirs.strikes += 1
-            if theirs.strikes > 1 or theirs.slow_receiver or theirs.slow_sender:
-                return self._accuse(leg, source)
+            theirs.slow_readers += 1
+            if theirs.slow_readers > 1 or theirs.slow_receiver or theirs.slow_sender:
+                return self._start_trial(fetch, source)
         was_slow, link.slow_receiver = link.slow_receiver, True
         return self._step_back(node, False) or not was_slow
 
-    def _accuse(self, leg: Leg, source: str) -> bool:
-        suspect = self._legs[source][1].link
-        leg.accused, suspect.slow_sender, leg.link.slow_receiver = (source, suspect), True, False
-        leg.failed.add(source)
+    def _start_trial(self, fetch: FetchState, source: str) -> bool:
+        suspect = self._fetches[source][1].link
+        fetch.trial, suspect.slow_sender, fetch.link.slow_receiver = (source, suspect), True, False
+        fetch.failed.add(source)
         return True

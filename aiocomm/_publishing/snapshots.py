@@ -67,7 +67,7 @@ def _cut(extents: Extents, total: int) -> Iterator[Chunk]:
         yield run
 
 
-class Edition:
+class WeightSnapshot:
     """One version, as the publisher holds it."""
 
     def __init__(self, number: int, pairs: bool) -> None:
@@ -90,7 +90,12 @@ class Edition:
         return data
 
     async def add(
-        self, payload: Payload, end: BackgroundEnd, retain: bool, base: Edition | None, spare: Edition | None
+        self,
+        payload: Payload,
+        end: BackgroundEnd,
+        retain: bool,
+        base: WeightSnapshot | None,
+        spare: WeightSnapshot | None,
     ) -> Part:
         """Append a part. Its copy takes over the memory of `spare`, which may be `base`."""
         encoded, first = payload.encoded, len(self.chunks)
@@ -139,7 +144,9 @@ class Edition:
         data = self.data[index] if index < len(self.data) else None
         return data if isinstance(data, np.ndarray) and len(data) == chunk.nbytes else None
 
-    def _copy(self, index: int, new: Array, base: Edition | None, spare: Edition | None) -> Array:
+    def _copy(
+        self, index: int, new: Array, base: WeightSnapshot | None, spare: WeightSnapshot | None
+    ) -> Array:
         chunk = self.chunks[index]
         old = None if base is None else base._memory_like(index, chunk)
         copy = self._memory_like(index, chunk)

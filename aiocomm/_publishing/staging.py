@@ -80,12 +80,9 @@ class HostStager:
 def _enqueue(device: _cuda.Device, stream: int, view: View, start: int, data: Array, upload: bool) -> None:
     host, nbytes = host_address(data), len(data)
     if view.plain:
-        there = view.pointer + start
-        return (
-            device.upload(there, host, nbytes, stream)
-            if upload
-            else device.download(host, there, nbytes, stream)
-        )
+        if upload:
+            return device.upload(view.pointer + start, host, nbytes, stream)
+        return device.download(host, view.pointer + start, nbytes, stream)
     copy_strided, packed = device.kernels().copy_strided, device.allocate(nbytes, stream)
     try:
         if upload:

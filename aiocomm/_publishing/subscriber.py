@@ -11,18 +11,17 @@ from typing import Any, Self
 
 from aiocomm import _net as net
 from aiocomm._arrays import current_place
-from aiocomm._group.settings import device_index, seconds
+from aiocomm._group.settings import device_index
 from aiocomm._publishing.background import Errand
-from aiocomm._publishing.channel import Credentials
+from aiocomm._publishing.endpoint import SyncEndpoint
 from aiocomm._publishing.fetcher import SubscriberEnd, Update
-from aiocomm._publishing.publisher import check_group_options
 from aiocomm._publishing.recycling import Recycler
-from aiocomm._publishing.replica import CallersTree, NewObject
+from aiocomm._publishing.replica import CallersTree, Destination, NewObject
 
 _LONGEST_NAME = 200
 
 
-class SubscriberBase:
+class SubscriberBase(SyncEndpoint[SubscriberEnd]):
     """What `Subscriber` and `blocking.Subscriber` share."""
 
     def __init__(
@@ -46,15 +45,13 @@ class SubscriberBase:
             device: The GPU for arrays that were published from one. By default, the current one.
             options: Any other options of `init_process_group` are checked, and change nothing.
         """
-        check_group_options(options)
+        super().__init__("Subscriber", token, timeout, options)
         self.name = f"{socket.gethostname()}:{os.getpid()}" if name is None else str(name)
         if len(self.name.encode()) > _LONGEST_NAME:
             raise ValueError(f"name must be at most {_LONGEST_NAME} bytes long")
-        self._address, self._credentials = net.parse_address(address), Credentials(token)
-        self._timeout, self._device, self._allow_pickle = seconds(timeout), device_index(device), allow_pickle
+        self._address = net.parse_address(address)
+        self._device, self._allow_pickle = device_index(device), allow_pickle
         self._memory = Recycler()
-        self._end: SubscriberEnd | None = None
-        self._entered = False
 
     @property
     def version(self) -> int | None:
@@ -65,30 +62,22 @@ class SubscriberBase:
         return None if self._end is None else self._end.version
 
     async def _open(self) -> None:
-        if self._entered:
-            raise RuntimeError("this Subscriber is open already")
+        self._check_not_open()
         end = self._end = SubscriberEnd(self._address, self.name, self._credentials, self._timeout)
         self._entered = True
         end.run(end.open)
 
     async def _close(self) -> None:
-        if self._entered:
-            self._entered = False
-            try:
-                await self._opened().close().wait()
-            finally:
-                self._memory.clear()
-
-    def _opened(self) -> SubscriberEnd:
-        if self._end is None:
-            raise RuntimeError("enter the Subscriber first, with `async with`, or in aiocomm.blocking `with`")
-        return self._end
+        try:
+            await super()._close()
+        finally:
+            self._memory.clear()
 
     def _ready(self) -> Errand[None]:
         end = self._opened()
         return end.run(end.ready)
 
-    def _destination(self, into: object) -> NewObject | CallersTree:
+    def _destination(self, into: object) -> Destination:
         """On the caller's thread, whose GPU and streams it notes."""
         self._opened()
         if into is None:
@@ -96,7 +85,7 @@ class SubscriberBase:
         self._memory.clear()
         return CallersTree(into)
 
-    async def _receive(self, destination: NewObject | CallersTree) -> Any:
+    async def _receive(self, destination: Destination) -> Any:
         end = self._opened()
         errand: Errand[Update] = end.run(end.receive, destination)
         try:

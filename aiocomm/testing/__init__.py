@@ -1,8 +1,7 @@
 """Test your own collective code and handlers: groups on one loop or in real processes, and faults."""
 
 from aiocomm.testing.conformance import CHECKS, check_conformance
-from aiocomm.testing.faults import freeze, kill
-from aiocomm.testing.local import local_groups
+from aiocomm.testing.local import freeze, kill, local_groups
 from aiocomm.testing.processes import Rank, Ranks, run_ranks, start_ranks
 from aiocomm.testing.samples import ArrayKind
 

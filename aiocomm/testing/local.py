@@ -1,4 +1,7 @@
-"""Several ranks on the running loop."""
+"""Several ranks on the running loop, and faults for them.
+
+The faults act on a rank's real connections, so its peers take the path that a real fault would.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from typing import Any
 
 from aiocomm._errors import CommError
 from aiocomm._group import ProcessGroup, init_process_group
+from aiocomm._group.process_group import lifecycle_of
 from aiocomm._store import MemoryStore
 
 
@@ -41,3 +45,25 @@ async def local_groups(n: int, **options: Any) -> AsyncIterator[list[ProcessGrou
     for failure in errors:
         if len(errors) == n or not isinstance(failure, CommError):
             raise failure
+
+
+def kill(pg: ProcessGroup) -> None:
+    """Drop the connections of the rank `pg` without a goodbye, as its death would.
+
+    The peers get a `PeerLostError`. The rank's own work fails with an `AbortedError`, which ends the
+    tasks that play it, and the handlers of its `pg.on_error` do not run. Its subgroups live on.
+    """
+    life = lifecycle_of(pg)
+    life.play_dead(f"rank {pg.rank} was killed by the test")
+    life.member.kill()
+    life.communicator.close_engine()
+
+
+def freeze(pg: ProcessGroup) -> None:
+    """Have the rank `pg` answer nothing and keep its connections open, as a stopped process would.
+
+    The peers time out waiting for it. For the rank itself it is the same as `kill`, which may follow.
+    """
+    life = lifecycle_of(pg)
+    life.play_dead(f"rank {pg.rank} was frozen by the test")
+    life.member.freeze()

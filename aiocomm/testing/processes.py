@@ -30,7 +30,7 @@ importing = False
 
 
 class Rank:
-    """One process."""
+    """One process of `start_ranks`, with its `rank` and `pid`."""
 
     def __init__(self, rank: int, process: asyncio.subprocess.Process, files: Path) -> None:
         self.rank = rank
@@ -50,7 +50,7 @@ class Rank:
                 os.kill(self.pid, number)
 
     def kill(self) -> None:
-        """A sudden death."""
+        """End it at once, with SIGKILL."""
         self.send_signal(signal.SIGKILL)
 
     def freeze(self) -> None:
@@ -58,10 +58,11 @@ class Rank:
         self.send_signal(signal.SIGSTOP)
 
     def thaw(self) -> None:
+        """Let it go on after `freeze`."""
         self.send_signal(signal.SIGCONT)
 
     def interrupt(self) -> None:
-        """Ctrl-C."""
+        """Send it SIGINT, as Ctrl-C would."""
         self.send_signal(signal.SIGINT)
 
     async def wait(self) -> int:

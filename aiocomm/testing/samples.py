@@ -10,26 +10,13 @@ import numpy as np
 
 from aiocomm._arrays.dtypes import Array
 
+_INTEGERS = ("i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8")
+
 
 class ArrayKind:
     """How the suite makes and reads arrays. This one is NumPy's: subclass it for another library."""
 
-    dtypes: Sequence[Any] = (
-        "?",
-        "i1",
-        "u1",
-        "i2",
-        "u2",
-        "i4",
-        "u4",
-        "i8",
-        "u8",
-        "f2",
-        "f4",
-        "f8",
-        "c8",
-        "c16",
-    )
+    dtypes: Sequence[Any] = ("?", *_INTEGERS, "f2", "f4", "f8", "c8", "c16")
     layouts: Sequence[str] = ("contiguous", "strided", "transposed", "reversed", "swapped")
 
     def array(self, values: Array) -> Any:

@@ -35,7 +35,7 @@ _REDUCTIONS: dict[int, Reduction] = {
 _fields: dict[type, list[bool]] = {}
 
 
-class Call:
+class TorchCall:
     root = 0
     reduction: Reduction = "sum"
     #: PREMUL_SUM's.

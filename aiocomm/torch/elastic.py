@@ -12,14 +12,14 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType, TracebackType
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from aiocomm import blocking
+from aiocomm._arrays import Compression, compression_of
 from aiocomm._errors import AbortedError, CommError, MismatchError, RendezvousError
-from aiocomm.torch.gradients import Compression
 from aiocomm.torch.replica import Replica, Stateful, optimized_by
 
 _log = logging.getLogger("aiocomm")
@@ -73,7 +73,8 @@ class Elastic:
         **options: Any,
     ) -> None:
         self._objects = [model, *(each for each in (optimizer, scheduler, *others) if each is not None)]
-        _check(self._objects, compress, bucket_cap_mb)
+        _check(self._objects, bucket_cap_mb)
+        compress = compression_of(compress)
         device = next((each.device for each in model.parameters() if each.is_cuda), None)
         bucket_cap_mb = bucket_cap_mb or (4 if device is None else 25)
         self._replica = replica = Replica(self._objects, float(bucket_cap_mb) * 2**20, compress)
@@ -356,7 +357,7 @@ def _whole(name: str, value: int) -> int:
     return value
 
 
-def _check(objects: list[Any], compress: object, bucket_cap_mb: object) -> None:
+def _check(objects: list[Any], bucket_cap_mb: object) -> None:
     model = objects[0]
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -374,8 +375,6 @@ def _check(objects: list[Any], compress: object, bucket_cap_mb: object) -> None:
             raise TypeError(
                 f"Elastic needs state_dict and load_state_dict, which {type(each).__name__} lacks"
             )
-    if compress not in (None, *get_args(Compression)):
-        raise ValueError(f'compress must be None, "bfloat16" or "int8", not {compress!r}')
     if bucket_cap_mb is not None and not (
         isinstance(bucket_cap_mb, numbers.Real) and float(bucket_cap_mb) > 0
     ):

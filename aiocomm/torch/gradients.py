@@ -9,15 +9,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 
 from aiocomm import blocking
+from aiocomm._arrays import Compression
 from aiocomm._compat import Lock
-
-Compression = Literal["bfloat16", "int8"]
 
 #: For what ranks issue at different points, or from autograd's threads, so that it crosses no other call.
 TAG = "Elastic"
@@ -187,19 +186,19 @@ class GradientAverager:
                 self._add_late(slot)
         for bucket in self._buckets[self._sent :]:
             self._send(bucket)
-        notes = np.zeros(2 * len(slots) + 2, np.int64)
-        notes[: len(slots)] = [slot.kind for slot in slots]
-        notes[-2:] = self._rows, -self._rows
+        summary = np.zeros(2 * len(slots) + 2, np.int64)
+        summary[: len(slots)] = [slot.kind for slot in slots]
+        summary[-2:] = self._rows, -self._rows
         for slot in self._late:
-            notes[len(slots) + slot.index] = True
+            summary[len(slots) + slot.index] = True
         averages = [
             each.detach() * self._weight if self._weight else torch.zeros_like(each) for each in metrics
         ]
         if averages:
             self._works.append(group.allreduce(averages))
-        self._works += [group.allreduce(notes, "max"), *also]
+        self._works += [group.allreduce(summary, "max"), *also]
         self._wait()
-        *agreed, most_rows, fewest_rows = notes.tolist()
+        *agreed, most_rows, fewest_rows = summary.tolist()
         kinds, late = agreed[: len(slots)], agreed[len(slots) :]
         if most_rows != -fewest_rows:
             raise ValueError(

@@ -23,15 +23,19 @@ from aiocomm.torch.stores import TorchStore
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """For `pg_options=`. All but the last are as in `aiocomm.init_process_group`."""
+    """Settings to pass as `pg_options=` to torch's `init_process_group` or `new_group`.
+
+    Args:
+        backend, backend_options, accumulate, error_mode, token: As for `aiocomm.init_process_group`.
+        wait_on_stream: Have `wait` on a CUDA collective order the current stream and return, as NCCL's
+            does. The host runs ahead, and so learns of a failure only at a later call.
+    """
 
     backend: str = "auto"
     backend_options: object = None
     accumulate: Accumulate = "native"
     error_mode: ErrorMode = "raise"
     token: str | None = dataclasses.field(default=None, repr=False)
-    #: Have `wait` on a CUDA collective order the current stream and return, as NCCL's does. The host
-    #: runs ahead, and so learns of a failure only at a later call.
     wait_on_stream: bool = False
 
 

@@ -16,7 +16,7 @@ from aiocomm import blocking
 from aiocomm._arrays import Compression
 from aiocomm._group.settings import seconds
 from aiocomm.blocking.future import has_succeeded
-from aiocomm.torch.call import Call, only, plain
+from aiocomm.torch.call import TorchCall, only, plain
 from aiocomm.torch.dispatch import dispatched, is_ordinary, never_compiled
 from aiocomm.torch.members import FixedMembers
 from aiocomm.torch.work import Work
@@ -62,7 +62,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _allreduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
         return self._allreduce_one(self._call(options, named), only(tensors))
 
-    def _allreduce_one(self, call: Call, tensor: Tensor) -> Work:
+    def _allreduce_one(self, call: TorchCall, tensor: Tensor) -> Work:
         if tensor.is_sparse:
             return self._allreduce_sparse(call, tensor)
         if call.reduction == "avg":
@@ -70,7 +70,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         part = self._members.allreduce(call.target(tensor, read=True), call.reduction, timeout=call.timeout)
         return self._work(call, [part], [tensor])
 
-    def _allreduce_sparse(self, call: Call, tensor: Tensor) -> Work:
+    def _allreduce_sparse(self, call: TorchCall, tensor: Tensor) -> Work:
         if call.reduction != "sum" or call.factor is not None:
             raise ValueError("sparse tensors can only be summed: use ReduceOp.SUM, or pass x.to_dense()")
         own = tensor.detach().coalesce()
@@ -133,7 +133,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         parts = [self._allgather(call, *pair) for pair in pairs]
         return self._work(call, parts, [tensor for row in outputs for tensor in row])
 
-    def _allgather(self, call: Call, outputs: Sequence[Tensor], tensor: Tensor) -> Part:
+    def _allgather(self, call: TorchCall, outputs: Sequence[Tensor], tensor: Tensor) -> Part:
         sizes = [output.numel() for output in self._for_each_rank(outputs)]
         _require_size("this rank's output", sizes[self.rank()], tensor.numel())
         gather = self._members.allgather if len(set(sizes)) == 1 else self._members.allgatherv
@@ -149,7 +149,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         return self._all_gather_single(self._call(options, named), outputs, inputs)
 
-    def _all_gather_single(self, call: Call, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Work:
+    def _all_gather_single(
+        self, call: TorchCall, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> Work:
         pairs = list(zip(outputs, inputs, strict=True))
         for output, tensor in pairs:
             _require_size("the output", output.numel(), self._size * tensor.numel())
@@ -209,7 +211,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         return self._reduce_scatter_single(self._call(options, named), outputs, inputs)
 
-    def _reduce_scatter_single(self, call: Call, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Work:
+    def _reduce_scatter_single(
+        self, call: TorchCall, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> Work:
         pairs = list(zip(outputs, inputs, strict=True))
         call.average(outputs, self._size)
         for output, tensor in pairs:
@@ -259,7 +263,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         call = self._call(options, named)
         return self._work(call, [self._alltoall(call, self._for_each_rank(outputs), inputs)], outputs)
 
-    def _alltoall(self, call: Call, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Part:
+    def _alltoall(self, call: TorchCall, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Part:
         # The ranks trade sizes rather than trust their own, so splits that disagree give an error.
         part = self._members.alltoallv(list(map(call.source, inputs)), timeout=call.timeout)
         call.fill_later(outputs, part.result)
@@ -302,11 +306,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     # What the calls share
 
-    def _call(self, options: Sequence[Any], named: dict[str, Any]) -> Call:
-        return Call((*options, *named.values()) if named else options, self._timeout)
+    def _call(self, options: Sequence[Any], named: dict[str, Any]) -> TorchCall:
+        return TorchCall((*options, *named.values()) if named else options, self._timeout)
 
     def _work(
-        self, call: Call, parts: Sequence[Part], outputs: Sequence[Tensor], tensor: Tensor | None = None
+        self, call: TorchCall, parts: Sequence[Part], outputs: Sequence[Tensor], tensor: Tensor | None = None
     ) -> Work:
         tensor = outputs[0] if outputs else tensor
         device = tensor.device if tensor is not None and tensor.is_cuda else None

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from aiocomm import blocking
+from aiocomm._arrays import Compression
 from aiocomm._errors import RendezvousError
-from aiocomm.torch.gradients import TAG, Compression, GradientAverager
+from aiocomm.torch.gradients import TAG, GradientAverager
 
 
 class Stateful(Protocol):

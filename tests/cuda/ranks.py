@@ -79,7 +79,7 @@ class World:
 
     async def idle(self):
         lanes = [lane for rank in self for lane in rank.backend._lanes.values()]
-        await until(lambda: all(lane._given == lane._taken for lane in lanes))
+        await until(lambda: all(lane.idle for lane in lanes))
 
 
 class Rank:

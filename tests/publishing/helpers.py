@@ -6,6 +6,7 @@ import numpy as np
 
 from aiocomm import Publisher, Subscriber
 from aiocomm._net import parse_address
+from tests.relay import LoopbackServer
 
 LARGE = 8 << 20
 
@@ -73,12 +74,12 @@ async def process(source, *args):
         await child.communicate()
 
 
-class Proxy:
+class Proxy(LoopbackServer):
     """Stands before a publisher. It counts what that sends, and can hold it back, slow it or change it."""
 
     def __init__(self, address):
+        super().__init__()
         self._target = parse_address(address)
-        self._tasks = set()
         self._counted = self.sent = 0
         #: Each connection stops after so many bytes, until `resume`.
         self.limit = None
@@ -96,21 +97,11 @@ class Proxy:
         self.limit = None
         self._resumed.set()
 
-    async def __aenter__(self):
-        self._server = await asyncio.start_server(self._accept, "127.0.0.1", 0)
-        self.address = f"tcp://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
-        return self
+    @property
+    def address(self):
+        return f"tcp://127.0.0.1:{self.port}"
 
-    async def __aexit__(self, *_):
-        self._server.close()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-
-    def _accept(self, reader, writer):
-        self._tasks.add(asyncio.create_task(self._serve(reader, writer)))
-
-    async def _serve(self, near_reader, near_writer):
+    async def serve(self, near_reader, near_writer):
         with contextlib.closing(near_writer), contextlib.suppress(OSError):
             far_reader, far_writer = await asyncio.open_connection(*self._target)
             with contextlib.closing(far_writer):

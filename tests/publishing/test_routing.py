@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 
 from aiocomm._publishing.messages import ORIGIN
-from aiocomm._publishing.routing import Leg, RelayNode, Router
+from aiocomm._publishing.routing import FetchState, RelayNode, Router
 
 RATE, COPY, CHUNK, STEP = 100e6, 6.0, 1 << 20, 0.02
 SIZE = int(RATE * COPY)
@@ -39,9 +39,9 @@ def simulate(servers, until=4 * COPY):
         for name, node in nodes.items():
             if name in gone and of[name].fate == "dies":
                 router.remove(node)
-            elif node.leg is None and now >= of[name].joins:
+            elif node.fetch is None and now >= of[name].joins:
                 node.heard = now
-                router.begin(node, Leg(1, None, SIZE, CHUNK))
+                router.begin(node, FetchState(1, None, SIZE, CHUNK))
         if tick % 5 == 0:
             router.review(now)
         router.assign(now)
@@ -49,12 +49,12 @@ def simulate(servers, until=4 * COPY):
         # Flows share a sender's link evenly, and what one cannot use goes to the others.
         wishes, before = {}, {name: server.position for name, server in of.items()} | {ORIGIN: SIZE}
         for name, node in nodes.items():
-            if node.leg and not node.leg.complete and not gone & {name, node.leg.source}:
-                sender = of[node.leg.source].host if node.leg.source else "trainer"
+            if node.fetch and not node.fetch.complete and not gone & {name, node.fetch.source}:
+                sender = of[node.fetch.source].host if node.fetch.source else "trainer"
                 link = RATE * (
                     20 if sender == node.host else faulty[node.host].down if node.host in faulty else 1
                 )
-                wish = max(min(link * STEP, before[node.leg.source] - before[name]), 0)
+                wish = max(min(link * STEP, before[node.fetch.source] - before[name]), 0)
                 wishes.setdefault(sender if sender != node.host else None, []).append((wish, name))
         for sender, flows in wishes.items():
             room = RATE * STEP * (faulty[sender].up if sender in faulty else 1) if sender else math.inf
@@ -64,10 +64,10 @@ def simulate(servers, until=4 * COPY):
                 of[name].position += moved
                 sent[sender] += moved / SIZE
         for name, node in nodes.items():
-            if node.leg and name not in gone:
-                node.heard, node.leg.position = now, round(of[name].position)
-                if node.leg.position == SIZE and not node.leg.complete:
-                    node.leg.complete, of[name].finished = True, now
+            if node.fetch and name not in gone:
+                node.heard, node.fetch.position = now, round(of[name].position)
+                if node.fetch.position == SIZE and not node.fetch.complete:
+                    node.fetch.complete, of[name].finished = True, now
         if all(server.finished or server.fault_at < now for server in servers):
             break
     sent.pop(None, None)
@@ -142,11 +142,11 @@ def test_a_neighbour_is_given_up_only_if_nothing_comes_once_it_has_the_data():
     router = Router("trainer")
     first, second = nodes = [RelayNode(name, "host", True, True, 0.0, 0.0) for name in "ab"]
     for node in nodes:
-        router.begin(node, Leg(1, None, SIZE, CHUNK))
+        router.begin(node, FetchState(1, None, SIZE, CHUNK))
     router.assign(0)
-    first.leg.position, first.leg.complete = SIZE, True
+    first.fetch.position, first.fetch.complete = SIZE, True
     for now, source in (0.5, "a"), (1.0, ORIGIN):
         first.heard = second.heard = now
         router.review(now)
         router.assign(now)
-        assert second.leg.source == source
+        assert second.fetch.source == source

@@ -12,6 +12,8 @@ from base64 import b64decode, b64encode
 
 import pytest
 
+from tests.relay import LoopbackServer
+
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -110,22 +112,12 @@ def watches_opened(port):
         return sum(int(line.split()[1]) for line in response if line.startswith(name))
 
 
-class Relay:
+class Relay(LoopbackServer):
     """Stands between a client and a member, as a network that fails at the worst moment."""
 
     def __init__(self, target, port=0):
-        self.port, self._target, self._trap, self._tasks = port, target, None, set()
-
-    async def __aenter__(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", self.port)
-        self.port = self._server.sockets[0].getsockname()[1]
-        return self
-
-    async def __aexit__(self, *_):
-        self._server.close()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        super().__init__(port)
+        self._target, self._trap = target, None
 
     def trap(self):
         """Hold back the next write. The future gives two functions, to be called in either order.
@@ -135,8 +127,7 @@ class Relay:
         self._trap = asyncio.get_running_loop().create_future()
         return self._trap
 
-    async def _serve(self, client, to_client):
-        self._tasks.add(asyncio.current_task())
+    async def serve(self, client, to_client):
         with contextlib.closing(to_client), contextlib.suppress(ConnectionError, asyncio.CancelledError):
             etcd, to_etcd = await asyncio.open_connection("127.0.0.1", self._target)
             held, replied = False, asyncio.Event()

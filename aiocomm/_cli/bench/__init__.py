@@ -25,6 +25,7 @@ import uvloop
 from tabulate import tabulate
 
 from aiocomm._arrays.dtypes import Array, extension_dtype
+from aiocomm._cli.arguments import whole_number
 from aiocomm._cli.bench import sweep
 from aiocomm._control import environment
 from aiocomm._errors import Error
@@ -48,12 +49,12 @@ _UNITS = {"": 0, "k": 10, "m": 20, "g": 30}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     operations = [*sweep.BUS_FACTORS, "all"]
-    add("-n", type=_at_least(1), default=2, help="ranks to start, when no launcher has (default 2)")
+    add("-n", type=whole_number(1), default=2, help="ranks to start, when no launcher has (default 2)")
     add("--op", nargs="+", type=str.lower, choices=operations, default=["allreduce"], metavar="OP",
         help=f"any of {', '.join(operations)} (default allreduce)")  # fmt: skip
     add("-b", "--min-bytes", type=_size, default=8, help="the first size, such as 4K (default 8)")
     add("-e", "--max-bytes", type=_size, default=128 << 20, help="the last size (default 128M)")
-    add("-f", "--factor", type=_at_least(2), default=4, help="from one size to the next (default 4)")
+    add("-f", "--factor", type=whole_number(2), default=4, help="from one size to the next (default 4)")
     add("--dtype", type=_dtype, default=np.dtype("float32"), help="default float32")
     add("--device", type=str.lower, choices=["cpu", "shared", "cuda"], default="cpu",
         help="NumPy arrays, pg.empty arrays, or CuPy arrays (default cpu)")  # fmt: skip
@@ -99,15 +100,8 @@ async def measure(pg: ProcessGroup, args: argparse.Namespace) -> list[dict[str, 
             seconds = await sweep.time_calls(sweep.repeating(call), slowest, args.seconds)
             algbw = case.size / seconds / 1e9
             busbw = algbw * sweep.BUS_FACTORS[op](pg.world_size)
-            row = (
-                op,
-                case.size,
-                case.size // args.dtype.itemsize,
-                args.dtype.name,
-                seconds * 1e6,
-                algbw,
-                busbw,
-            )
+            count = case.size // args.dtype.itemsize
+            row = op, case.size, count, args.dtype.name, seconds * 1e6, algbw, busbw
             rows.append(dict(zip(_COLUMNS, (*row, int(wrong)), strict=True)))
     return rows
 
@@ -133,15 +127,6 @@ def _size(text: str) -> int:
     if not (match := re.fullmatch(r"\s*([1-9]\d*)\s*([kmg]?)(?:i?b)?\s*", text.lower())):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 8, 64K or 128M")
     return int(match[1]) << _UNITS[match[2]]
-
-
-def _at_least(lowest: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if int(text) < lowest:
-            raise argparse.ArgumentTypeError(f"must be at least {lowest}")
-        return int(text)
-
-    return integer
 
 
 def _dtype(text: str) -> np.dtype[Any]:

@@ -63,7 +63,7 @@ class StoreFailover:
         while not self._vacated:
             with contextlib.suppress(Error, OSError):
                 async with within(_ATTEMPT_SECONDS):
-                    store = await open_store(context.plan, address, context.token, designated=False)
+                    store = await open_store(context.options, address, context.token, designated=False)
                 async with store:
                     await self._stay_listed_in(store, address)
             await asyncio.sleep(_PAUSE_SECONDS)

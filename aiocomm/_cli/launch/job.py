@@ -16,6 +16,7 @@ from aiocomm._cli.launch.process import RankProcess, Shutdown, describe, ended_c
 from aiocomm._cli.launch.rendezvous import JobContext, JobFailure
 from aiocomm._control import launcher, outside
 from aiocomm._errors import CommTimeoutError
+from aiocomm._net.tasks import TaskSet
 from aiocomm._store import Store, StoreConnectionError
 
 
@@ -93,27 +94,27 @@ class LocalJob:
     """The ranks of this host."""
 
     def __init__(self, context: JobContext, output: Output) -> None:
-        self._context, self._plan, self._output = context, context.plan, output
+        self._context, self._options, self._output = context, context.options, output
         self._id = launcher.new_launcher_id()
         self._failover = StoreFailover(context, self._follow_news)
         self._live: dict[int, RankProcess] = {}
         self._restarting = 0
         self._restarts: Counter[int] = Counter()
-        self._failure_log = FailureLog(forgiving=self._plan.on_failure != "stop")
-        self._shutdown = Shutdown(self._live.values(), self._plan.shutdown_timeout, output.say)
+        self._failure_log = FailureLog(forgiving=self._options.on_failure != "stop")
+        self._shutdown = Shutdown(self._live.values(), self._options.shutdown_timeout, output.say)
         self._all_ended = asyncio.Event()
         self._all_overcome = asyncio.Event()
         #: Why the job is being ended, if that is not for a failure in the failure log.
         self._stopped: asyncio.Future[JobFailure] = asyncio.Future()
         self._early_exit: asyncio.Task[None] | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._requests = TaskSet()
 
     async def run(self) -> int:
         """Run the ranks until the job is over, and give the exit status. Cancelling abandons them."""
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
         updates = await launcher.serve_updates(self._id, self._on_update)
         first = self._context.assignment.first_rank
-        for rank in range(first, first + self._plan.local_size):
+        for rank in range(first, first + self._options.local_size):
             if not self._shutdown.signalled:
                 self._start(rank, 0)
         self._reap()
@@ -121,16 +122,16 @@ class LocalJob:
         others = asyncio.create_task(self._follow_other_hosts())
         try:
             await self._all_ended.wait()
-            if self._plan.several_hosts:
+            if self._options.several_hosts:
                 await self._pass_exit_barrier(others)
             if self._failure_log.has_failures:
                 self._send(self._catch_up())
-            if self._tasks:
-                await asyncio.wait(self._tasks, timeout=_STORE_GRACE_SECONDS)
+            if pending := list(self._requests):
+                await asyncio.wait(pending, timeout=_STORE_GRACE_SECONDS)
         finally:
             updates.close()
             self._failover.close()
-            for task in filter(None, (following, others, self._early_exit, *self._tasks)):
+            for task in filter(None, (following, others, self._early_exit, *self._requests)):
                 task.cancel()
         failure = self._failure_log.first_failure(self._stopped.result() if self._stopped.done() else None)
         if failure is not None and self._failure_log.has_failures:
@@ -139,7 +140,7 @@ class LocalJob:
 
     def interrupt(self, number: int, failure: JobFailure) -> None:
         """End this host's ranks with the signal `number`."""
-        if self._plan.on_failure == "stop" and not self._has_failed:
+        if self._options.on_failure == "stop" and not self._has_failed:
             self._send(self._tell_other_hosts(failure))
         self._make_way()
         self._stop(failure)
@@ -162,7 +163,7 @@ class LocalJob:
         worker = launcher.worker_name(self._id, rank, restarts)
         variables = self._context.variables(rank, worker, restarts, self._failover.address)
         try:
-            process = RankProcess(rank, worker, self._plan.command, variables, self._output)
+            process = RankProcess(rank, worker, self._options.command, variables, self._output)
             self._live[process.pid] = process
         except OSError as error:
             if not self._shutdown.signalled:
@@ -196,9 +197,11 @@ class LocalJob:
         self._end_stragglers()
 
     def _on_failure(self, process: RankProcess, status: int) -> None:
-        plan, rank, worker = self._plan, process.rank, process.worker
+        options, rank, worker = self._options, process.rank, process.worker
         needed = not (self._shutdown.begun or self._failure_log.turned_away(worker))
-        replace = needed and plan.on_failure == "respawn" and self._failure_log.restarts < plan.max_restarts
+        replace = (
+            needed and options.on_failure == "respawn" and self._failure_log.restarts < options.max_restarts
+        )
         store, token, detail = self._failover.store, self._context.token, describe(status)
         # A group that is still forming does not wait for a late host's ranks.
         spared = replace or self._context.assignment.late
@@ -206,17 +209,17 @@ class LocalJob:
         if self._shutdown.signalled:
             return
         failure = JobFailure(shell_status(status), f"rank {rank} {detail}")
-        if plan.on_failure == "stop" and not self._has_failed:
+        if options.on_failure == "stop" and not self._has_failed:
             self._send(self._tell_other_hosts(failure, worker))
-            self._shutdown.after(plan.grace)
+            self._shutdown.after(options.grace)
         self._failure_log.failed(worker, failure)
         if replace:
-            count = f"{self._failure_log.restarts + 1} of at most {plan.max_restarts}"
+            count = f"{self._failure_log.restarts + 1} of at most {options.max_restarts}"
             self._output.say(f"{failure.reason}; restarting it ({count})")
             self._failure_log.replaced(worker, self._restart(process.first_rank))
-        elif needed and plan.on_failure == "respawn":
-            self._output.say(f"{failure.reason}; --max-restarts {plan.max_restarts} allows no restart")
-        elif self._live or plan.on_failure != "stop":
+        elif needed and options.on_failure == "respawn":
+            self._output.say(f"{failure.reason}; --max-restarts {options.max_restarts} allows no restart")
+        elif self._live or options.on_failure != "stop":
             self._output.say(failure.reason)
 
     def _stop(self, failure: JobFailure) -> None:
@@ -229,11 +232,11 @@ class LocalJob:
         """A frozen rank that its group went on without must not keep the job from ending."""
         left_out = [self._failure_log.left_out(process.worker) for process in self._live.values()]
         if left_out and all(left_out) and not self._restarting:
-            self._shutdown.after(self._plan.grace)
+            self._shutdown.after(self._options.grace)
 
     def _make_way(self) -> None:
         """This host is going, and if the job can go on without it, another may take its place."""
-        if self._plan.several_hosts and self._plan.on_failure != "stop":
+        if self._options.several_hosts and self._options.on_failure != "stop":
             self._send(self._context.hosts.vacate())
             self._send(self._failover.vacate())
 
@@ -247,7 +250,7 @@ class LocalJob:
         self._hear("left_out", update.listing.config.left_out)
         for process in list(self._live.values()):
             if process.worker == update.worker:
-                if self._plan.on_failure == "continue" and self._failure_log.left_out(process.worker):
+                if self._options.on_failure == "continue" and self._failure_log.left_out(process.worker):
                     self._failure_log.rejoined(process.worker)
                     if not self._stopped.done():
                         self._shutdown.call_off()
@@ -260,13 +263,13 @@ class LocalJob:
                 self._hear(item.kind, item.workers)
 
     def _hear(self, kind: str, workers: tuple[str, ...]) -> None:
-        if kind == "left_out" and self._plan.on_failure == "respawn":
+        if kind == "left_out" and self._options.on_failure == "respawn":
             for process in self._live.values():
                 if process.worker in workers and not self._failure_log.left_out(process.worker):
                     self._output.say(f"the group went on without rank {process.rank}; killing it")
                     process.signal_group(signal.SIGKILL)
         self._failure_log.heard(kind, workers)
-        if self._plan.on_failure != "respawn":
+        if self._options.on_failure != "respawn":
             self._end_stragglers()
         if self._all_ended.is_set() and self._failure_log.first_failure() is None:
             self._all_overcome.set()
@@ -276,45 +279,45 @@ class LocalJob:
             self._failure_log.heard(item.kind, item.workers)
 
     async def _follow_other_hosts(self) -> None:
-        if not self._plan.several_hosts:
+        if not self._options.several_hosts:
             return
         try:
             failure = await self._context.hosts.outcome()
         except StoreConnectionError:
             failure = JobFailure(1, f"lost the connection to host 0 at {self._context.address}")
-            if self._plan.on_failure != "stop":
+            if self._options.on_failure != "stop":
                 self._output.say(f"{failure.reason}; the ranks go on")
                 self._failover.start()
                 return
         if failure is not None:
             self._stop(failure)
-            self._shutdown.after(self._plan.grace)
+            self._shutdown.after(self._options.grace)
 
     async def _pass_exit_barrier(self, others: asyncio.Task[None]) -> None:
-        if self._plan.on_failure == "stop" and self._has_failed:
+        if self._options.on_failure == "stop" and self._has_failed:
             return
         self._make_way()
         self._send(self._context.hosts.finish())
         store = self._context.store
         # The other hosts' ranks need the store for as long as they run, so its host sets no limit.
         limit = asyncio.ensure_future(
-            store.wait_until_alone() if store.hosting else asyncio.sleep(self._plan.timeout)
+            store.wait_until_alone() if store.hosting else asyncio.sleep(self._options.timeout)
         )
         events: list[asyncio.Future[Any]] = [others, limit, self._stopped]
-        if self._plan.on_failure != "stop" and not store.hosting:
+        if self._options.on_failure != "stop" and not store.hosting:
             # Each host answers for its own ranks, so it waits only to hear that the group got over them.
             if self._failure_log.first_failure() is None:
                 self._all_overcome.set()
             events.append(asyncio.ensure_future(self._all_overcome.wait()))
         await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
         if not limit.cancel() and not (await asyncio.wait([others], timeout=_STORE_GRACE_SECONDS))[0]:
-            if store.hosting and self._plan.on_failure == "stop":
+            if store.hosting and self._options.on_failure == "stop":
                 self._stop(JobFailure(1, "another host vanished without saying how its ranks ended"))
             elif not store.hosting:
-                self._output.say(f"other hosts are still running after {self._plan.timeout:g} s; leaving")
+                self._output.say(f"other hosts are still running after {self._options.timeout:g} s; leaving")
 
     async def _tell_other_hosts(self, failure: JobFailure, worker: str | None = None) -> None:
-        if not self._plan.several_hosts:
+        if not self._options.several_hosts:
             return
         if worker is not None:
             await self._catch_up()
@@ -329,6 +332,4 @@ class LocalJob:
             with contextlib.suppress(StoreConnectionError, CommTimeoutError):
                 await request
 
-        task = asyncio.create_task(attempt())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._requests.start(attempt())

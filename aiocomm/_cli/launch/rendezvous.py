@@ -156,10 +156,7 @@ class HostGroup:
 
     async def is_started(self, timeout: float) -> bool:
         """Whether this job is in the store within `timeout`. Cancelling ends only the wait."""
-        with contextlib.suppress(CommTimeoutError):
-            await self._store.wait(["start"], timeout)
-            return True
-        return False
+        return await self._appears("start", timeout)
 
     def in_store(self, store: Store) -> HostGroup:
         """The same host of the same job, in a store that has replaced the first."""
@@ -228,8 +225,11 @@ class HostGroup:
     async def _answers(self, holder: bytes) -> bool:
         reply = f"pong/{secrets.token_hex(8)}"
         await self._store.queue_push(b"ping/" + holder, reply)
+        return await self._appears(reply, _PING_SECONDS)
+
+    async def _appears(self, key: str, timeout: float) -> bool:
         with contextlib.suppress(CommTimeoutError):
-            await self._store.wait([reply], _PING_SECONDS)
+            await self._store.wait([key], timeout)
             return True
         return False
 
@@ -277,7 +277,7 @@ class HostGroup:
 
     async def outcome(self) -> JobFailure | None:
         """Wait until a host fails, or all have finished. Cancelling stops only the wait."""
-        outcome: JobFailure | None = _decode_outcome(await self._store.get("outcome", float("inf")))
+        outcome: JobFailure | None = _decode_outcome(await self._store.get("outcome", math.inf))
         return outcome
 
     async def fail(self, failure: JobFailure) -> None:
@@ -302,7 +302,7 @@ _LINGER_SECONDS = 3.0
 class JobContext:
     """A job that has started, as one of its hosts sees it."""
 
-    plan: LaunchOptions
+    options: LaunchOptions
     store: TCPStore
     address: Address
     hosts: HostGroup
@@ -311,7 +311,7 @@ class JobContext:
 
     def variables(self, rank: int, worker: str, restarts: int, store: Address) -> dict[str, str]:
         """The environment of the process `worker`, which is a replacement if `restarts` is not 0."""
-        local_size = self.plan.local_size
+        local_size = self.options.local_size
         # Left alone, each rank's BLAS and OpenMP would start a thread for every core.
         threads = max(1, cpus.usable_cores() // local_size)
         limited = local_size > 1 or threads < len(os.sched_getaffinity(0))
@@ -343,51 +343,51 @@ class JobContext:
 
 
 @contextlib.asynccontextmanager
-async def meet(plan: LaunchOptions) -> AsyncIterator[JobContext]:
+async def meet(options: LaunchOptions) -> AsyncIterator[JobContext]:
     """Hold the store open, from when the job has started. Cancelling closes it."""
-    token = find_token(None) or ("" if plan.several_hosts else secrets.token_hex(16))
-    async with await _open_first_store(plan, token) as store:
-        linger = store.hosting and plan.several_hosts
-        with contextlib.closing(HostGroup(store, plan.job, plan.hosts)) as hosts:
+    token = find_token(None) or ("" if options.several_hosts else secrets.token_hex(16))
+    async with await _open_first_store(options, token) as store:
+        linger = store.hosting and options.several_hosts
+        with contextlib.closing(HostGroup(store, options.job, options.hosts)) as hosts:
             try:
                 assignment = await hosts.assign_ranks(
-                    plan.node_rank, plan.local_size, plan.timeout, leads=store.hosting
+                    options.node_rank, options.local_size, options.timeout, leads=store.hosting
                 )
                 yield JobContext(
-                    plan, store, await hosting.address_from_here(store), hosts, assignment, token
+                    options, store, await hosting.address_from_here(store), hosts, assignment, token
                 )
                 # Hosts that go on without this one have nothing to read, and a replacement needs the port.
-                linger &= plan.on_failure == "stop"
+                linger &= options.on_failure == "stop"
             finally:
                 if linger:
                     await store.wait_until_alone(_LINGER_SECONDS)
 
 
-async def _open_first_store(plan: LaunchOptions, token: str) -> TCPStore:
-    address = Address(plan.host, plan.port)
-    if plan.node_rank:
-        return await TCPStore.connect(*address, token=token, timeout=plan.timeout)
-    if plan.node_rank is None or plan.hosts.elastic:
+async def _open_first_store(options: LaunchOptions, token: str) -> TCPStore:
+    address = Address(options.host, options.port)
+    if options.node_rank:
+        return await TCPStore.connect(*address, token=token, timeout=options.timeout)
+    if options.node_rank is None or options.hosts.elastic:
         # With no --node-rank, whoever has the address leads.
-        return await open_store(plan, address, token, designated=plan.node_rank == 0)
+        return await open_store(options, address, token, designated=options.node_rank == 0)
     # This may be the replacement for a host 0 whose job is now served by others.
-    if plan.several_hosts:
+    if options.several_hosts:
         with contextlib.suppress(Error), contextlib.ExitStack() as undo:
             store = await TCPStore.connect(*address, token=token, timeout=_PING_SECONDS, retry=False)
             undo.callback(store.close_now)
-            if await HostGroup(store, plan.job, plan.hosts).is_started(_LAST_CALL_SECONDS):
-                store.timeout = plan.timeout
+            if await HostGroup(store, options.job, options.hosts).is_started(_LAST_CALL_SECONDS):
+                store.timeout = options.timeout
                 undo.pop_all()
                 return store
-    store = await hosting.serve_at(address, token, one_host=not plan.several_hosts)
-    store.timeout = plan.timeout
+    store = await hosting.serve_at(address, token, one_host=not options.several_hosts)
+    store.timeout = options.timeout
     return store
 
 
-async def open_store(plan: LaunchOptions, address: Address, token: str, *, designated: bool) -> TCPStore:
+async def open_store(options: LaunchOptions, address: Address, token: str, *, designated: bool) -> TCPStore:
     """Serve the store if it falls to this host, or else connect. Cancelling leaves nothing open."""
     store = await hosting.serve_or_connect(
-        address, token, plan.timeout, designated=designated, one_host=not plan.several_hosts
+        address, token, options.timeout, designated=designated, one_host=not options.several_hosts
     )
-    store.timeout = plan.timeout
+    store.timeout = options.timeout
     return store

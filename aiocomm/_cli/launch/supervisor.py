@@ -121,7 +121,7 @@ _ECHO_SECONDS = 0.1
 _NOTICE_SECONDS = 2.0
 
 
-def supervise(plan: LaunchOptions, front: int) -> int:
+def supervise(options: LaunchOptions, front: int) -> int:
     """Run this host's part of the job. `front` becomes readable if the user's command is killed."""
     # Each rank costs a few descriptors here, and ranks that inherit the limit have use for it too.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -129,12 +129,12 @@ def supervise(plan: LaunchOptions, front: int) -> int:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # asyncio's own loop, because uvloop keeps SIGCHLD to itself.
     loop = asyncio.new_event_loop()
-    return loop.run_until_complete(_Supervisor(plan, front, loop).run())
+    return loop.run_until_complete(_Supervisor(options, front, loop).run())
 
 
 class _Supervisor:
-    def __init__(self, plan: LaunchOptions, front: int, loop: asyncio.AbstractEventLoop) -> None:
-        self._plan, self._front, self._loop = plan, front, loop
+    def __init__(self, options: LaunchOptions, front: int, loop: asyncio.AbstractEventLoop) -> None:
+        self._options, self._front, self._loop = options, front, loop
         self._output = Output(lambda error: loop.call_soon_threadsafe(self._on_broken_output, error))
         self._job: LocalJob | None = None
         self._last_signal = -math.inf
@@ -158,23 +158,23 @@ class _Supervisor:
             sweep(patience=ORPHAN_SECONDS)
             self._waiting = copying = asyncio.wrap_future(self._output.finish())
             # A pager may be in no hurry, but a launcher that was told to end must.
-            await asyncio.wait([copying], timeout=self._plan.grace + 1 if self._status else None)
+            await asyncio.wait([copying], timeout=self._options.grace + 1 if self._status else None)
         return status or self._status
 
     async def _run_job(self) -> int:
-        plan = self._plan
-        wanted = f"at least {plan.hosts.least}" if plan.hosts.elastic else f"all {plan.hosts}"
-        waiting_for = f"waiting for {wanted} hosts to meet at {plan.host} port {plan.port}"
+        options = self._options
+        wanted = f"at least {options.hosts.least}" if options.hosts.elastic else f"all {options.hosts}"
+        waiting_for = f"waiting for {wanted} hosts to meet at {options.host} port {options.port}"
         notice = self._loop.call_later(
-            _NOTICE_SECONDS if plan.several_hosts else math.inf, self._output.say, waiting_for
+            _NOTICE_SECONDS if options.several_hosts else math.inf, self._output.say, waiting_for
         )
-        async with meet(plan) as context:
+        async with meet(options) as context:
             notice.cancel()
             if context.assignment.late:
                 self._output.say(f"joining the running job as host {context.hosts.node}")
             address, size = context.address.url, context.assignment.world_size
             record = jobs.JobRecord(
-                os.getppid(), address, context.token or None, size, plan.program, time.time()
+                os.getppid(), address, context.token or None, size, options.program, time.time()
             )
             with contextlib.ExitStack() as stack:
                 try:
@@ -192,12 +192,8 @@ class _Supervisor:
             previous, self._last_signal = self._last_signal, time.monotonic()
             if self._last_signal - previous > _ECHO_SECONDS:
                 self._interrupt(number, JobFailure(128 + number, f"the launcher received {number.name}"))
-        elif self._job is None:
-            pass
-        elif number in (signal.SIGTSTP, signal.SIGCONT):
-            self._job.signal(number, children=True)
-        else:
-            self._job.signal(number, children=False)
+        elif self._job is not None:
+            self._job.signal(number, children=number in (signal.SIGTSTP, signal.SIGCONT))
 
     def _on_front_killed(self) -> None:
         self._loop.remove_reader(self._front)

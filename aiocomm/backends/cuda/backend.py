@@ -11,7 +11,7 @@ from collections import deque
 import _cuda
 from aiocomm._arrays import View
 from aiocomm._runtime import monitor
-from aiocomm.backends.cuda.job import Job
+from aiocomm.backends.cuda.job import CudaJob
 from aiocomm.backends.cuda.lane import PATIENCE_SECONDS, CudaLane
 from aiocomm.backends.cuda.link import CommGroup
 from aiocomm.backends.cuda.messages import Pairs
@@ -36,11 +36,11 @@ class CudaBackend:
         self._lanes: dict[str, CudaLane] = {}
         self._poller = Poller(context, self._device)
         self._watchdog = Watchdog(context, self._device, self._poller.busy)
-        self._to_self: dict[str, deque[Job]] = {"send": deque(), "recv": deque()}
+        self._to_self: dict[str, deque[CudaJob]] = {"send": deque(), "recv": deque()}
         self._aborted = self._stopped = False
         context.when_broken(self._abort_lanes)
 
-    def prepare(self, operation: Operation) -> Job:
+    def prepare(self, operation: Operation) -> CudaJob:
         device = self._device
         reduces = operation.reduction is not None
         sources, targets = operation.sources, operation.targets
@@ -57,16 +57,16 @@ class CudaBackend:
                     )
                 origins.append(origin)
                 marks.append(mark)
-        job: Job | None = operation.prepared
+        job: CudaJob | None = operation.prepared
         if job is None:
-            return Job(device, marks[0][0], origins, marks) if marks else self._unmarked_job()
+            return CudaJob(device, marks[0][0], origins, marks) if marks else self._unmarked_job()
         job.marks += marks  # the targets came later, maybe on another stream
         return job
 
     def start(self, operation: Operation) -> None:
         if self._aborted or self._stopped:
             return
-        job: Job = operation.prepared
+        job: CudaJob = operation.prepared
         if job.withdraw is not None:  # a send again: it follows its first run, and so the caller's stream
             first_run = job.first_run or job
             job = operation.prepared = self._unmarked_job()
@@ -89,7 +89,7 @@ class CudaBackend:
             lane = self._lanes.get(channel) or self._lane(channel, range(self._context.world_size))
         job.operation, job.withdraw = operation, lane.stager.withdraw
         lane.submit(job, operation)
-        self._watch(job, lane)
+        self._watch(lane)
 
     def poll(self) -> None:
         """Report what has ended, now: a deadline may have fired only because the loop was late."""
@@ -97,7 +97,7 @@ class CudaBackend:
 
     def block_current_stream(self, operation: Operation) -> None:
         """Order the calling thread's current stream after the operation, blocking until its launch."""
-        job: Job = operation.prepared
+        job: CudaJob = operation.prepared
         if not job.launched:
             self._wait_for_launch(job)
         device = self._device
@@ -110,7 +110,7 @@ class CudaBackend:
             device.leave(previous)
 
     def withdraw(self, operation: Operation) -> None:
-        job: Job = operation.prepared
+        job: CudaJob = operation.prepared
         if job.withdraw is None:
             job.withdrawn = True
         else:
@@ -159,19 +159,19 @@ class CudaBackend:
                 lane.stop(abort=True)
         return lane
 
-    def _watch(self, job: Job, lane: CudaLane) -> None:
+    def _watch(self, lane: CudaLane) -> None:
         self._poller.busy[lane] = None
         self._poller.wake_from_any_thread()
         if not self._watchdog.armed:
             self._watchdog.arm()
 
-    def _await_caller(self, job: Job, operation: Operation) -> None:
+    def _await_caller(self, job: CudaJob, operation: Operation) -> None:
         lane = self._lane("self", (self._rank,))
         job.operation, job.withdraw = operation, lane.stager.withdraw
         lane.jobs.append(job)
-        self._watch(job, lane)
+        self._watch(lane)
 
-    def _start_to_self(self, job: Job, operation: Operation) -> None:
+    def _start_to_self(self, job: CudaJob, operation: Operation) -> None:
         lane = self._lane("self", (self._rank,))
         job.operation, job.withdraw = operation, lane.stager.withdraw
         self._to_self[operation.kind].append(job)
@@ -181,13 +181,13 @@ class CudaBackend:
             for each in (receive, send):
                 assert each.operation is not None
                 lane.submit(each, each.operation)
-                self._watch(each, lane)
+                self._watch(lane)
 
-    def _unmarked_job(self) -> Job:
+    def _unmarked_job(self) -> CudaJob:
         with self._device.current():
-            return Job(self._device, self._device.new_event(), [], [])
+            return CudaJob(self._device, self._device.new_event(), [], [])
 
-    def _wait_for_launch(self, job: Job) -> None:
+    def _wait_for_launch(self, job: CudaJob) -> None:
         if job.withdraw is None and asyncio._get_running_loop() is self._context.loop:
             raise RuntimeError("this operation has not started, and cannot while its loop is blocked")
         job.waiter = job.waiter or threading.Event()

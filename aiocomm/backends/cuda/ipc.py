@@ -30,7 +30,7 @@ class IpcUnavailableError(RuntimeError):
     """Some rank cannot reach another's buffer. Every rank of the lane raises it."""
 
 
-class _Address(msgspec.Struct):
+class _IpcAddress(msgspec.Struct):
     pid: int
     descriptor: int
     inode: int
@@ -61,7 +61,9 @@ class IpcLink(CudaLink):
                 self._buffers[rank], self._handles[rank] = device.share(nbytes)
         except RuntimeError as error:
             problem = f"{name} could not make a buffer for CUDA IPC ({error}): leave it some GPU memory"
-        own = _Address(os.getpid(), self._inbox, os.fstat(self._inbox).st_ino, self._handles.get(rank, b""))
+        own = _IpcAddress(
+            os.getpid(), self._inbox, os.fstat(self._inbox).st_ino, self._handles.get(rank, b"")
+        )
         for peer, address in enumerate(group.meet("address", own)):
             if peer == rank or problem:
                 continue
@@ -136,7 +138,7 @@ class IpcLink(CudaLink):
                 self._rung[news, peer] -= 1
 
 
-def _open_bell(address: _Address) -> int:
+def _open_bell(address: _IpcAddress) -> int:
     path = f"/proc/{address.pid}/fd/{address.descriptor}"
     if os.readlink(path) != f"pipe:[{address.inode}]":
         raise ProcessLookupError("it is in another PID namespace")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import _cuda
 
 
-class Job(msgspec.Struct, eq=False):
+class CudaJob(msgspec.Struct, eq=False):
     device: _cuda.Device
     #: Stands for the end once `launched`. Until then it may be the event of the first mark.
     event: int
@@ -25,11 +25,11 @@ class Job(msgspec.Struct, eq=False):
     #: From `start` until the end. It holds the arrays.
     operation: Operation | None = None
     #: Takes the arrays back from its lane. None until it has been started on one.
-    withdraw: Callable[[Job], None] | None = None
+    withdraw: Callable[[CudaJob], None] | None = None
     #: For a receive from this rank itself, the send.
-    partner: Job | None = None
+    partner: CudaJob | None = None
     #: For a send that starts again. It has the caller's streams.
-    first_run: Job | None = None
+    first_run: CudaJob | None = None
     launched: bool = False
     #: Set at the launch, if `block_current_stream` is waiting for that.
     waiter: threading.Event | None = None
@@ -39,6 +39,11 @@ class Job(msgspec.Struct, eq=False):
     cleared: bool = False
     #: Its share of the lane's limit on launches in flight.
     weight: int = 0
+
+    def set_launched(self) -> None:
+        self.launched = True
+        if self.waiter is not None:
+            self.waiter.set()
 
     def __del__(self) -> None:
         # Not at the end of the run: a job may never start, or still be looked at by another thread.

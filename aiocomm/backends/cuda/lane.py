@@ -19,7 +19,7 @@ from typing import TypeAlias
 
 import _cuda
 from aiocomm._runtime import shutdown
-from aiocomm.backends.cuda.job import Job
+from aiocomm.backends.cuda.job import CudaJob
 from aiocomm.backends.cuda.link import CachedLaunch, CommGroup, CudaLink
 from aiocomm.backends.cuda.stager import Stager, StoppedError, weight_of
 from aiocomm.backends.protocol import BackendContext, Operation
@@ -53,7 +53,7 @@ class CudaLane:
         on_launch: Callable[[], None],
     ) -> None:
         #: Started and not yet seen to end, oldest first.
-        self.jobs: deque[Job] = deque()
+        self.jobs: deque[CudaJob] = deque()
         #: The weight in flight is the difference. Each has one writer at a time.
         self._weight_started = self.weight_ended = 0
         self.stager = Stager(device)
@@ -63,16 +63,21 @@ class CudaLane:
         self._context, self._device, self._group = context, device, group
         self._open_link, self._on_launch = open_link, on_launch
         self._cached_launches: dict[Hashable, CachedLaunch] = {}
-        self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._given = self._taken = 0  # each has one writer; when equal, the thread is idle
+        self._queue: queue.SimpleQueue[CudaJob | None] = queue.SimpleQueue()
+        self._given = self._taken = 0  # each has one writer
         self._thread = threading.Thread(target=self._work, name=f"aiocomm-cuda-{group.name}", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job, operation: Operation) -> None:
+    @property
+    def idle(self) -> bool:
+        """Whether its thread has nothing to launch."""
+        return self._given == self._taken
+
+    def submit(self, job: CudaJob, operation: Operation) -> None:
         """Launch the job here if that cannot block, or else on the thread."""
         self.jobs.append(job)
         load = self._weight_started - self.weight_ended
-        if self._given != self._taken or load >= MAX_LOAD or not self._repeat(job, operation):
+        if not self.idle or load >= MAX_LOAD or not self._repeat(job, operation):
             job.weight = _THREAD_WEIGHT
             self._given += 1
             self._queue.put(job)
@@ -94,14 +99,14 @@ class CudaLane:
             else:
                 self._queue.put(None)
 
-    def _repeat(self, job: Job, operation: Operation) -> bool:
+    def _repeat(self, job: CudaJob, operation: Operation) -> bool:
         plain = _plain_call(operation)
         if plain is None or (cached := self._cached_launches.get(plain[0])) is None:
             return False
         launching = self._device.launching
         return _cuda.call_holding(launching, self._launch, job, operation, cached, plain, blocking=False)
 
-    def _launch(self, job: Job, operation: Operation, cached: CachedLaunch, plain: _PlainCall) -> None:
+    def _launch(self, job: CudaJob, operation: Operation, cached: CachedLaunch, plain: _PlainCall) -> None:
         device, stager = self._device, self.stager
         _, source, target, nbytes = plain
         previous = None
@@ -122,9 +127,7 @@ class CudaLane:
         finally:
             device.leave(previous)
         job.weight = weight_of(nbytes)
-        job.launched = True
-        if job.waiter is not None:
-            job.waiter.set()
+        job.set_launched()
 
     def _work(self) -> None:
         try:
@@ -158,7 +161,7 @@ class CudaLane:
             self.stager.fence([job])  # a launch that was blocked may have come after `drop`
         return True
 
-    def _run(self, job: Job, operation: Operation) -> None:
+    def _run(self, job: CudaJob, operation: Operation) -> None:
         stager = self.stager
         if self.link is None:
             self._device.adopt_thread()
@@ -173,10 +176,8 @@ class CudaLane:
             if len(self._cached_launches) >= _MAX_CACHED_LAUNCHES:
                 self._cached_launches.clear()
             self._cached_launches[plain[0]] = cached
-        job.launched = True
+        job.set_launched()
         stager.end()
-        if job.waiter is not None:
-            job.waiter.set()
         self._on_launch()
 
     def _interrupt(self) -> None:

@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 
 import msgspec
 
-from aiocomm.backends.cuda.job import Job
+from aiocomm.backends.cuda.job import CudaJob
 from aiocomm.backends.cuda.stager import Stager, StoppedError
 from aiocomm.backends.cuda.transfers import Transfer, transfers_of
 from aiocomm.backends.protocol import BackendContext
@@ -72,7 +72,7 @@ class CudaLink:
     def __init__(self, group: CommGroup, stager: Stager) -> None:
         self.group, self.stager = group, stager
 
-    def run(self, job: Job) -> CachedLaunch | None:
+    def run(self, job: CudaJob) -> CachedLaunch | None:
         """Launch the job's operation, and say how to repeat it if it came to a single launch."""
         assert job.operation is not None
         cached = None

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from aiocomm.backends.cuda.job import Job
+from aiocomm.backends.cuda.job import CudaJob
 from aiocomm.backends.cuda.link import CachedLaunch, CudaLink
 from aiocomm.backends.cuda.transfers import Flat, share_of_bucket
 
 
 class LocalLink(CudaLink):
-    def run(self, job: Job) -> CachedLaunch | None:
+    def run(self, job: CudaJob) -> CachedLaunch | None:
         # A send to this rank is carried out by its receive, which comes just before it.
         sender = (job.partner or job).operation
         assert job.operation is not None and sender is not None

@@ -17,7 +17,7 @@ from aiocomm.backends.cuda.transfers import ALIGNMENT, Reduction, Transfer, Wind
 #: (peer, pointer, nbytes)
 Pieces: TypeAlias = list[tuple[int, int, int]]
 #: (name, count, dtype, op, root), as `NcclCommunicator.bind` takes them
-Call: TypeAlias = tuple[str, int, str, str, int]
+NcclCall: TypeAlias = tuple[str, int, str, str, int]
 
 #: Up to this many bytes from all ranks together, one allgather beats exchanging shards twice.
 GATHER_BYTES = 4 << 20
@@ -91,7 +91,7 @@ class CollectiveLink(NcclLink):
         self._spans: dict[Hashable, tuple[int, int]] = {}
         # NCCL connects, and blocks, the first time that it picks an algorithm. Only a call exactly
         # like an earlier one is sure not to.
-        self._warm: set[Call] = set()
+        self._warm: set[NcclCall] = set()
 
     def carry(self, transfer: Transfer) -> CachedLaunch | None:
         kind, reduction = transfer.kind, transfer.reduction
@@ -265,7 +265,7 @@ class CollectiveLink(NcclLink):
             self.stager.touch(launch, *arguments, weight=0)
         self.stager.pace(weight_of(nbytes))
 
-    def _launch_aside(self, call: Call, nbytes: int, source: int, target: int) -> None:
+    def _launch_aside(self, call: NcclCall, nbytes: int, source: int, target: int) -> None:
         """Launch what may block, and so cannot hold the stager's gate. It should write only to scratch."""
         name, count, *details = call
         kind = (name, count.bit_length(), *details)

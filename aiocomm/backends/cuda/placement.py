@@ -30,7 +30,7 @@ class RankInfo(msgspec.Struct, frozen=True):
     options: CudaOptions
 
 
-def this_host() -> str:
+def nccl_host_id() -> str:
     """As NCCL tells hosts apart. It takes processes that differ in this for strangers, even on one GPU."""
     boot_id = Path("/proc/sys/kernel/random/boot_id")
     boot = boot_id.read_text() if boot_id.exists() else ""
@@ -41,7 +41,7 @@ def open_link(group: CommGroup, stager: Stager, options: CudaOptions, pairs: Pai
     """Blocks until all the lane's ranks have come. They all choose alike, or all raise RuntimeError."""
     if group.size == 1:
         return LocalLink(group, stager)
-    ranks = group.meet("placement", RankInfo(stager.device.identity(), this_host(), options))
+    ranks = group.meet("placement", RankInfo(stager.device.identity(), nccl_host_id(), options))
     if len(widens := {each.options.widen: rank for rank, each in zip(group.members, ranks, strict=True)}) > 1:
         raise RuntimeError(
             f'rank {widens[True]} joined with accumulate="float32" and rank {widens[False]} without it: '

@@ -11,7 +11,7 @@ import _cuda
 from aiocomm._arrays.device import strided_layout
 from aiocomm._compat import RLock
 from aiocomm.backends.cuda import transfers
-from aiocomm.backends.cuda.job import Job
+from aiocomm.backends.cuda.job import CudaJob
 from aiocomm.backends.cuda.transfers import Reduction, Window
 
 Scratch: TypeAlias = Literal["outgoing", "incoming"]
@@ -36,7 +36,7 @@ class Stager:
         self.device = device
         self.stream = 0
         self.halted = False
-        self._job: Job | None = None
+        self._job: CudaJob | None = None
         #: Held while the caller's arrays are given to a launch, so that taking them back cannot race it.
         self.gate = RLock()  # the garbage collector may abort an unclosed group on any thread
         self._scratch: dict[Scratch, tuple[int, int]] = {}
@@ -46,7 +46,7 @@ class Stager:
     def open(self) -> None:
         self.stream = self.device.new_stream()
 
-    def begin(self, job: Job) -> None:
+    def begin(self, job: CudaJob) -> None:
         self._job = job
         for event, _, _ in job.marks + (job.partner.marks if job.partner else []):
             self.device.wait(self.stream, event)
@@ -129,13 +129,13 @@ class Stager:
         with self.gate:
             self.halted = True
 
-    def withdraw(self, job: Job) -> None:
+    def withdraw(self, job: CudaJob) -> None:
         with self.gate:
             job.withdrawn = True
         if job is self._job or job.launched:
             self.fence([job])
 
-    def fence(self, jobs: Iterable[Job]) -> None:
+    def fence(self, jobs: Iterable[CudaJob]) -> None:
         """Order the jobs' callers' streams after all that has been launched."""
         streams = {stream for job in jobs for _, stream, _ in (job.first_run or job).marks}
         # After a CUDA error these calls fail, but so does everything else on the GPU.

@@ -10,7 +10,7 @@ import time
 
 import _cuda
 from aiocomm._runtime import monitor
-from aiocomm.backends.cuda.job import Job
+from aiocomm.backends.cuda.job import CudaJob
 from aiocomm.backends.cuda.lane import CudaLane
 from aiocomm.backends.cuda.poller import error_text
 from aiocomm.backends.protocol import BackendContext
@@ -29,7 +29,7 @@ class Watchdog:
         self._context, self._device, self._busy = context, device, busy
         self._ticking = False
         self._erring: set[CudaLane] = set()
-        self._asking: tuple[Job, float] | None = None
+        self._asking: tuple[CudaJob, float] | None = None
 
     def arm(self) -> None:
         self.armed = True
@@ -62,7 +62,7 @@ class Watchdog:
                 target=self._ask, args=(overdue,), name="aiocomm-cuda-query", daemon=True
             ).start()
 
-    def _check_link(self, lane: CudaLane, jobs: list[Job]) -> None:
+    def _check_link(self, lane: CudaLane, jobs: list[CudaJob]) -> None:
         try:
             if lane.link is not None:
                 lane.link.check()
@@ -72,7 +72,7 @@ class Watchdog:
                 self._fail(jobs[0], str(error), timed_out=False)
             self._erring.add(lane)
 
-    def _ask(self, overdue: list[Job]) -> None:
+    def _ask(self, overdue: list[CudaJob]) -> None:
         """Work that ended while nobody polled it is healthy. The query may never return."""
         for job in overdue:
             self._asking = job, time.monotonic()
@@ -84,12 +84,12 @@ class Watchdog:
             job.cleared = True
         self._asking = None
 
-    def _fail(self, job: Job, reason: str, *, timed_out: bool) -> None:
+    def _fail(self, job: CudaJob, reason: str, *, timed_out: bool) -> None:
         if (operation := job.operation) is not None and not self._context.broken:
             self._context.fail(operation, reason, timed_out=timed_out)
 
 
-def _is_overdue(job: Job, now: float) -> bool:
+def _is_overdue(job: CudaJob, now: float) -> bool:
     operation = job.operation
     if operation is None or job.cleared or job.withdrawn:
         return False

@@ -49,7 +49,7 @@ def simulated_cuda(*, gpus_per_host=8, one_process=False, **hardware):
         stack.enter_context(mock.patch.object(_cuda.device, "_shared", {} if one_process else _NeverOurs()))
         if gpus_per_host < len(machine.gpus):
             host = lambda: str(machine.current().index // gpus_per_host)  # noqa: E731
-            stack.enter_context(mock.patch("aiocomm.backends.cuda.placement.this_host", host))
+            stack.enter_context(mock.patch("aiocomm.backends.cuda.placement.nccl_host_id", host))
         stack.enter_context(cupy.installed(machine))
         try:
             yield machine
