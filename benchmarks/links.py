@@ -96,7 +96,7 @@ SUITES = {
     "far-fast": {Setting(2, 1000, 40): every_collective(51_000_004, ["allreduce"])},
     "queued": {Setting(hosts, 100, 20): [Case("allreduce", 6_000_004, parts=60)] for hosts in (3, 4, 7)},
     "packed": {
-        Setting(3, 300, per_host=2): every_collective(11_000_004, COLLECTIVES[:5]),
+        Setting(3, 300, per_host=2): every_collective(11_000_004, COLLECTIVES[:5]) + every_width(11_000_004),
     },
     "widths": {
         Setting(2, 1000): every_width(30_000_004),

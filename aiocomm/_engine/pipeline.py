@@ -6,7 +6,7 @@ They still end in order, and so do their errors. One that uses an earlier one's 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import TypeAlias
 
@@ -33,6 +33,8 @@ _ARRAYS, _ALL_ARRAYS = 64, 1024
 _BRISK = 250e-6
 #: A nap is as long as these bytes take, if that is within these seconds and this share of the work so far.
 _NAP_BYTES, _SHORTEST_NAP, _LONGEST_NAP, _NAP_SHARE = 128 << 10, 200e-6, 1e-3, 1 / 16
+#: A stride doubles if a turn takes less than these seconds, or no waiting, and halves if it takes twice that.
+_TURN, _SHORTEST_STRIDE, _LONGEST_STRIDE = 0.002, 32 << 10, PIECE
 
 #: An array's first address, its end, and whether it is written.
 _Extent: TypeAlias = tuple[int, int, bool]
@@ -108,6 +110,32 @@ class _Pace(Link):
             self._timer.cancel()
 
 
+class Stride:
+    """Keeps a rank's links level where each of them competes with others at both ends.
+
+    TCP shares a link unevenly, and the connections that end last cannot fill it. So they all get a stride's
+    bytes in turn, and more only once the slowest has nearly sent its own.
+    """
+
+    def __init__(self) -> None:
+        self.nbytes = _SHORTEST_STRIDE
+        self._began, self._waited = 0.0, False
+
+    def laggards(self, senders: Iterable[MuxSender]) -> list[Link]:
+        """A link to wait for. If there is none, the next turn begins."""
+        for sender in senders:
+            if sender.lags(self.nbytes // 2):
+                self._waited = True
+                return [sender]
+        began, self._began = self._began, monotonic()
+        if not self._waited or self._began - began < _TURN:
+            self.nbytes = min(2 * self.nbytes, _LONGEST_STRIDE)
+        elif self._began - began > 2 * _TURN:
+            self.nbytes = max(self.nbytes // 2, _SHORTEST_STRIDE)
+        self._waited = False
+        return []
+
+
 class PipelinedLane(Lane):
     """Goes through its collectives in rounds, oldest first. A round ends early if one has more to do."""
 
@@ -127,6 +155,7 @@ class PipelinedLane(Lane):
         #: The next in the queue cannot start until another has ended.
         self._held_back = False
         self._pace = _Pace(self, placement.tcp.traffic)
+        self.stride = Stride()
 
     def run(self, until: float) -> None:
         reactor = self.reactor

@@ -12,6 +12,7 @@ import aiocomm
 from aiocomm._engine.algorithms import reduce_across, select
 from aiocomm._engine.pipeline import PipelinedLane
 from aiocomm._engine.transport import multiplex
+from aiocomm._engine.transport.tcp import TcpSender
 from aiocomm._group.process_group import lifecycle_of
 from tests.helpers import on_all, until
 
@@ -94,12 +95,15 @@ async def test_with_the_smallest_window(on_hosts, hosts, monkeypatch):
         await on_all(groups, lambda pg: random_program(pg, 7, 120 // len(hosts)))
 
 
-async def test_ranks_may_measure_different_windows(on_hosts, monkeypatch):
-    monkeypatch.setattr(PipelinedLane, "measure", lambda lane: (1e9, 1.0 * (lane.rank == 0)))
-    x = values(0, 0, 1_000_001).astype("f2")
-    async with on_hosts("abc") as groups:
-        for result in await on_all(groups, lambda pg: pg.allreduce(x.copy())):
-            assert np.array_equal(result, 3 * x)
+@pytest.mark.parametrize("hosts", ["abc", "abcabc"])
+async def test_ranks_may_be_held_back_by_their_links_at_any_time(on_hosts, hosts, monkeypatch):
+    draw = random.Random(0)
+    monkeypatch.setattr(TcpSender, "holds", lambda link, _: draw.random() < (0.9, 0.5, 0)[link.user.rank % 3])
+    monkeypatch.setattr(reduce_across, "_SHORTEST_PIECE", 32 << 10)
+    monkeypatch.setattr(reduce_across, "WINDOW", 300_000)
+    monkeypatch.setattr(select, "RING_ACROSS_BLOCK", 1 << 60)
+    async with on_hosts(hosts) as groups:
+        await on_all(groups, lambda pg: random_program(pg, 9, 48 // len(hosts)))
 
 
 async def test_more_hosts_than_talk_straight_to_one_another(on_hosts, monkeypatch):

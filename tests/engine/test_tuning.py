@@ -82,6 +82,29 @@ def test_a_long_path_that_is_full_is_spared_the_trial():
     assert path.most_flows == 1
 
 
+def looks(tuner, rates, others=0, burst=0):
+    """Show the tuner a backlog that drains at each rate for 50 ms, while `others` links do the same."""
+    acked = 0
+    for step, rate in enumerate(rates):
+        acked += int(rate * 0.05)
+        tuner._uplink.acked += int(others * rate * 0.05)
+        sample = TcpSample(1 << 20, acked, rate if step < 2 else max(rate, burst), 1 << 20, round_trip=50e-6)
+        tuner.look(step * 0.05, sample, tuner.flows)
+        yield tuner
+
+
+@pytest.mark.parametrize(("first_rate", "flows"), [(10 * MB, 4), (40 * MB, 1)])
+def test_a_link_that_competes_is_spared_the_trial_if_it_has_been_faster(first_rate, flows):
+    rates = [first_rate] * 2 + [10 * MB] * 40
+    assert max(tuner.flows for tuner in looks(LinkTuner(Uplink()), rates, others=3)) == flows
+
+
+def test_a_slow_link_stays_so_through_bursts_until_it_is_fast():
+    rates = [30 * MB] * 4 + [2000 * MB]
+    slow = [tuner.slow for tuner in looks(LinkTuner(Uplink()), rates, burst=2000 * MB)]
+    assert slow == [False, True, True, True, False]
+
+
 def test_links_that_wait_at_once_earn_once():
     uplink = Uplink()
     for _ in range(7):

@@ -1,7 +1,7 @@
 """The collectives that only move bytes, between hosts. Each byte enters a host once.
 
 A rank sends its own bytes straight to their peers, all at the same time, and passes on what it gets from some
-of them. It takes whatever arrives, so no link ever waits for another.
+of them. It takes whatever arrives, so a peer that has the same collective under way always reads.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from aiocomm._engine.algorithms.transfer import NO_BYTES, copy, share_of
 from aiocomm._engine.lane import Algorithm, Program
 from aiocomm._engine.pipeline import PipelinedLane
 from aiocomm._engine.topology import Topology
-from aiocomm._engine.transport.link import NOTHING, PIECE, Link, piece_size
+from aiocomm._engine.transport.link import NOTHING, PIECE, piece_size
 from aiocomm.backends.routing import Blocks, Routes
 
 _DATA, _CHOICE = 1, 2
@@ -50,6 +50,8 @@ class _Part(NamedTuple):
 
     sends: Mapping[int, _Outflow]
     receives: Mapping[int, _Inflow]
+    #: Whether to keep its links level, if they compete at both ends.
+    level: bool = False
 
 
 def direct(rank: int, topology: Topology, routes: Routes) -> Algorithm:
@@ -60,7 +62,7 @@ def direct(rank: int, topology: Topology, routes: Routes) -> Algorithm:
     }
     receives = {peer: _Inflow(len(block), block.start) for peer, block in routes.receives.items()}
     kept, home = routes.sends.get(rank, NO_BYTES), routes.receives.get(rank, NO_BYTES).start
-    return _algorithm(rank, topology, _Part(sends, receives), kept, home)
+    return _algorithm(rank, topology, _Part(sends, receives, True), kept, home)
 
 
 def allgather(rank: int, topology: Topology, blocks: Blocks, *, ring: bool) -> Algorithm:
@@ -164,6 +166,10 @@ def _mover(rank: int, topology: Topology, part: _Part) -> Callable[[Any, Bytes, 
     sends = {peer: part.sends[peer] for peer in in_turn if peer != rank and part.sends[peer].block}
     receives = {peer: inflow for peer, inflow in part.receives.items() if peer != rank and inflow.nbytes}
 
+    afar = set(range(topology.size)).difference(topology.neighbours(rank))
+    level = part.level and len(topology.hosts) > 2 and afar & sends.keys() and afar & receives.keys()
+    longest = max((len(outflow.block) for outflow in sends.values()), default=0)
+
     def move(lane: PipelinedLane, source: Bytes, target: Bytes) -> Program:
         #: For each peer: where the bytes are, their range, the shift of their offsets, and the longest piece.
         due = {
@@ -171,14 +177,17 @@ def _mover(rank: int, topology: Topology, part: _Part) -> Callable[[Any, Bytes, 
             for peer, (block, shift, piece) in sends.items()
         }
         missing = {peer: inflow.nbytes for peer, inflow in receives.items()}
+        begun = False
         while due or missing:
-            waiting: list[Link] = []
-            moved = False
-            for peer, ranges in tuple(due.items()):
+            waiting = lane.stride.laggards(map(lane.sender, due)) if level and begun and due else []
+            moved, begun = False, True
+            for peer, ranges in () if waiting else tuple(due.items()):
                 if not (sender := lane.sender(peer)).has_room():
                     waiting.append(sender)
                     continue
                 data, lo, end, shift, limit = ranges.popleft()
+                if level and peer in afar:
+                    limit = max(lane.stride.nbytes * len(sends[peer].block) // longest, _SHORTEST_PIECE)
                 piece, moved = data[lo : min(lo + limit, end)], True
                 sender.post(piece, _DATA, lo + shift)
                 if lo + len(piece) < end:

@@ -16,7 +16,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from time import monotonic
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -30,7 +29,7 @@ from aiocomm._engine.pipeline import PipelinedLane
 from aiocomm._engine.runner import Blocked
 from aiocomm._engine.topology import Topology
 from aiocomm._engine.transport.link import PIECE, Array, Link
-from aiocomm._engine.transport.multiplex import WINDOW
+from aiocomm._engine.transport.multiplex import WINDOW, MuxSender
 from aiocomm.backends.routing import Blocks
 
 # The stages.
@@ -41,11 +40,6 @@ _STORED, _WIDE, _COMPRESSED = range(3)
 #: About how many pieces each owner gets. The root of a reduce trails the other ranks by one of them.
 _PIECES, _PIECES_TO_A_ROOT = 4, 48
 _SHORTEST_PIECE, _SHORTEST_PIECE_TO_A_ROOT = 128 << 10, 32 << 10
-
-#: How far competing links run ahead: so many rounds, and the bytes of so many round trips.
-_ROUNDS_AHEAD, _ROUND_TRIPS_AHEAD = 2, 12
-#: What the hosts add to a round trip, and how long a measurement serves.
-_HOST_DELAY, _MEASURE_EVERY = 0.001, 0.01
 
 Reduction: TypeAlias = Literal["allreduce", "reduce", "reduce_scatter"]
 
@@ -70,6 +64,10 @@ class Operand(msgspec.Struct, eq=False):
         values = np.empty(piece.count, self.kernel.dtype)
         self.kernel.widen(payload.view(self.dtype.storage), values)
         return values
+
+    def values(self, piece: _Piece) -> Array:
+        """This rank's own, ready to combine."""
+        return self.decode(_STORED, self.source.read(piece.lo, piece.hi), piece)
 
     def compress(self, values: Array, piece: _Piece, otherwise: int) -> Array | None:
         """The values in fewer than `otherwise` bytes, if the codec can do that."""
@@ -129,8 +127,8 @@ class Schedule:
     def __init__(self, rank: int, topology: Topology, kind: Reduction, root: int, ring: bool) -> None:
         self.rank, self.topology, self.kind, self.root = rank, topology, kind, root
         self.ring = ring
-        #: Whether this rank's links compete, and it alone decides how far ahead it runs.
-        self.competes = not ring and topology.size == len(topology.hosts) > 2
+        #: Whether several connections share each host's link.
+        self.competes = not ring and len(topology.hosts) > 2
         self.neighbours = neighbours = topology.neighbours(rank)
         self.others = [peer for peer in neighbours if peer != rank]
         #: Every host, from this one backwards: the order in which an owner adds.
@@ -145,6 +143,8 @@ class Schedule:
             owning = [ranks for ranks in topology.hosts if kind == "allreduce" or root not in ranks]
             self.places = [(column, ranks[column]) for column in columns for ranks in owning]
         sends_to = {owner for column, owner in self.places if neighbours[column] == rank}
+        #: The peers whose links are kept level.
+        self.rivals = sorted(sends_to.difference(neighbours)) if self.competes else []
         hears_from = {ranks[column] for column, owner in self.places if owner == rank for ranks in self.hosts}
         self._side_by_side = while_comparing(rank, topology, *((), ()) if ring else (sends_to, hears_from))
         distances = [(owner - neighbours[-1] - 1) % topology.size for _, owner in self.places]
@@ -211,41 +211,32 @@ class _Stages:
     def __init__(self, lane: PipelinedLane, schedule: Schedule) -> None:
         self._lane, self._schedule = lane, schedule
         self._contributing = True
-        #: The pieces that this rank is to total, with its host's partial total if that is here.
+        #: The pieces that this rank is to total, with its host's partial total if it has added one up.
         self._owned: deque[tuple[_Piece, Array | None]] = deque()
         #: The pieces whose results are to come, by the peer that will send them and by their place.
         self._awaited: dict[int, dict[int, _Piece]] = {}
         #: The bytes of both, which the window bounds.
         self._open = 0
         #: In a ring, the pieces that have yet to pass this leader, and the frames that came too soon.
-        self._passing: dict[int, tuple[_Piece, Array]] = {}
+        self._passing: dict[int, tuple[_Piece, Array | None]] = {}
         self._too_soon: dict[int, Array] = {}
-        self._window, self._measured = WINDOW, 0.0
 
     def programs(self, rounds: Iterator[list[_Piece]]) -> list[Program]:
         passing = [self._pass_on()] if self._schedule.ring else []
         return [self._contribute(rounds), *passing, self._total(), self._collect()]
 
-    def _is_far_ahead(self, pieces: list[_Piece]) -> bool:
-        """Links that compete stay level only if no more is in flight than rate and delay call for."""
-        schedule = self._schedule
-        if not (schedule.competes and schedule.kind == "allreduce"):
-            return self._open > WINDOW
-        least = _ROUNDS_AHEAD * sum(piece.hi - piece.lo for piece in pieces)
-        if self._open > least and (now := monotonic()) > self._measured + _MEASURE_EVERY:
-            rate, round_trip = self._lane.measure()
-            in_flight = _ROUND_TRIPS_AHEAD * (round_trip + _HOST_DELAY) * rate * len(schedule.hosts)
-            self._window, self._measured = int(in_flight) if rate else WINDOW, now
-        return self._open > min(least + self._window, WINDOW)
-
     def _contribute(self, rounds: Iterator[list[_Piece]]) -> Program:
         lane, schedule = self._lane, self._schedule
         rank, neighbours, others = schedule.rank, schedule.neighbours, schedule.others
+        rivals: list[MuxSender] = []
         for pieces in rounds:
             if schedule.ring:
                 pieces = [piece for piece in pieces if piece.count]
-            while self._is_far_ahead(pieces):
+            while self._open > WINDOW:
                 yield ()
+            while rivals and (laggards := lane.stride.laggards(rivals)):
+                yield laggards
+            rivals = rivals or [lane.sender(peer) for peer in schedule.rivals]
             # Not for each piece: two leaders would wait for one another to start taking them.
             for leader in neighbours[: schedule.topology.leaders]:
                 while leader != rank and not lane.sender(leader).has_room():
@@ -267,20 +258,20 @@ class _Stages:
                     sender = lane.sender(onward)
                     while not sender.has_room():
                         yield (sender,)
-                form, payload = _STORED, operand.source.read(piece.lo, piece.hi)
+                total = None
                 if others:
-                    total = yield from self._add_up(
-                        piece, operand.decode(form, payload, piece), others, _INPUT
-                    )
-                    form, payload = _WIDE, total.view(np.uint8)
+                    total = yield from self._add_up(piece, operand.values(piece), others, _INPUT)
                 if not begins:
                     self._open += piece.hi - piece.lo
-                    entry = piece, operand.decode(form, payload, piece)
                     if schedule.ring:
-                        self._passing[piece.key] = entry
+                        self._passing[piece.key] = piece, total
                     else:
-                        self._owned.append(entry)
+                        self._owned.append((piece, total))
                     continue
+                if total is None:
+                    form, payload = _STORED, operand.source.read(piece.lo, piece.hi)
+                else:
+                    form, payload = _WIDE, total.view(np.uint8)
                 if operand.codec is not None and piece.owner not in neighbours:
                     fewer = operand.compress(operand.decode(form, payload, piece), piece, len(payload))
                     form, payload = (form, payload) if fewer is None else (_COMPRESSED, fewer)
@@ -290,6 +281,8 @@ class _Stages:
                 if piece.owner == rank and neighbours[piece.column] != rank:
                     self._owned.append((piece, None))
                     self._open += piece.hi - piece.lo
+            if schedule.kind == "reduce":  # the round may have sent nothing, and so not have paused
+                yield None
         self._contributing = False
 
     def _pass_on(self) -> Program:
@@ -317,6 +310,7 @@ class _Stages:
                 yield None
                 continue
             piece, partial = self._passing.pop(key)
+            partial = piece.operand.values(piece) if partial is None else partial
             mine = piece.owner == schedule.rank
             total = piece.operand.window(piece) if mine or schedule.kind == "allreduce" else None
             total = np.empty_like(partial) if total is None else total
@@ -354,6 +348,8 @@ class _Stages:
             operand = piece.operand
             leaders = [ranks[piece.column] for ranks in schedule.hosts[: 1 if schedule.ring else None]]
             window = operand.window(piece)
+            if partial is None and not schedule.others:
+                partial = operand.values(piece)
             peers = leaders if partial is None else leaders[1:]
             total = yield from self._add_up(piece, partial, peers, _PARTIAL, window)
             if operand.kernel.finalize is not None:
@@ -389,9 +385,7 @@ class _Stages:
             waiting: list[Link] | None = []
             for peer in tuple(self._awaited):
                 receiver = lane.receiver(peer)
-                # A peer that measures a wider window sends partial totals that we are not ready for.
-                frame = receiver.receive_first(_RESULT) if schedule.competes else receiver.receive(_RESULT)
-                if frame is None:
+                if (frame := receiver.receive(_RESULT)) is None:
                     if waiting is not None:
                         waiting.append(receiver)
                     continue

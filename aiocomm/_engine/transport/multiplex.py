@@ -18,6 +18,7 @@ from collections.abc import Callable
 import msgspec
 
 from aiocomm._engine.transport.link import Array, Link, LinkEnded, PayloadLayout, Receiver, Sender
+from aiocomm._engine.transport.tcp import TcpSender
 
 #: How many bytes a rank sends ahead: for later collectives, and in a reduction. It is the product of rate
 #: and delay up to which links stay full, as for 6 Gbit/s and 40 ms.
@@ -100,6 +101,8 @@ class MuxSender(Sender):
         self._posted = self._taken = self._flushed = 0
         #: Whose bytes the link may still hold.
         self._last_number = -1
+        #: If not 0, the oldest collective waits until the kernel holds fewer bytes than this.
+        self._awaited_backlog = 0
 
     def has_room(self) -> bool:
         """Whether the current collective should send more. The oldest never waits for a later one's turn."""
@@ -111,6 +114,20 @@ class MuxSender(Sender):
         if not room:
             mux.exhausted.add(self)
         return room
+
+    def lags(self, nbytes: int) -> bool:
+        """Whether the current collective is the oldest, and `nbytes` of its own have yet to be sent."""
+        usage, link = self._mux.current, self._link
+        if usage.number != self._mux.oldest or not isinstance(link, TcpSender):
+            return False
+        self._awaited_backlog = 0
+        if self.ended:
+            return False
+        if usage.last_frames.get(self, 0) > self._taken:
+            return True
+        if self._last_number == usage.number and link.holds(nbytes):
+            self._awaited_backlog = nbytes
+        return bool(self._awaited_backlog)
 
     def post(self, data: Array, stage: int = 0, key: int = 0, form: int = 0) -> None:
         """Send `data`, which must not change before the peer has answered it or the collective has ended."""
@@ -186,6 +203,9 @@ class MuxSender(Sender):
     def arm(self) -> None:
         if self._flushed < self._posted and not self.ended:
             self._link.arm()
+        elif self._awaited_backlog and isinstance(self._link, TcpSender):
+            self._link.arm_until_below(self._awaited_backlog)
+            self._awaited_backlog = 0
 
     def disarm(self) -> None:
         self._link.disarm()
@@ -225,22 +245,6 @@ class MuxReceiver(Receiver):
                 del self._set_aside[number]
         mux.moved = True
         return frame
-
-    def receive_first(self, stage: int) -> MuxFrame | None:
-        """Like `receive`, but it overtakes frames of other stages. The algorithm must bound those."""
-        mux = self._mux
-        number = mux.current.number
-        if (frame := self.receive(stage)) is not None:
-            return frame
-        earlier = self._set_aside.get(number, deque())
-        for frame in earlier:
-            if frame.stage == stage:
-                earlier.remove(frame)
-                earlier.appendleft(frame)
-                return self.receive(stage)
-        if (frame := self._peek(number)) is not None:
-            self._keep(frame)
-        return None
 
     def read_ahead(self) -> bool:
         """Set aside a frame that the current collective is not ready for. Gives whether there was one."""

@@ -7,6 +7,7 @@ which flow the next one comes. So the receiver reads them in order, and waits on
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import select
 import socket
 import struct
@@ -39,6 +40,7 @@ _META = struct.Struct(f"<q{HEADER}s??8s10x")
 _STRIPE = 64 << 10
 #: Several flows together leave the kernel this much to send, so that our backlogs show which are slow.
 _UNSENT = 1 << 20
+_SIOCOUTQNSD, _INT = 0x894B, struct.Struct("i")
 _FIRST_WINDOW = 2 << 20
 #: A shorter body may lie anywhere in a reader's buffer, so it is copied to where it is aligned.
 _IN_PLACE = 32 << 10
@@ -124,6 +126,7 @@ class TcpSender(Sender):
         self._by_reference = False
         self._trailers = TrailerClock(transport.call_later, self._trail)
         self._tuning_timer: Timer | None = None
+        self._draining = False
 
     def connect(self, sock: socket.socket) -> None:
         session = _session(sock)
@@ -178,6 +181,19 @@ class TcpSender(Sender):
         self._backlogged = backlogged
         return not backlogged
 
+    def holds(self, nbytes: int) -> bool:
+        """Whether the kernel has yet to send so many bytes. Several flows must stay full, so never do."""
+        if self.sock is not None and self._width == 1:
+            with contextlib.suppress(OSError):  # a sandbox may lack it
+                return bool(_INT.unpack(fcntl.ioctl(self.sock, _SIOCOUTQNSD, bytes(_INT.size)))[0] >= nbytes)
+        return False
+
+    def arm_until_below(self, nbytes: int) -> None:
+        """Like `arm`, to be woken once it no longer `holds` so many."""
+        self.arm()
+        self._draining = True
+        self._limit_unsent(2 * nbytes)  # the kernel wakes a writer at half of its limit
+
     def arm(self) -> None:
         self.disarm()
         self._watched = self._backlogged or self._flows[:1]
@@ -188,6 +204,9 @@ class TcpSender(Sender):
         watched, self._watched = self._watched, None
         for flow in watched or ():
             self.user.unwatch(flow.sock)
+        if self._draining:
+            self._draining = False
+            self._limit_unsent(0)
 
     def close(self) -> None:
         self.disarm()
@@ -245,10 +264,14 @@ class TcpSender(Sender):
         width = min(self._tuner.flows, len(self._flows))
         if width != self._width and len(self._flows) == self._dialled:
             self._width = width
-            for flow in self._flows:
-                with contextlib.suppress(OSError):  # a sandbox may lack it
-                    limit = _UNSENT // width if width > 1 else 0
-                    flow.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, limit)
+            self._limit_unsent(0)
+
+    def _limit_unsent(self, if_alone: int) -> None:
+        """Set how much each flow's kernel takes before it has sent it. 0 means all that fits."""
+        limit = _UNSENT // self._width if self._width > 1 else if_alone
+        for flow in self._flows:
+            with contextlib.suppress(OSError):  # a sandbox may lack it
+                flow.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, limit)
 
     def _trail(self) -> bool:
         # Frames that are owed are left to the user, which waits to see them go.

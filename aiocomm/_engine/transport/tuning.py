@@ -28,6 +28,8 @@ _LEAST_WINDOW = 4 << 20
 _LONG_PATH = 0.002
 #: More flows stay after a trial if the rate has grown by this share of their own growth.
 _WORTHWHILE = 0.15
+#: A link that has less than this share of a rate has competitors. A best rate fades so much in each epoch.
+_SHARING, _FADING = 0.8, 0.99
 
 
 class TcpSample(NamedTuple):
@@ -88,6 +90,7 @@ class _Period:
 
     seconds: float = 0.0
     acked: int = 0
+    uplink_acked: int = 0
     window_limited: float = 0.0
     buffer_limited: float = 0.0
     most_queued: int = 0
@@ -109,6 +112,8 @@ class LinkTuner:
         self._rest = 0.0
         self._widest_window = 2 * _BACKLOG
         self._window_bound = False
+        #: The best rate that one flow has lately kept up for a period.
+        self._fastest = 0.0
         self._period, self._epoch = _Period(), _Period()
         self._epochs_to_wait, self._patience = 3, 32
         #: During a trial, the flows and the uplink's rate from before it.
@@ -145,15 +150,19 @@ class LinkTuner:
             period.most_queued = max(period.most_queued, after.queued)
             if period.seconds >= max(0.03, 3 * after.round_trip):
                 self._period = _Period()
+                self._fastest = max(self._fastest, period.acked / period.seconds / flows)
                 self._check_windows(period, after.round_trip)
         if not self._window_bound and (window_limited or after.peer_window < _BACKLOG):
             return  # The peer is slow to read, which is no fault of the network's.
-        self.slow = self._uplink.waited(since, now, max(acked / seconds, after.delivery_rate))
+        waited = self._uplink.waited(since, now, max(acked / seconds, after.delivery_rate))
+        # A slow link lets short bursts through at any speed, and the kernel's figure may be of one.
+        self.slow = waited or (self.slow and acked / seconds < _SLOW)
         if self.slow:
             self._rest = 0.0
         if flows == self.flows:
             self._epoch.seconds += seconds
-            self._epoch.acked += uplink_acked
+            self._epoch.acked += acked
+            self._epoch.uplink_acked += uplink_acked
             self._epoch.most_queueing = max(self._epoch.most_queueing, after.queueing)
             if self._epoch.seconds >= max(0.25, 30 * after.round_trip):
                 epoch, self._epoch = self._epoch, _Period()
@@ -175,9 +184,13 @@ class LinkTuner:
 
     def _try_more_flows(self, epoch: _Period, round_trip: float) -> None:
         """A provider's limit on each flow looks like a full link. Only a trial tells them apart."""
-        rate = epoch.acked / epoch.seconds
+        rate = epoch.uplink_acked / epoch.seconds
         # On a long path a trial costs seconds, so there a queue on the way is taken to mean a full link.
         hopeful = round_trip < _LONG_PATH or epoch.most_queueing < round_trip / 10
+        # A flow that shares the uplink, and has been much faster, is held back by the others.
+        if epoch.acked < _SHARING * epoch.uplink_acked:
+            hopeful = hopeful and epoch.acked / epoch.seconds / self.flows > _SHARING * self._fastest
+        self._fastest *= _FADING
         if self._epochs_to_wait:
             self._epochs_to_wait -= 1
         elif self._before_trial is not None:
