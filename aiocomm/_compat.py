@@ -64,6 +64,14 @@ else:
     RLock = _thread.RLock
 
 
+#: A loop's running task. Before Python 3.12 the public function is written in Python.
+current_task: Callable[[asyncio.AbstractEventLoop], asyncio.Task[Any] | None]
+if sys.version_info >= (3, 12):
+    current_task = asyncio.current_task
+else:
+    current_task = asyncio.tasks._current_tasks.get  # type: ignore[attr-defined]
+
+
 def has_gil() -> bool:
     """A free-threaded interpreter takes one when it imports an extension that needs it."""
     return bool(getattr(sys, "_is_gil_enabled", lambda: True)())

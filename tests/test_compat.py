@@ -43,6 +43,14 @@ def test_a_signal_waits_until_the_call_has_returned(on_signal):
     assert events == ["returned", "handled"] and signal.getsignal(signal.SIGUSR1) is handler
 
 
+async def test_the_running_task_is_known():
+    loop = asyncio.get_running_loop()
+    assert _compat.current_task(loop) is asyncio.current_task()
+    between_tasks = loop.create_future()
+    loop.call_soon(lambda: between_tasks.set_result(_compat.current_task(loop)))
+    assert await between_tasks is None
+
+
 async def test_who_cancels_is_known():
     found = []
 

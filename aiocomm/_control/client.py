@@ -32,12 +32,14 @@ class ControlClient:
 
     def __init__(self, agent: GenerationAgent) -> None:
         self.name, self.view, self.recorder = agent.name, agent.view, agent.recorder
-        self._agent, self._failure = agent, agent.failure
+        #: Holds `cause`, for those who read that at every call.
+        self.first_cause = agent.failure
+        self._agent = agent
 
     @property
     def cause(self) -> Cause | None:
         """Why the generation broke, if it has."""
-        return self._failure.cause
+        return self.first_cause.cause
 
     @property
     def report(self) -> Report | None:
@@ -65,7 +67,7 @@ class ControlClient:
     def fail(self, cause: Cause) -> None:
         """Break the group on every rank. After the first cause, only a lower `doomed_from` counts."""
         cause = msgspec.structs.replace(cause, detail=diagnostics.printable(cause.detail, _LONGEST_DETAIL))
-        self._failure.adopt(cause)
+        self.first_cause.adopt(cause)
         monitor.call(self._agent.fail, cause)
         if cause.kind in ("abort", "exception") and not _on_monitor():
             sent = threading.Event()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import enum
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from types import CodeType
 from typing import TypeAlias
 
@@ -17,6 +17,8 @@ import msgspec
 from aiocomm._runtime.states import Machine
 
 CAPACITY = 2048
+#: A tag that has not been used for this many others starts counting from 0 again.
+_TAGS = 16384
 #: The gaps between the pieces of a transfer are shorter than this many seconds, even on a slow network.
 LONG_PAUSE = 0.05
 #: Up to this many bytes travel in one piece.
@@ -110,3 +112,21 @@ class Recorder:
         self.issued = 0
         #: Peers whose data the transfers under way are waiting for, as of the last sleep.
         self.waiting_for: tuple[int, ...] = ()
+        self._tagged: OrderedDict[Tag | None, int] = OrderedDict()
+        self._messages: dict[tuple[bool, int | None], int] = {}
+
+    def add_tagged(self, entry: Entry) -> None:
+        """Number and record a tagged collective."""
+        entry.seq = self._tagged.pop(entry.tag, 0)
+        self._tagged[entry.tag] = entry.seq + 1
+        if len(self._tagged) > _TAGS:
+            self._tagged.popitem(last=False)
+        self.recent.append(entry)
+
+    def add_message(self, entry: Entry, peer: int | None, is_send: bool) -> int:
+        """Number and record a send or a receive. Gives its number."""
+        entry.peer = peer
+        entry.seq = seq = self._messages.get(key := (is_send, peer), 0)
+        self._messages[key] = seq + 1
+        self.recent.append(entry)
+        return seq

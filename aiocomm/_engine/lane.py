@@ -49,7 +49,7 @@ class Lane(Runner):
         self.rank = placement.rank
         self.topology = placement.topology
         self.size = placement.topology.size
-        self.channel = LinkSet(number, placement, self, expectant=True)
+        self.channel = LinkSet(number, placement, self, spins=150)
         #: The links to and from a peer.
         self.sender: Callable[[int], Sender] = self.channel.sender
         self.receiver: Callable[[int], Receiver] = self.channel.receiver

@@ -5,7 +5,9 @@ from __future__ import annotations
 import concurrent.futures
 import socket
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from aiocomm._control import ControlClient
 from aiocomm._diagnostics import Cause
@@ -19,7 +21,7 @@ from aiocomm._net import SealedSocket
 from aiocomm._runtime import forking, memfd
 from aiocomm._runtime.descriptors import with_room
 
-_SPINS = 150  # about 3 µs
+L = TypeVar("L", bound=Link)
 
 
 class Placement:
@@ -56,26 +58,35 @@ class Placement:
         return Arena() if self._obstacles[peer].arrays else self._arena
 
 
+class Links(dict[int, L]):
+    """By peer. Asking for one that is missing makes it, and asking for any other runs no Python."""
+
+    def __init__(self, make: Callable[[int], L]) -> None:
+        self._make = make
+
+    def __missing__(self, peer: int) -> L:
+        return self.setdefault(peer, self._make(peer))
+
+
 class LinkSet:
     """The links of one lane, or of the point-to-point engine."""
 
-    def __init__(self, number: int, placement: Placement, user: LinkUser, *, expectant: bool) -> None:
-        """An `expectant` user reads a link only when a frame is due on it."""
-        self.senders: dict[int, Sender] = {}
-        self.receivers: dict[int, Receiver] = {}
+    def __init__(self, number: int, placement: Placement, user: LinkUser, spins: int) -> None:
+        """A link in shared memory looks `spins` times for what is due, at about 25 ns each."""
+        self.senders, self.receivers = Links(self._new_sender), Links(self._new_receiver)
+        self.sender, self.receiver = self.senders.__getitem__, self.receivers.__getitem__
         #: Why a link could not be made, where the fault is ours and not the peer's.
         self.trouble: Exception | None = None
         self._number = number
         self._placement = placement
         self._user = user
-        self._spins = _SPINS if expectant and placement.may_spin and not placement.crowded else 0
+        self._spins = spins if placement.may_spin and not placement.crowded else 0
         self._closed = False
         self._spares: defaultdict[int, shm.Spares] = defaultdict(shm.Spares)
 
-    def sender(self, peer: int) -> Sender:
-        if (link := self.senders.get(peer)) is not None:
-            return link
+    def _new_sender(self, peer: int) -> Sender:
         place = self._placement
+        link: Sender
         if peer in place.sharing:
             link = shm.ShmSender(peer, self._user, self._spares[peer], self._spins, place.arena_for(peer))
         else:
@@ -91,14 +102,10 @@ class LinkSet:
             self._dial(peer)
         return link
 
-    def receiver(self, peer: int) -> Receiver:
-        if (link := self.receivers.get(peer)) is None:
-            if peer in self._placement.sharing:
-                link = shm.ShmReceiver(peer, self._user, self._spares[peer], self._spins)
-            else:
-                link = TcpReceiver(peer, self._user, self._placement.tcp)
-            self.receivers[peer] = link
-        return link
+    def _new_receiver(self, peer: int) -> Receiver:
+        if peer in self._placement.sharing:
+            return shm.ShmReceiver(peer, self._user, self._spares[peer], self._spins)
+        return TcpReceiver(peer, self._user, self._placement.tcp)
 
     def accept(self, peer: int, sock: socket.socket) -> bool:
         """Take a connection from `peer`, unless it is of the wrong kind."""

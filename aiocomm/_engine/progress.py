@@ -21,9 +21,8 @@ from aiocomm._runtime.daemon import DaemonLoop
 from aiocomm._runtime.descriptors import with_room
 from aiocomm._runtime.wakeups import EventFd, TimerFd
 
-#: The progress thread takes over this long after the foreground last pushed its timer back.
-STANDBY_SECONDS = 0.0011
-_PUSH_EVERY = 0.0003
+#: The progress thread's timer is set this far ahead, and it takes over after this long without a driver.
+STANDBY_SECONDS, _ABSENCE = 0.0011, 0.0008
 #: It holds the GIL for most of a slice, and the caller's compute needs that between its kernels.
 _BACKGROUND_SLICE = 100e-6
 _LONGEST_POLL = 86400.0
@@ -40,7 +39,7 @@ class Progress:
         self._sleepers: set[EventFd] = set()
         self._spare_wakeups: list[EventFd] = []
         self._driven_at = self._taken_over_at = monotonic()
-        self._pushed_at = 0.0
+        self._standby_due = 0.0
         self._standby, self._closing = TimerFd(), RLock()
         # The progress thread's own copy, which stays valid until that thread has stopped watching it.
         self._events = select.epoll.fromfd(with_room(os.dup, reactor.fileno()))
@@ -65,9 +64,13 @@ class Progress:
             if self._next_turn is not None:  # or each would go on scheduling another, and hold up the loop
                 self._next_turn.cancel()
             self._next_turn = self._loop.call_soon(self._turn)
-        if (now := monotonic()) > self._pushed_at + _PUSH_EVERY:
-            self._pushed_at = now
-            self._standby.set(STANDBY_SECONDS)
+        if (left := self._standby_due - monotonic()) < _ABSENCE:
+            # In a virtual machine that takes 12 µs, so a foreground that keeps at it does so less often.
+            self._set_standby(STANDBY_SECONDS if left < 0 else 2 * STANDBY_SECONDS)
+
+    def _set_standby(self, delay: float) -> None:
+        self._standby_due = monotonic() + delay
+        self._standby.set(delay)
 
     def _drive(self) -> None:
         reactor = self._reactor
@@ -111,7 +114,8 @@ class Progress:
         """Nobody is going to drive, so have the progress thread start now. Any thread, with any lock."""
         with self._closing:
             if not self._reactor.closed:
-                self._driven_at, self._pushed_at = -1.0, monotonic()
+                self._driven_at = -1.0
+                self._standby_due = monotonic() + STANDBY_SECONDS  # so that no demand pushes it back
                 self._standby.set(0)
 
     def wake_sleepers(self) -> None:
@@ -142,8 +146,7 @@ class Progress:
             else:
                 wakeup.clear()
                 self._spare_wakeups.append(wakeup)
-                self._pushed_at = monotonic()
-                self._standby.set(STANDBY_SECONDS)  # the progress thread may have left the watch to us
+                self._set_standby(STANDBY_SECONDS)  # the progress thread may have left the watch to us
 
     # The progress thread
 
@@ -160,8 +163,8 @@ class Progress:
 
     def _on_standby(self) -> None:
         self._standby.clear()
-        self._pushed_at = 0.0  # the timer is spent, so the next demand must set it
-        if monotonic() - self._driven_at < STANDBY_SECONDS - _PUSH_EVERY:
+        self._standby_due = 0.0  # the timer is spent, so the next demand must set it
+        if monotonic() - self._driven_at < _ABSENCE:
             self._stand_by()
         else:
             self._work()

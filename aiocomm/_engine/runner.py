@@ -46,13 +46,14 @@ class Runner(ABC):
         self.match_bits = -1
         self.unflushed: set[Sender] = set()
         self.halted = False
+        #: When to return to the driver. A step that lets a caller go on sets it to 0.
+        self.until = 0.0
         #: The links that we sleep on, if we do.
         self.armed: set[Link] = set()
         self._may_spin, self._crowded = placement.may_spin, placement.crowded
         self._yield_after = 0.0
         self._waiting_since = 0.0
         self._scheduled = False
-        self._until = 0.0
         self._paused: Entry | None = None
 
     @abstractmethod
@@ -90,10 +91,6 @@ class Runner(ABC):
     def unwatch(self, sock: socket.socket) -> None:
         self.reactor.unwatch(sock.fileno())
 
-    def give_way(self) -> None:
-        """Return to the driver after this step, because a caller can now go on."""
-        self._until = 0.0
-
     def halt(self) -> None:
         """Stop for good."""
         self.halted = True
@@ -101,7 +98,7 @@ class Runner(ABC):
 
     def run(self, until: float) -> None:
         """Take at least one step, and more until the time `until`. What is left goes on by itself."""
-        self._until = until
+        self.until = until
         try:
             while not self.halted:
                 blocked = self._step()
@@ -111,19 +108,19 @@ class Runner(ABC):
                         self._disarm()
                     if blocked is IDLE:
                         return None
-                    if monotonic() > self._until:
-                        return self._schedule()
+                    if not self.until or monotonic() > self.until:
+                        return None if self._scheduled else self._schedule()
                     continue
                 now = monotonic()
                 if not self._waiting_since:
                     self._waiting_since = now
                 waited, may_yield = now - self._waiting_since, now > Runner._no_yield_until
                 if waited < _POLL and self.reactor.may_spin and (may_yield or not self._crowded):
-                    if not (self._may_spin and self._until):
+                    if not (self._may_spin and self.until):
                         return self._schedule()
                     if may_yield and waited >= self._yield_after:
                         self._yield(now)
-                    if waited >= _SPIN or now > self._until:
+                    if waited >= _SPIN or now > self.until:
                         return self._schedule()
                 elif self.armed.issuperset(blocked):
                     if self._paused is None and (op := self.current()) is not None:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
-from asyncio import current_task
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from socket import socket
 from sys import _getframe
@@ -16,7 +14,7 @@ from time import monotonic
 from types import FrameType
 from typing import Any, TypeVar
 
-from aiocomm._compat import Canceller, is_held
+from aiocomm._compat import Canceller, current_task, is_held
 from aiocomm._control import ControlClient
 from aiocomm._diagnostics import INTERRUPT, Cause, Entry, Report, interrupted, quote
 from aiocomm._diagnostics.recorder import State, Tag
@@ -24,7 +22,7 @@ from aiocomm._diagnostics.stats import NOTICEABLE, Stats
 from aiocomm._engine.engine import Engine
 from aiocomm._engine.lane import Lane, Program
 from aiocomm._engine.network import Placement
-from aiocomm._engine.op import TASK_BITS, CollectiveOp, Op, RecvOp, RecvState
+from aiocomm._engine.op import TASK_BITS, CollectiveOp, Op, RecvOp, RecvState, SendOp
 from aiocomm._engine.p2p.receiving import ReceivedMessage
 from aiocomm._engine.p2p.scope import ScopeState
 from aiocomm._engine.p2p.scopes import TAGGED
@@ -35,8 +33,10 @@ from aiocomm._errors import AbortedError, CommError
 from aiocomm._group.backend import BackendHost
 from aiocomm._group.callers import Caller, CallSite
 from aiocomm._group.deadlines import Deadlines
-from aiocomm._group.failure import Failure, subject_of
+from aiocomm._group.departures import Departures
+from aiocomm._group.failure import Failure
 from aiocomm._group.handlers import Handlers
+from aiocomm._group.loop_calls import LoopCalls
 from aiocomm._group.order import CheckedCall, OrderChecker, run_on_lane
 from aiocomm._group.planner import Planner
 from aiocomm._group.settings import Settings, Timeout, checked_tag, seconds, tag_key
@@ -51,8 +51,6 @@ T = TypeVar("T")
 
 CLOSED = "this group is closed: make a new one"
 
-#: Tags that have not been used for this many others start counting from 0 again, in records only.
-_COUNTERS = 16384
 # A loop that polls with a deadline shorter than the transfer would restart it for ever. So a message
 # that has been interrupted this often may finish, unless its data stops coming for `_STALLED` seconds.
 _INTERRUPTIONS = 2
@@ -65,6 +63,7 @@ _REENTERED = (
 )
 
 _OPEN, _SUCCEEDED = GroupState.OPEN, State.SUCCEEDED
+_UNTAGGED = tag_key(None)
 
 
 class Communicator:
@@ -81,7 +80,7 @@ class Communicator:
         stats: Stats,
         on_failure: Callable[[Communicator, CommError], None],
     ) -> None:
-        self.control, self.handlers = control, handlers
+        self.control, self.handlers, self._first = control, handlers, control.first_cause
         self.rank, self.size = control.view.rank, len(control.view.peers)
         self.affinity = LoopAffinity()
         self.loop = self.affinity.loop
@@ -95,6 +94,8 @@ class Communicator:
         self.failure = Failure(control, self, partial(on_failure, self))
         self._reactor = Reactor(partial(self.crashed, None))
         self.lock = self._reactor.lock
+        self._loop_calls = calls = LoopCalls(self.lock, partial(self.crashed, None))
+        self.on_loop = calls.call
         self.progress = Progress(self._reactor, None if settings.blocking else self.loop)
         placement = Placement(control, settings.arena, self._reactor, share_memory=settings.backend != "tcp")
         self.engine = Engine(placement, self, settings.timeout)
@@ -104,14 +105,8 @@ class Communicator:
         self.order = OrderChecker(control, settings.joiner)
         self._recorder, self._settings = control.recorder, settings
         self._deadlines = Deadlines(self.lock, self.pending, self._poll, self.engine.is_moving, self.expire)
-        self._counters: OrderedDict[object, int] = OrderedDict()
-        #: How many sends, and how many receives, there have been for each peer.
-        self._messages: tuple[Counter[int | None], ...] = Counter(), Counter()
-        self._watched: set[int | None] = {None}
-        #: The peers known to have closed the group, and how many untagged collectives each had done.
-        self._left: dict[int, int] = {}
+        self._departures = Departures(control, self.engine, self.failure, self.pending)
         self._drained: asyncio.Event | None = None
-        self._for_loop: deque[Callable[[], object]] = deque()
         try:
             self.host = BackendHost(control, settings, self._backend_succeeded, self._backend_failed)
         except BaseException:
@@ -132,28 +127,27 @@ class Communicator:
 
         `site` is by default the frame that called the group's method.
         """
-        task, affinity = current_task(self.loop), self.affinity
+        task, affinity, lock = current_task(self.loop), self.affinity, self.lock
         if task is None or get_ident() != affinity.thread or forking.pid != affinity.pid:
             affinity.check()
-        if not self.slice_ends:
+        if not (until := self.slice_ends):
             self.loop.call_soon(setattr, self, "slice_ends", 0.0)
-            self.slice_ends = monotonic() + SLICE
-        if is_held(self.lock):
+            self.slice_ends = until = monotonic() + SLICE
+        if is_held(lock):
             raise RuntimeError(_REENTERED)
-        with self.lock:
+        with lock:
             if task is not self.order.task():
                 self.order.switch_to(task)
             try:
-                self._start(op, timeout, tag, group, site or _getframe(2), self.slice_ends)
-                entry = op.entry
-                if entry.state is _SUCCEEDED and entry.ended < self.slice_ends and type(op) is not RecvOp:
+                entry = self._start(op, timeout, tag, group, site or _getframe(2), until)
+                if entry.state is _SUCCEEDED and entry.ended < until:
                     return prompt_work(op, self)
                 op.future = work = work_for(op, self)
                 if entry.ended:
                     settle(op, work)
                 else:
-                    op.on_done = self._settle_on_loop
-                    self._track(op, group)
+                    op.on_done = self._loop_calls.settle
+                    self._track(op, entry, group)
                     if self._settings.blocking:
                         self.progress.hand_over()
                 return work
@@ -187,10 +181,10 @@ class Communicator:
         with self.lock:
             self._recorder.caller = get_ident()
             self.order.switch_to(None, caller)
-            self._start(op, timeout, tag, group, site, monotonic() + SLICE)
+            entry = self._start(op, timeout, tag, group, site, monotonic() + SLICE)
             future = follow(op)
-            if not op.entry.ended:
-                self._track(op, group)
+            if not entry.ended:
+                self._track(op, entry, group)
             return future
 
     def mirror(self, op: Op) -> Work[Any]:
@@ -212,80 +206,74 @@ class Communicator:
 
     def _start(
         self, op: Op, timeout: Timeout, tag: Any, group: object, site: FrameType | CallSite, until: float
-    ) -> None:
-        recorder, order, operation, cause = self._recorder, self.order, op.operation, self.control.cause
+    ) -> Entry:
         timeout = self._settings.timeout if timeout is None else seconds(timeout)
         if tag is not None:
             tag = checked_tag(tag)
+        recorder, order = self._recorder, self.order
         refusal = None if self.state is _OPEN else self._refusal()
-        if operation is not None and cause is None and refusal is None:
-            self.host.prepare(operation)
-        signature, number = op.signature, recorder.issued
-        op.entry = entry = Entry(
-            signature, number, tag, None, timeout, site.f_code, site.f_lasti, order.name, monotonic()
+        cause = self._first.cause
+        number = recorder.issued
+        entry = Entry(
+            op.signature, number, tag, None, timeout, site.f_code, site.f_lasti, order.name, monotonic()
         )
-        if operation is not None and tag is None and type(op) is CollectiveOp and op.scope is None:
-            entry.orders_streams = self._settings.plugin is None and not op.variable_size
+        if (operation := op.operation) is not None:
+            if cause is None and refusal is None:
+                self.host.prepare(operation)
+            if tag is None and type(op) is CollectiveOp and op.scope is None:
+                entry.orders_streams = self._settings.plugin is None and not op.variable_size
+        op.entry = entry
         if refusal is not None:
-            return self.fail(op, (op.scope and op.scope.error()) or AbortedError(refusal), State.ABORTED)
-        # Recording a call made after the failure would make a late rank look punctual. After a
-        # mismatch, though, it shows which side is the minority.
-        if cause is not None and cause.kind != "mismatch":
-            return None
-        if op.scope is not None:
-            return None if cause is not None else self._start_in_scope(op, tag, until)
-        if type(op) is not CollectiveOp:
-            return self._start_message(op, cause is not None)
-        if tag is not None:
-            return self._start_tagged(op, until, cause is not None)
-        recorder.issued = number + 1
-        recorder.recent.append(entry)
-        if cause is not None or self._left:
-            return None if cause is not None else self._blame_leaver(op)
-        if operation is not None and not op.variable_size:
-            if self.size == 1 and op.data is None:
-                op.parts = 0  # the host has no data to move, and nobody to compare signatures with
-                return self.start_backend(op, "ordered")
-            self.start_backend(op, "ordered")
-            until = 0.0  # spinning would not hurry a backend
-        lane = self.engine.ordered
-        op.issuer = issuer = order.steady or order.identify(number, group)
-        op.group = group
-        program = op.algorithm(lane, op.data)  # type: ignore[misc]
-        return lane.start(program, signature.digest << TASK_BITS | issuer.code, op, until)
+            self.fail(op, (op.scope and op.scope.error()) or AbortedError(refusal), State.ABORTED)
+        elif cause is not None and (cause.kind != "mismatch" or op.scope is not None):
+            # Recording a call made after the failure would make a late rank look punctual. After a
+            # mismatch, though, it shows which side is the minority.
+            pass
+        elif op.scope is not None:
+            self._start_in_scope(op, tag, until)
+        elif type(op) is not CollectiveOp:
+            message: Any = op
+            if not recorder.add_message(entry, message.peer, is_send := type(op) is SendOp):
+                self._departures.watch(() if message.peer is None else [message.peer])
+            if cause is None:
+                side = self.engine.sending if is_send else self.engine.receiving
+                side.start(message, _UNTAGGED if tag is None else tag_key(tag))
+        elif tag is not None:
+            self._start_tagged(op, until, cause is not None)
+        else:
+            recorder.issued = number + 1
+            recorder.recent.append(entry)
+            if cause is not None:
+                return entry
+            if self._departures.left:
+                self._departures.blame(op)
+                return entry
+            if operation is not None and not op.variable_size:
+                if self.size == 1 and op.data is None:
+                    op.parts = 0  # the host has no data to move, and nobody to compare signatures with
+                    self.start_backend(op, "ordered")
+                    return entry
+                self.start_backend(op, "ordered")
+                until = 0.0  # spinning would not hurry a backend
+            lane = self.engine.ordered
+            op.issuer = issuer = order.steady or order.identify(number, group)
+            op.group = group
+            program = op.algorithm(lane, op.data)  # type: ignore[misc]
+            lane.start(program, op.signature.digest << TASK_BITS | issuer.code, op, until)
+        return entry
 
     def _refusal(self) -> str | None:
         if self.state is GroupState.CHANGING:
             changing = "admit() is changing the group's members: issue this after it returns"
-            return None if self.control.cause else changing
+            return None if self._first.cause else changing
         return None if self.state is GroupState.CLOSING and self.handlers.is_caller() else CLOSED
 
-    def _start_message(self, op: Any, only_record: bool) -> None:
-        entry, peer, receives = op.entry, op.peer, type(op) is RecvOp
-        counts = self._messages[receives]
-        entry.peer, entry.seq = peer, counts[peer]
-        counts[peer] = entry.seq + 1
-        self._recorder.recent.append(entry)
-        if not only_record:
-            if peer not in self._watched:
-                self._watch(peer)
-            (self.engine.receiving if receives else self.engine.sending).start(op, tag_key(entry.tag))
-
     def _start_tagged(self, op: CollectiveOp, until: float, only_record: bool) -> None:
-        entry, counters = op.entry, self._counters
-        entry.seq = counters.pop(entry.tag, 0)
-        counters[entry.tag] = entry.seq + 1
-        if len(counters) > _COUNTERS:
-            counters.popitem(last=False)
-        self._recorder.recent.append(entry)
-        if only_record or self._left:
-            return None if only_record else self._blame_leaver(op)
+        self._recorder.add_tagged(entry := op.entry)
+        if only_record or self._departures.left:
+            return None if only_record else self._departures.blame(op)
         self._reactor.until, key = until, tag_key(entry.tag)
         return self.engine.sequencer.submit(key, op, partial(self._start_on, self.engine.tagged, op, key))
-
-    def _watch(self, peer: int) -> None:
-        self._watched.add(peer)
-        self.control.watch(peer)
 
     def _start_on(self, lane: Lane, op: CollectiveOp, key: int) -> None:
         op.entry.matched = monotonic()
@@ -294,14 +282,12 @@ class Communicator:
         match_bits = (op.signature.digest ^ key >> TASK_BITS) << TASK_BITS
         lane.start(op.algorithm(lane, op.data), match_bits, op, self._reactor.until)  # type: ignore[misc]
 
-    def _track(self, op: Op, group: object) -> None:
-        entry = op.entry
+    def _track(self, op: Op, entry: Entry, group: object) -> None:
         if self.failure.error is not None:
             return self.failure.fail(op)
         self.pending[op], op.group = None, group
         # One that came after the failure only waits for the report to name the culprits.
-        recent = self._recorder.recent
-        if self.control.cause is None or (recent and recent[-1] is entry):
+        if self._first.cause is None or ((recent := self._recorder.recent) and recent[-1] is entry):
             self._recorder.pending[id(entry)] = entry
             if entry.started + entry.timeout < self._deadlines.next:
                 self._deadlines.wake_at(entry.started + entry.timeout)
@@ -312,29 +298,25 @@ class Communicator:
     def enter_scope(self, tag: Tag) -> ScopeState:
         if is_held(self.lock):
             raise RuntimeError(_REENTERED)
-        with self._driving():
-            if len(self._watched) < self.size:
-                for peer in {*self.engine.scopes.peers} - self._watched:
-                    self._watch(peer)
-            return self.engine.scopes.enter(tag_key(tag), tag)
+        with self.lock:
+            self._departures.watch(self.engine.scopes.peers)
+            return self._guarded(self.engine.scopes.enter, tag_key(tag), tag)
 
     def leave_scope(self, scope: ScopeState, how: str | None) -> list[Any]:
         """`how` says what this rank did, unless it leaves in good order. Gives the futures to wait for."""
         if is_held(self.lock):  # the collector is closing a coroutine, in the middle of a step
             self._reactor.call_soon(partial(scope.leave, how))
             return []
-        with self._driving():
-            scope.leave(how)
+        with self.lock:
+            self._guarded(scope.leave, how)
             return [op.future for op in scope.ops]
 
-    @contextlib.contextmanager
-    def _driving(self) -> Iterator[None]:
-        with self.lock:
-            try:
-                yield
-            except BaseException as error:  # a signal handler's, which may have cut a frame short
-                self.crashed(None, error)
-                raise
+    def _guarded(self, step: Callable[..., T], *args: object) -> T:
+        try:
+            return step(*args)
+        except BaseException as error:  # a signal handler's, which may have cut a frame short
+            self.crashed(None, error)
+            raise
 
     def _start_in_scope(self, op: Op, tag: Tag | None, until: float) -> None:
         op.entry.tag = op.scope.tag
@@ -386,7 +368,7 @@ class Communicator:
     def _backend_succeeded(self, operation: Operation) -> None:
         with self.lock:
             op = operation.handle
-            if op.entry.ended or self.control.cause is not None:
+            if op.entry.ended or self._first.cause is not None:
                 return
             if type(op) is RecvOp:
                 op.parts -= 1
@@ -413,10 +395,10 @@ class Communicator:
     # Completing
 
     def finished(self, op: Op) -> None:
-        if op.parts > 1:
-            op.parts -= 1
-            return None
         if op.operation is not None:
+            if op.parts > 1:
+                op.parts -= 1
+                return None
             if type(op) is CollectiveOp and op.variable_size and op.operation.handle is None:
                 # The sizes are known. The backend's part needs a place in an order that all ranks share.
                 key = op.shared_key or tag_key(("second phase", None, op.entry.tag))
@@ -433,9 +415,9 @@ class Communicator:
             return None
         entry.ended = ended = monotonic()
         entry.state = _SUCCEEDED
-        totals = self._totals[entry.signature.op]
+        totals = self._totals[(signature := entry.signature).op]
         totals.count += 1
-        totals.bytes += entry.signature.nbytes
+        totals.bytes += signature.nbytes
         totals.seconds += (elapsed := ended - entry.started)
         if elapsed > NOTICEABLE:
             totals.add_waiting(entry)
@@ -443,11 +425,11 @@ class Communicator:
             scope.remove(op)
         elif type(op) is CollectiveOp:
             self.succeeded += 1
-        if (on_done := op.on_done) is not None:
-            on_done(op)
-            self._drop(op)
-            if self.control.cause is not None:
-                self.on_loop(partial(self.failure.reconsider, self.control.cause))
+        if op.on_done is not None:
+            op.on_done(op)
+            self._drop(op, entry)
+            if self._first.cause is not None:
+                self.on_loop(partial(self.failure.reconsider, self._first.cause))
         return None
 
     def _acknowledge(self, delivery: ReceivedMessage) -> None:
@@ -482,51 +464,21 @@ class Communicator:
                 self._totals[entry.signature.op].add_waiting(entry)
                 op.forget_arrays()
                 if op.scope is not None:
-                    entry.failed_alone = self.control.cause is None
+                    entry.failed_alone = self._first.cause is None
                     if isinstance(error, CommError) and state is not State.CANCELLED:
                         self.engine.scopes.note_error(error, op.scope)
                     op.scope.remove(op)
             if op.on_done is not None:
                 op.on_done(op)
-            self._drop(op)
+            self._drop(op, entry)
 
-    def _drop(self, op: Op) -> None:
+    def _drop(self, op: Op, entry: Entry) -> None:
         self.pending.pop(op, None)
         op.group = None
-        if op.entry.state is _SUCCEEDED or self.control.cause is None:
-            self._recorder.pending.pop(id(op.entry), None)
+        if entry.state is _SUCCEEDED or self._first.cause is None:
+            self._recorder.pending.pop(id(entry), None)
         if self._drained is not None and not self.pending:
             self.on_loop(self._drained.set)
-
-    def on_loop(self, function: Callable[[], object]) -> None:
-        """With the lock: call `function` on the loop, now if this is it. Calls keep their order."""
-        if get_ident() == self.affinity.thread and not self._for_loop:
-            function()
-            return
-        self._for_loop.append(function)
-        if len(self._for_loop) == 1:
-            for _ in range(2):  # a signal's exception can end a callback before it begins
-                monitor.notify(self.loop, self._catch_up)
-
-    def _catch_up(self) -> None:
-        until = monotonic() + SLICE
-        try:
-            with self.lock:
-                while self._for_loop and monotonic() < until:
-                    self._for_loop[0]()
-                    self._for_loop.popleft()
-        except BaseException as error:
-            self.crashed(None, error)
-            raise
-        finally:
-            if self._for_loop:
-                self.loop.call_soon(self._catch_up)
-
-    def _settle_on_loop(self, op: Op) -> None:
-        if get_ident() == self.affinity.thread and not self._for_loop:
-            settle(op, op.future)
-        else:
-            self.on_loop(partial(settle, op, op.future))
 
     def _poll(self) -> None:
         with self.lock:
@@ -544,8 +496,8 @@ class Communicator:
             self.failure.raise_(self.failure.cause("mismatch", op, culprits, detail), op)
 
     def lost(self, op: Op, peer: int) -> None:
-        if peer in self._left:
-            self._blame_leaver(op, peer)
+        if peer in self._departures.left:
+            self._departures.blame(op, peer)
         else:
             self.failure.lost(op, peer)
 
@@ -580,40 +532,27 @@ class Communicator:
         monitor.notify(self.loop, self.failure.on_report, report)
 
     def on_left(self, peer: int, collectives_done: int) -> None:
-        self._reactor.post(partial(self._peer_left, peer, collectives_done))
-
-    def _peer_left(self, peer: int, collectives_done: int) -> None:
-        self._left[peer] = collectives_done
-        if self.control.cause is not None or self.engine.p2p.halted:
-            return
-        self.engine.peer_left(peer)
-        for op in self.pending:
-            if type(op) is CollectiveOp and op.entry.tag is None and op.entry.seq >= collectives_done:
-                self._blame_leaver(op, peer)
-                return
-
-    def _blame_leaver(self, op: Op, peer: int | None = None) -> None:
-        """`op` needs `peer`, by default the rank that left earliest."""
-        if peer is None:
-            peer = min(self._left, key=self._left.__getitem__)
-        self._recorder.pending[id(op.entry)] = op.entry  # before the snapshot, which this sets off
-        self.failure.blame(Cause("left", self.rank, (peer,), "", subject_of(op), self._left[peer]), op)
+        self._reactor.post(partial(self._departures.add, peer, collectives_done))
 
     # What works ask of their owner
 
     def hurry(self, op: Op) -> None:
-        needs_messages = type(op) is not CollectiveOp or (op.entry.tag is not None and not op.entry.matched)
-        if needs_messages and get_ident() == self.affinity.thread and not is_held(self.lock):
-            with self.lock:
-                self._reactor.until = self.slice_ends
-                self.engine.p2p.run(self.slice_ends)
+        entry, lock, is_message = op.entry, self.lock, type(op) is not CollectiveOp
+        needs_frames = is_message or (entry.tag is not None and not entry.matched)
+        if not needs_frames or get_ident() != self.affinity.thread or is_held(lock):
+            return
+        with lock:
+            p2p = self.engine.p2p
+            self._reactor.until = until = self.slice_ends
+            p2p.run(until)
+            # It stops whenever an operation ends, which may have been another.
+            while (
+                not (entry.ended or p2p.until) and (is_message or not entry.matched) and monotonic() < until
+            ):
+                p2p.run(until)
 
     def catch_up_with(self, is_done: Callable[[], bool]) -> None:
-        if get_ident() == self.affinity.thread and not is_held(self.lock):
-            with self.lock:
-                while self._for_loop and not is_done():
-                    self._for_loop[0]()
-                    self._for_loop.popleft()
+        self._loop_calls.catch_up(is_done)
 
     def saw(self, error: BaseException | None) -> None:
         if isinstance(error, CommError):
@@ -633,7 +572,7 @@ class Communicator:
                 self._make_result(op, float("inf"))  # only a result can be given back
             if op.entry.ended:
                 return False
-            if not isinstance(op, RecvOp) and op.scope is not None and self.control.cause is None:
+            if not isinstance(op, RecvOp) and op.scope is not None and self._first.cause is None:
                 op.scope.cancel(op)
                 self._hurry_up()
                 return op.entry.state is State.CANCELLED
@@ -669,8 +608,7 @@ class Communicator:
     def _withdraw(self, op: RecvOp) -> None:
         if op.state is not RecvState.PLANNED and not self.engine.p2p.halted:
             if op.awaits_backend and (backend := self.host.backend) is not None:
-                while self._for_loop:  # its start may be among them
-                    self._for_loop.popleft()()
+                self._loop_calls.run_until(bool)  # its start may be among them
                 backend.withdraw(op.operation)  # type: ignore[arg-type]
             self.engine.receiving.withdraw(op)
             self._hurry_up()
@@ -688,7 +626,7 @@ class Communicator:
                     not isinstance(op, RecvOp)
                     or op.message
                     or op.entry.ended
-                    or self.control.cause is not None
+                    or self._first.cause is not None
                 ):
                     continue
                 if self.engine.receiving.matcher.has_messages_for(op):
@@ -717,8 +655,8 @@ class Communicator:
     def expire(self, op: Op) -> bool:
         """`op` has passed its deadline. Says whether the group goes on."""
         with self.lock:
-            if op.entry.ended or self.control.cause is not None:
-                return self.control.cause is None
+            if op.entry.ended or self._first.cause is not None:
+                return self._first.cause is None
             if op.scope is not None and op.scope.expire(op):
                 self._hurry_up()
                 return True

@@ -7,9 +7,9 @@ as a plan, and the next such call, on an array of any library, only checks its f
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import index
 from typing import Any
 
 import msgspec
@@ -55,9 +55,11 @@ _NO_PLAN = (KeyError, AttributeError, RuntimeError, TypeError)
 
 class _Plan(msgspec.Struct):
     signature: Signature
+    read: Reader
+    #: A collective's, or else a message's.
     algorithm: Any
     kernel: Kernel | None
-    read: Reader
+    peer: Any
     #: Where the result is another array: its type, dtype and shape, its reader, and what makes a new one.
     out: tuple[type, object, tuple[int, ...]] | None = None
     read_out: Any = None
@@ -85,7 +87,7 @@ class Planner:
         kernel = getattr(op, "kernel", None)
         if (read := dense.reader_for(x, written=out is x, as_bytes=kernel is None)) is None:
             return op
-        plan = _Plan(op.signature, getattr(op, "algorithm", None), kernel, read)
+        plan = _Plan(op.signature, read, getattr(op, "algorithm", None), kernel, getattr(op, "peer", None))
         if out is not None and out is not x:
             if (read := dense.reader_for(out, written=True)) is None or out.library != x.library:
                 return op
@@ -118,10 +120,10 @@ class Planner:
                 return None
             if out is None and plan.make_out is not None:
                 target = plan.read_out(out := plan.make_out())
-            elif (type(out), out.dtype, out.shape) != plan.out:
-                return None
-            elif (target := plan.read_out(out)) is not None and may_share_memory(source, target):
-                return None
+            else:
+                target = plan.read_out(out) if (type(out), out.dtype, out.shape) == plan.out else None
+                if target is None or may_share_memory(source, target):
+                    return None
         except _NO_PLAN:
             return None
         return None if target is None else CollectiveOp(plan.signature, out, plan.algorithm, (source, target))
@@ -303,7 +305,8 @@ class Planner:
 
     def send(self, x: Any, dst: Any) -> Op:
         if known := self._again(call := ("send", dst, type(dst)), x):
-            return SendOp(known[0].signature, None, index(dst), known[1])
+            plan, data = known
+            return SendOp(plan.signature, None, plan.peer, data)
         dst, given = rank_in(self.size, dst, "dst"), operands_of("send", x, False)
         planned = self.message_to(given.signature, dst, *self._divide(given.sources))
         return self._keep(call, planned, *given.single)
@@ -315,7 +318,8 @@ class Planner:
 
     def recv(self, x: Any, src: Any) -> Op:
         if known := self._again(call := ("recv", src, type(src)), x):
-            return RecvOp(known[0].signature, x, None if src is None else index(src), known[1])
+            plan, data = known
+            return RecvOp(plan.signature, x, plan.peer, data)
         src = None if src is None else rank_in(self.size, src, "src")
         given = operands_of("recv", x, True)
         host, rest = self._divide(given.targets)
@@ -401,7 +405,7 @@ class Planner:
 
     def _counts(self, name: str, splits: Any) -> tuple[int, ...]:
         try:
-            rows = tuple(map(index, splits))
+            rows = tuple(map(operator.index, splits))
         except TypeError:
             raise TypeError(f"{name} must be a list of integers, not {splits!r}") from None
         if len(rows) != self.size or min(rows) < 0:

@@ -26,7 +26,7 @@ U = TypeVar("U")
 
 _log = logging.getLogger("aiocomm")
 _Future = asyncio.Future
-_finished, _is_done = asyncio.Future.__await__, asyncio.Future.done
+_finished, _is_done, _set_result = _Future.__await__, _Future.done, _Future.set_result
 _SUCCEEDED = State.SUCCEEDED
 
 
@@ -95,11 +95,12 @@ def _caller() -> FrameType | None:
 class Chainable(asyncio.Future[T]):
     """A future that coroutines can be chained to."""
 
-    __slots__ = ("_awaited", "_owner")
+    __slots__ = ("_awaited", "_delivery", "_owner")
     _owner: Owner
     #: Unset until a task waits for this.
     _awaited: bool
-    _delivery: ReceivedMessage | None = None
+    #: The message of a finished receive, for as long as it can be given back.
+    _delivery: ReceivedMessage | None
 
     def result(self) -> T:
         return self._result_for(sys._getframe(1)) if self._delivery is not None else self._seen_result()
@@ -310,7 +311,7 @@ class Work(Recorded, Chainable[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         entry, owner = self._entry, self._owner
-        if not entry.ended and self._op is not None:
+        if self._op is not None and not entry.ended:
             owner.hurry(self._op)
         # Awaiting a finished future never yields, so a tight loop of fast operations would starve
         # every other task.
@@ -335,8 +336,21 @@ class _PromptWork(Work[T]):
     """Work that succeeded inside its call, with time left in the slice. Awaiting it runs no Python."""
 
     __slots__ = ()
-    _op = None
+    _op = _delivery = None
     __await__ = __iter__ = _finished
+
+
+class _PromptReceive(Work[T]):
+    """The same for a receive, whose message can be given back until it is awaited."""
+
+    __slots__ = ()
+    _op = None
+
+    def __await__(self) -> Generator[Any, None, T]:
+        self._keep()
+        return _finished(self)
+
+    __iter__ = __await__
 
 
 class _Sequel(Chainable[Any]):
@@ -350,7 +364,7 @@ class _Sequel(Chainable[Any]):
                 function.close()
             raise TypeError(f"expected a coroutine function, not {function!r}: pass it without calling it")
         super().__init__(loop=earlier.get_loop())
-        self._owner, self._earlier = earlier._owner, earlier
+        self._owner, self._earlier, self._delivery = earlier._owner, earlier, None
         self._function, self._on_error = function, on_error
         earlier.add_done_callback(self._follow)
 
@@ -429,16 +443,21 @@ class _Sequel(Chainable[Any]):
 
 def prompt_work(op: Op, owner: Owner) -> Work[Any]:
     """The future of an operation that has succeeded inside its call."""
-    work: Work[Any] = _PromptWork(loop=owner.loop)
+    work: Work[Any]
+    if type(op) is RecvOp:
+        work = _PromptReceive(loop=owner.loop)
+        work._delivery = op.delivery
+    else:
+        work = _PromptWork(loop=owner.loop)
     work._owner, work._entry = owner, op.entry
-    _Future.set_result(work, op.result)
+    _set_result(work, op.result)
     return work
 
 
 def work_for(op: Op, owner: Owner) -> Work[Any]:
     """A future for `settle` to end."""
     work: Work[Any] = Work(loop=owner.loop)
-    work._owner, work._entry, work._op = owner, op.entry, op
+    work._owner, work._entry, work._op, work._delivery = owner, op.entry, op, None
     return work
 
 
@@ -455,7 +474,7 @@ def settle(op: Op, work: Work[Any]) -> None:
         elif op.entry.state is _SUCCEEDED:
             if type(op) is RecvOp:
                 work._delivery = op.delivery
-            _Future.set_result(work, op.result)
+            _set_result(work, op.result)
         else:
             _Future.cancel(work, work._message)
         work._op = None  # it refers back, and its arrays must not wait for the collector

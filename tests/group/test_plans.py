@@ -20,9 +20,23 @@ async def pass_round(pg, x, out):
     return (await asyncio.gather(pg.send(x, after), pg.recv(out, before)))[1]
 
 
+async def gather_to_last(pg, x, out):
+    """The others give back their input, so that every rank has something to check."""
+    gathered = await pg.gather(x, pg.world_size - 1, out=out)
+    return x if gathered is None else gathered
+
+
+def on_last(of_all):
+    return lambda xs, rank: of_all(xs) if rank == len(xs) - 1 else xs[rank]
+
+
 #: The call, and its result on a rank from every rank's input.
 CALLS = {
     "allreduce": (lambda pg, x, out: pg.allreduce(x, "max"), lambda xs, rank: xs.max(0)),
+    "allreduce to out": (lambda pg, x, out: pg.allreduce(x, "min", out=out), lambda xs, rank: xs.min(0)),
+    "reduce": (lambda pg, x, out: pg.reduce(x, pg.world_size - 1, "max"), on_last(lambda xs: xs.max(0))),
+    "gather": (gather_to_last, on_last(lambda xs: xs)),
+    "scatter": (lambda pg, x, out: pg.scatter(out, x), lambda xs, rank: xs[0, rank]),
     "broadcast": (lambda pg, x, out: pg.broadcast(x, pg.world_size - 1), lambda xs, rank: xs[-1]),
     "allgather": (lambda pg, x, out: pg.allgather(x, out=out), lambda xs, rank: xs),
     "alltoall": (lambda pg, x, out: pg.alltoall(x, out=out), lambda xs, rank: xs[:, rank]),
@@ -32,7 +46,8 @@ CALLS = {
     ),
     "messages": (pass_round, lambda xs, rank: xs[rank - 1]),
 }
-WITH_OUT = ["allgather", "alltoall", "reduce_scatter"]
+MAKE_A_RESULT = ["allgather", "gather", "alltoall", "reduce_scatter"]
+WITH_OUT = ["allgather", "alltoall", "reduce_scatter", "allreduce to out", "scatter"]
 
 
 def strided(array):
@@ -49,7 +64,8 @@ async def check(groups, op, count, turn, place=lambda rank, array: array, new_re
         out = None if new_result else place(pg.rank, np.full_like(expected, -1))
         result = await call(pg, x, out)
         assert new_result or result is x or result is out
-        np.testing.assert_allclose(result, expected, rtol=1e-6, strict=True)
+        assert type(result) is type(x)
+        np.testing.assert_allclose(np.asarray(result), expected, rtol=1e-6, strict=True)
 
     await on_all(groups, run)
 
@@ -66,7 +82,49 @@ async def test_a_repeated_call_is_right_and_is_not_described_again(op, size, mon
             monkeypatch.delattr(planner, name)
         for count in counts:
             await check(groups, op, count, 2)
-            await check(groups, op, count, 3, new_result=op in WITH_OUT)
+            await check(groups, op, count, 3, new_result=op in MAKE_A_RESULT)
+
+
+@pytest.mark.parametrize("op", CALLS)
+async def test_the_same_for_tensors(op, monkeypatch):
+    torch = pytest.importorskip("torch")
+
+    def tensor(rank, array):
+        return torch.from_numpy(array)
+
+    async with local_groups(3) as groups:
+        await check(groups, op, 5, 0, tensor)
+        await check(groups, op, 5, 1, lambda rank, array: tensor(rank, strided(array)))
+        for name in ("view_of", "operands_of"):
+            monkeypatch.delattr(planner, name)
+        await check(groups, op, 5, 2, tensor)
+        await check(groups, op, 5, 3, tensor, new_result=op in MAKE_A_RESULT)
+
+
+@pytest.mark.parametrize("op", ["allreduce to out", "reduce", "reduce_scatter"])
+async def test_repeated_reductions_between_hosts(op, on_hosts):
+    async with on_hosts("aab") as groups:
+        for turn in range(2):
+            for count in (3, 300_001):
+                await check(groups, op, count, turn)
+
+
+async def test_a_tensor_that_has_changed_since_its_plan_is_looked_at_again():
+    torch = pytest.importorskip("torch")
+    async with local_groups(1) as [pg]:
+        x = torch.arange(6.0)
+        for _ in range(2):
+            version = x._version
+            await pg.allreduce(x)
+            assert x._version > version
+        freed = x.clone()
+        freed.untyped_storage().resize_(0)
+        recorded = x.clone().requires_grad_() * 2
+        for unfit in (freed, recorded, x.to_sparse(), x.to("meta"), x[:1].expand(6)):
+            with pytest.raises((TypeError, ValueError)):
+                pg.allreduce(unfit)
+        await pg.allgather(x)
+        assert (await pg.allgather(x._neg_view())).tolist() == [(-x).tolist()]
 
 
 def read_only(array):
@@ -83,7 +141,7 @@ async def test_a_bad_output_is_refused_after_a_good_one(op):
         x = memory[:8].reshape(2, 4)
         good = np.zeros_like(result_of(np.stack([x, x]), 0))
         overlapping = memory[1 : 1 + good.size].reshape(good.shape)
-        for out in (good.astype("i4"), good.ravel(), read_only(good.copy()), overlapping, good.tolist()):
+        for out in (good.astype("i4"), good[None], read_only(good.copy()), overlapping, good.tolist()):
             with pytest.raises((TypeError, ValueError)):
                 call(groups[0], x, out)
         await check(groups, op, 4, 1)
@@ -91,10 +149,10 @@ async def test_a_bad_output_is_refused_after_a_good_one(op):
 
 async def test_bad_arrays_and_ranks_are_refused_after_good_ones():
     async with local_groups(2) as groups:
-        for op in ("allreduce", "broadcast", "messages"):
+        for op in ("allreduce", "reduce", "broadcast", "messages"):
             await check(groups, op, 4, 0)
         pg, x = groups[0], blocks(0, 2, 4, 0)
-        for method in (pg.broadcast, pg.send, pg.recv):
+        for method in (pg.broadcast, pg.reduce, pg.send, pg.recv):
             with pytest.raises(TypeError, match="must be a rank"):
                 method(x, 1.0)
         for method, argument in ((pg.allreduce, "max"), (pg.broadcast, 1), (pg.recv, 1)):

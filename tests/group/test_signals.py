@@ -14,6 +14,7 @@ from tests.helpers import on_all, sample, total
 from tests.signals import Alarm, Interruption, in_modules
 
 ours = in_modules("aiocomm.")
+FEWEST_POINTS = 10
 
 
 async def collective(pg):
@@ -66,7 +67,8 @@ async def sweep(operation, where):
         return True
 
     quiet = 0
-    while quiet < 3:  # in a slow round the progress thread, which takes no signals, does the work
+    # In a slow round the progress thread, which takes no signals, does the work.
+    while quiet < (3 if len(tried) > FEWEST_POINTS else 100):
         with contextlib.suppress(CommError):
             async with local_groups(2, timeout=60) as groups:
                 await on_all(groups, collective)
@@ -96,4 +98,4 @@ async def sweep(operation, where):
     ids=["collective", "message", "waking the waiter", "deadline"],
 )
 def test_the_work_and_the_group_end(operation, where, run):
-    assert run(sweep(operation, where)) > 5
+    assert run(sweep(operation, where)) > FEWEST_POINTS

@@ -30,6 +30,7 @@ def all_pairs(rank: int, size: int, routes: Routes) -> Algorithm:
     all_receives = tuple((peer, block.start, block.stop) for peer, block in incoming.items())
     kept, home = _own_block(rank, routes)
     first_kept, kept_end, shift = kept.start, kept.stop, home - kept.start
+    shares_pieces = any(block and len(peers) > 1 for block, peers in readers.items())
     limit = piece_size(max(map(len, [kept, *readers])), busy=size > 2 or any(incoming.values()))
 
     def run(lane: Lane, ends: Ends) -> Program:
@@ -39,11 +40,10 @@ def all_pairs(rank: int, size: int, routes: Routes) -> Algorithm:
             due_out, sends = sends, ()
             for peers, lo, end in due_out:
                 piece = source[lo : lo + limit if lo + limit < end else end] if lo < end else NOTHING
-                staged = lane.sender(peers[0]).stage(piece) if len(peers) > 1 else None
+                staged = lane.sender(peers[0]).stage(piece) if shares_pieces else None
                 for peer in peers:
-                    sender = lane.sender(peer)
-                    while not sender.put_by_reference(piece, lane.match_bits, staged):
-                        yield (sender,)
+                    while not lane.sender(peer).put_by_reference(piece, lane.match_bits, staged):
+                        yield (lane.sender(peer),)
                 if (lo := lo + len(piece)) < end:
                     sends += ((peers, lo, end),)
             # This fills the wait for the peers, and finds the piece in cache where it is the same one.

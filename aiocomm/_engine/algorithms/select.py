@@ -165,9 +165,12 @@ def _reduce_streams(
         choose = partial(_allreduce_array, rank, topology)
         return partial(allreduce.of_any_arrays, _segment_bytes(topology), choose, op)
     schedule = _schedule(rank, topology, kind, root, nbytes, dtypes, op, compress)
-    return lambda lane, streams: schedule.run(
-        lane, (_operands(dtype, op, topology.size, compress)(*ends) for dtype, *ends in streams)
-    )
+
+    def run(lane: Any, streams: allreduce.Streams) -> Program:
+        operands = (_operands(dtype, op, lane.size, compress)(x, out) for dtype, x, out in streams)
+        return schedule.run(lane, operands)
+
+    return run
 
 
 def _stream(data: Bytes, dtype: DType) -> Stream:

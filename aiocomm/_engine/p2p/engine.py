@@ -31,8 +31,7 @@ class Frame:
     These are plain integers, which are several times faster to look up than an enum's members.
     """
 
-    RTS = 0  # request to send: a message is ready
-    EAGER = 1  # the same, with its data
+    RTS = 1  # request to send: a message is ready. A small one's data comes with it
     CTS = 2  # clear to send: a receive wants it
     CANCEL = 3  # that receive was withdrawn
     DATA = 4
@@ -71,6 +70,14 @@ class _Bulk(msgspec.Struct):
     piece: Array | None = None
 
 
+class _QueuedFrame(msgspec.Struct):
+    data: Array
+    match_bits: int
+    header: bytes
+    #: Called once it has left, or never can.
+    then: Callable[[], object] | None = None
+
+
 class _Outbox:
     """What waits for room on one link. Frames go before bulk data."""
 
@@ -78,18 +85,18 @@ class _Outbox:
 
     def __init__(self, sender: Sender) -> None:
         self.sender = sender
-        self.frames: deque[tuple[Array, int, bytes, Callable[[], object] | None]] = deque()
+        self.frames: deque[_QueuedFrame] = deque()
         self.streams: dict[int, _Bulk] = {}
 
     def pump(self) -> bool:
         """Send one frame if possible."""
         if self.frames:
-            data, match_bits, extra, then = self.frames[0]
-            if not self.sender.put(data, match_bits, extra):
+            frame = self.frames[0]
+            if not self.sender.put(frame.data, frame.match_bits, frame.header):
                 return False
             self.frames.popleft()
-            if then is not None:
-                then()
+            if frame.then is not None:
+                frame.then()
             return True
         bulk = self.streams[key := next(iter(self.streams))]
         sent, end, piece = bulk.sent, bulk.data.nbytes, bulk.piece
@@ -107,8 +114,9 @@ class _Outbox:
 class P2PEngine(Runner):
     def __init__(self, number: int, placement: Placement, listener: EngineListener) -> None:
         super().__init__(placement)
-        # With a single peer, spinning on its link keeps no other waiting.
-        self.channel = LinkSet(number, placement, self, expectant=placement.topology.size == 2)
+        # With a single peer, spinning keeps no other waiting. It is brief, since no frame need be due.
+        self.channel = LinkSet(number, placement, self, spins=60 if placement.topology.size == 2 else 0)
+        self._senders, self._receivers = self.channel.senders, self.channel.receivers
         self._readers: dict[int, Reader] = {}
         self._handlers: list[FrameHandler] = []
         #: The handlers' operations under way.
@@ -142,43 +150,39 @@ class P2PEngine(Runner):
 
     @property
     def owes_receipts(self) -> bool:
-        """Whether a sender has yet to be told that its message arrived."""
-        return any(then for outbox in self._outboxes.values() for *_, then in outbox.frames)
+        """Whether a peer has yet to be told that its message arrived, or how a scope ended here."""
+        waiting = (frame.match_bits for outbox in self._outboxes.values() for frame in outbox.frames)
+        return any(match_bits & _KIND_MASK in (Frame.ACK, Frame.END) for match_bits in waiting)
 
-    def post(
-        self,
-        peer: int,
-        kind: int,
-        number: int,
-        extra: bytes = b"",
-        data: Array = NOTHING,
-        then: Callable[[], object] | None = None,
-    ) -> None:
-        """Send a frame, and call `then` once it has left or never can. The caller wakes us."""
+    def post(self, peer: int, kind: int, number: int, header: bytes = b"", data: Array = NOTHING) -> bool:
+        """Send a frame. Gives False if it has to wait for room, and then the caller wakes us."""
         match_bits = number << _KIND_BITS | kind
         try:
-            queued = peer in self._outboxes and self._outboxes[peer].frames
-            sender = self.channel.senders.get(peer) or self.channel.sender(peer)
-            if queued or not sender.put(data, match_bits, extra):
-                return self._outbox(peer).frames.append((data, match_bits, extra, then))
+            must_queue = peer in self._outboxes and self._outboxes[peer].frames
+            if not must_queue and self._senders[peer].put(data, match_bits, header):
+                return True
         except LinkEnded:
             self._cannot_send(peer)
-        if then is not None:
-            then()
-        return None
+            return True
+        self._outbox(peer).frames.append(_QueuedFrame(data, match_bits, header))
+        return False
+
+    def once_sent(self, peer: int, callback: Callable[[], object]) -> None:
+        """Call `callback` when the frame that `post` has just queued has left, or never can."""
+        self._outboxes[peer].frames[-1].then = callback
 
     def unsent(self, peer: int, kind: int, numbers: Collection[int]) -> set[int]:
         """Those of `numbers` that have a frame of this kind yet to leave."""
-        all_match_bits = (frame[1] for frame in self._outboxes[peer].frames) if peer in self._outboxes else ()
+        frames = self._outboxes[peer].frames if peer in self._outboxes else ()
         return {
-            match_bits >> _KIND_BITS for match_bits in all_match_bits if match_bits & _KIND_MASK == kind
+            frame.match_bits >> _KIND_BITS for frame in frames if frame.match_bits & _KIND_MASK == kind
         }.intersection(numbers)
 
     def retract(self, peer: int, kinds: Collection[int], numbers: Collection[int]) -> None:
         """Drop such frames if they have yet to leave."""
         if numbers and (outbox := self._outboxes.get(peer)):
             all_match_bits = {number << _KIND_BITS | kind for number in numbers for kind in kinds}
-            outbox.frames = deque(frame for frame in outbox.frames if frame[1] not in all_match_bits)
+            outbox.frames = deque(frame for frame in outbox.frames if frame.match_bits not in all_match_bits)
             self._drop_if_empty(peer)
 
     def stream(self, peer: int, key: int, number: int, data: Bytes) -> None:
@@ -210,8 +214,7 @@ class P2PEngine(Runner):
             return IDLE
         moved = False
         waiting: list[Link] = []
-        for receiver in [*self.channel.receivers.values()]:
-            peer = receiver.peer
+        for peer, receiver in [*self._receivers.items()]:
             if peer in self.gone:
                 continue
             try:
@@ -231,7 +234,7 @@ class P2PEngine(Runner):
             if not self.listening:
                 return IDLE
             if not moved:
-                self.give_way()  # nobody is waiting, so spinning would hurry nobody
+                self.until = 0.0  # nobody is waiting, so spinning would hurry nobody
         return None if moved else waiting
 
     def _send(self, waiting: list[Link]) -> bool:
@@ -269,9 +272,9 @@ class P2PEngine(Runner):
         self.unflushed.discard(self.channel.senders[peer])
         self.peer_going(peer)
         if outbox := self._outboxes.pop(peer, None):
-            for *_, then in outbox.frames:
-                if then is not None:
-                    then()
+            for frame in outbox.frames:
+                if frame.then is not None:
+                    frame.then()
         return None
 
     def _look_for_end(self, peer: int) -> None:

@@ -18,28 +18,36 @@ class Matcher:
     def __init__(self) -> None:
         #: The lines, by tag and then sender.
         self.lines: dict[int, dict[int, deque[Message]]] = {}
-        self._posted: dict[tuple[int | None, int], OrderedDict[int, RecvOp]] = {}
+        #: The receives that wait. Most are matched before another comes, so the newest is not yet filed.
+        self._newest: RecvOp | None = None
+        self._filed: dict[tuple[int | None, int], OrderedDict[int, RecvOp]] = {}
 
     def post(self, receive: RecvOp) -> None:
         """Receives must come in the order of their `number`."""
-        if (queue := self._posted.get(key := (receive.peer, receive.tag))) is None:
-            queue = self._posted[key] = OrderedDict()
-        queue[receive.number] = receive
+        if (older := self._newest) is not None:
+            self._filed.setdefault((older.peer, older.tag), OrderedDict())[older.number] = older
+        self._newest = receive
 
     def unpost(self, receive: RecvOp) -> None:
-        del self._posted[key := (receive.peer, receive.tag)][receive.number]
-        if not self._posted[key]:
-            del self._posted[key]
+        if receive is self._newest:
+            self._newest = None
+            return
+        del self._filed[key := (receive.peer, receive.tag)][receive.number]
+        if not self._filed[key]:
+            del self._filed[key]
 
     def take_receive(self, peer: int, tag: int) -> RecvOp | None:
         """The earliest receive that waits for this peer or for anyone. It waits no longer."""
-        named, anyone = self._posted.get((peer, tag)), self._posted.get((None, tag))
-        queue = anyone if not named or (anyone and next(iter(anyone)) < next(iter(named))) else named
-        if not queue:
+        if self._filed:
+            named, anyone = self._filed.get((peer, tag)), self._filed.get((None, tag))
+            queue = anyone if not named or (anyone and next(iter(anyone)) < next(iter(named))) else named
+            if queue:
+                self.unpost(earliest := next(iter(queue.values())))
+                return earliest
+        receive = self._newest
+        if receive is None or receive.tag != tag or (receive.peer != peer and receive.peer is not None):
             return None
-        _, receive = queue.popitem(False)
-        if not queue:
-            del self._posted[receive.peer, tag]
+        self._newest = None
         return receive
 
     def enqueue(self, message: Message) -> None:
@@ -75,8 +83,9 @@ class Matcher:
         by_peer = self.lines.get(receive.tag, {})
         return bool(by_peer) if receive.peer is None else receive.peer in by_peer
 
-    def receives(self) -> Iterator[RecvOp]:
-        return (receive for queue in list(self._posted.values()) for receive in list(queue.values()))
+    def receives(self) -> list[RecvOp]:
+        filed = [receive for queue in self._filed.values() for receive in queue.values()]
+        return filed if self._newest is None else [*filed, self._newest]
 
     def messages(self) -> Iterator[Message]:
         return (message for by_peer in self.lines.values() for line in by_peer.values() for message in line)

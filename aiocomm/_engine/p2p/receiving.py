@@ -71,23 +71,23 @@ class Receiving:
         self._numbers = itertools.count()
         self._fetching: dict[int, RecvOp] = {}
         self._unacknowledged: set[Message] = set()
-        on_rts, on_eager = partial(self._on_rts, False), partial(self._on_rts, True)
-        p2p.add_handler(self, {Frame.RTS: on_rts, Frame.EAGER: on_eager, Frame.DATA: self._on_data})
+        p2p.add_handler(self, {Frame.RTS: self._on_rts, Frame.DATA: self._on_data})
 
     @property
     def owes_receipts(self) -> bool:
         return bool(self._unacknowledged)
 
     def start(self, receive: RecvOp, tag: int) -> None:
+        p2p, matcher = self._p2p, self.matcher
         receive.state, receive.tag, receive.number = receive.state.to(_POSTED), tag, next(self._numbers)
-        self._p2p.pending += 1
-        self.matcher.post(receive)
-        if tag in self.matcher.lines:
-            for peer in self.matcher.senders(tag) if receive.peer is None else (receive.peer,):
+        p2p.pending += 1
+        matcher.post(receive)
+        if tag in matcher.lines:
+            for peer in matcher.senders(tag) if receive.peer is None else (receive.peer,):
                 self._match(peer, tag)
-        if self._p2p.gone:
+        if p2p.gone:
             self._give_up_later(receive)
-        self._p2p.look()
+        p2p.look()
 
     def withdraw(self, receive: RecvOp) -> None:
         """Stop writing its arrays, and keep its message for the next."""
@@ -141,7 +141,7 @@ class Receiving:
             if message in self._unacknowledged:
                 self._unacknowledged.remove(message)
                 message.acknowledged = True
-                self._p2p.post(message.peer, Frame.ACK, message.number, then=int)  # closing waits for it
+                self._p2p.post(message.peer, Frame.ACK, message.number)
                 self._p2p.wake_soon()
 
     def backend_done(self, receive: RecvOp) -> None:
@@ -195,13 +195,14 @@ class Receiving:
         if receive.state is _POSTED and not (self._p2p.halted or self.matcher.has_messages_for(receive)):
             self._listener.lost(receive, peer)
 
-    def _on_rts(self, eager: bool, peer: int, number: int, link: Receiver, payload: Array) -> None:
+    def _on_rts(self, peer: int, number: int, link: Receiver, payload: Array) -> None:
         tag, digest, host_bytes, backend_bytes = RTS_HEADER.unpack_from(link.extra())
-        matcher, ahead = self.matcher, payload if eager else None
+        matcher, ahead = self.matcher, payload if len(payload) == host_bytes and backend_bytes < 0 else None
         message = Message(peer, number, next(self._numbers), tag, digest, host_bytes, backend_bytes, ahead)
-        receive = None if peer in matcher.lines.get(tag, ()) else matcher.take_receive(peer, tag)
-        if receive is None or not eager:
-            message.payload = payload.copy() if eager else None
+        is_first = tag not in matcher.lines or peer not in matcher.lines[tag]
+        receive = matcher.take_receive(peer, tag) if is_first else None
+        if receive is None or ahead is None:
+            message.payload = None if ahead is None else ahead.copy()
             matcher.enqueue(message)
         if receive is not None:
             self._fetch(message, receive)
@@ -221,7 +222,9 @@ class Receiving:
         self._p2p.wake_soon()
 
     def _fetch(self, message: Message, receive: RecvOp) -> None:
-        message.taken, receive.message, receive.entry.peer = True, message, message.peer
+        message.taken, receive.message = True, message
+        if receive.peer is None:
+            receive.entry.peer = message.peer
         if message.digest != receive.signature.digest:
             return self._listener.mismatched(receive)
         if receive.allocate is not None:
@@ -288,17 +291,15 @@ class Receiving:
         self._reactor.call_soon(partial(self._match_more, message.peer, message.tag))
 
     def _acknowledge(self, receive: RecvOp, message: Message) -> None:
-        receive.state = receive.state.to(_ACKNOWLEDGING)
-        if message.acknowledged:
-            self._finish(receive, message)
-        elif message.backend_bytes < 0:
-            self._p2p.post(
-                message.peer, Frame.ACK, message.number, then=partial(self._told, receive, message)
-            )
-        else:
+        if message.backend_bytes >= 0:
             # We could not copy a backend's part, so the sender keeps it until the waiting task has woken.
             self._unacknowledged.add(message)
-            self._finish(receive, message)
+        elif message.acknowledged or self._p2p.post(message.peer, Frame.ACK, message.number):
+            message.acknowledged = True
+        else:
+            receive.state = receive.state.to(_ACKNOWLEDGING)
+            return self._p2p.once_sent(message.peer, partial(self._told, receive, message))
+        return self._finish(receive, message)
 
     def _told(self, receive: RecvOp, message: Message) -> None:
         message.acknowledged = True
@@ -308,7 +309,7 @@ class Receiving:
         receive.state, message.payload = receive.state.to(_OVER), None
         receive.delivery = ReceivedMessage(self, message, receive.target)
         self._p2p.pending -= 1
-        self._p2p.give_way()
+        self._p2p.until = 0.0
         self._listener.finished(receive)
 
 

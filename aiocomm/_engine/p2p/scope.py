@@ -287,7 +287,7 @@ class ScopeState:
         op = self._sequences[key].calls[0]
         self.ops[op] = self.ops[op].to(_RUNNING)
         op.shared_key = digest_of(("scope", self.numbers[_ROOT], key), 59)
-        self._p2p.give_way()
+        self._p2p.until = 0.0
         self._listener.launch(op, lane)
 
     def on_end(self, peer: int, failure: ScopeFailure | None) -> None:
@@ -359,14 +359,15 @@ class ScopeState:
         if len(operands) == len(announcements):
             if op.kernel is not None:
                 _quiet.copy().run(_reduce, op, operands)
-            self._p2p.give_way()
+            self._p2p.until = 0.0
             return self._listener.finished(op)
         if self.failure is not None:
             return self._fail_op(op)
         self.ops[op] = self.ops[op].to(_COMMITTED)
         if self._rank == _ROOT:
             return self.on_commit(op.key)
-        return self._p2p.post(_ROOT, Frame.COMMIT, self.numbers[self._rank], CALL_HEADER.pack(op.key, 0, 0))
+        self._p2p.post(_ROOT, Frame.COMMIT, self.numbers[self._rank], CALL_HEADER.pack(op.key, 0, 0))
+        return None
 
     def _describe_mismatch(self, op: CollectiveOp, announcements: dict[int, tuple[int, int, Array]]) -> None:
         """Every rank has found it. They announce once more, in words, so that the error can quote them."""
@@ -528,7 +529,7 @@ class ScopeState:
                 keys = list(self._abandoned_keys.pop(peer, ()))[:_MOST_KEYS]
                 end = b"" if failure is None else msgspec.msgpack.encode(End(failure, keys))
                 payload = np.frombuffer(end, np.uint8)
-                p2p.post(peer, Frame.END, self.numbers[rank], b"", payload, then=int)  # closing waits for it
+                p2p.post(peer, Frame.END, self.numbers[rank], b"", payload)
             p2p.wake_soon()
             for key in self._abandoned_keys.pop(rank, ()):
                 self._host.receiving.discard(key, rank)

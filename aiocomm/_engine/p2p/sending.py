@@ -10,7 +10,7 @@ from time import monotonic
 
 from aiocomm._engine.op import EngineListener, SendOp
 from aiocomm._engine.p2p.engine import Frame, P2PEngine
-from aiocomm._engine.transport.link import PIECE, Array, Receiver
+from aiocomm._engine.transport.link import NOTHING, PIECE, Array, Receiver
 
 #: The header of an RTS: the tag's hash, the signature's digest, the bytes on the host and for a backend.
 RTS_HEADER = struct.Struct("<qqqq")
@@ -32,20 +32,19 @@ class Sending:
         )
 
     def start(self, send: SendOp, tag: int) -> None:
-        p2p, peer, nbytes = self._p2p, send.peer, send.data.nbytes
+        p2p, peer, data = self._p2p, send.peer, send.data
         if peer in p2p.gone:
             return self._listener.lost(send, peer)
         send.number = number = next(self._numbers)
         self._sends[number] = send
         p2p.pending += 1
+        nbytes, ahead = data.nbytes, NOTHING
+        travelling = self._eager_bytes[peer] + nbytes
+        fits = nbytes <= PIECE and travelling <= WINDOW and send.backend_bytes < 0
+        if fits and len(piece := data[0:nbytes]) == nbytes:
+            ahead, send.eager_bytes, self._eager_bytes[peer] = piece, nbytes, travelling
         header = RTS_HEADER.pack(tag, send.signature.digest, nbytes, send.backend_bytes)
-        fits = nbytes <= PIECE and send.backend_bytes < 0 and self._eager_bytes[peer] + nbytes <= WINDOW
-        if fits and len(piece := send.data[0:nbytes]) == nbytes:
-            send.eager_bytes = nbytes
-            self._eager_bytes[peer] += nbytes
-            p2p.post(peer, Frame.EAGER, number, header, piece)
-        else:
-            p2p.post(peer, Frame.RTS, number, header)
+        p2p.post(peer, Frame.RTS, number, header, ahead)
         return p2p.wake_soon()
 
     def has(self, send: SendOp) -> bool:
@@ -60,7 +59,7 @@ class Sending:
             self._p2p.stop_stream(send.peer, send.number)
             self._remove(send)
         for peer, abandoned in numbers.items():
-            self._p2p.retract(peer, [Frame.RTS, Frame.EAGER], abandoned)
+            self._p2p.retract(peer, [Frame.RTS], abandoned)
 
     def _remove(self, send: SendOp) -> None:
         del self._sends[send.number]
@@ -95,5 +94,5 @@ class Sending:
         link.release()
         if (send := self._sends.get(number)) is not None:
             self._remove(send)
-            self._p2p.give_way()
+            self._p2p.until = 0.0
             self._listener.finished(send)

@@ -78,7 +78,7 @@ class Sequencer:
             del self._tags[key]
         for child in self._children:
             self._p2p.post(child, Frame.START, key)
-        self._p2p.give_way()
+        self._p2p.until = 0.0
         start()
 
     def _on_ready(self, child: int, key: int, link: Receiver, payload: Array) -> None:

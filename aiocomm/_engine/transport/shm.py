@@ -28,6 +28,7 @@ import select
 import socket
 import struct
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ import numpy as np
 from aiocomm._engine.transport.arena import WORTH_A_REFERENCE, Arena, SharedFile
 from aiocomm._engine.transport.link import (
     HEADER,
+    NOTHING,
     PIECE,
     Array,
     Link,
@@ -63,11 +65,9 @@ _RELEASED, _RECEIVER_ASLEEP, _SENDER_ASLEEP, _REVOKED = 0, 16, 32, 48
 # A slot opens with one cache line: its number, the match bits, the payload's size and place, and the header.
 _LINE = 64
 _PAYLOADS = tuple(512 + slot * (PIECE + 2 * _LINE) + _LINE for slot in range(_SLOTS + _SPARES))
-_FIRST_WORDS = tuple((start - _LINE) // 8 for start in _PAYLOADS)
+_AFTER_NUMBER = struct.Struct(f"qqq{HEADER}s")
 _RING_SIZE = _PAYLOADS[-1] + PIECE
 # Places count the sender's slots, the sender's spares and the receiver's spares, and then other files.
-_PLACE_BITS = 4
-_PLACE_MASK = (1 << _PLACE_BITS) - 1
 _STAGED = _SLOTS + 2 * _SPARES
 _IN_ARRAY = _STAGED + 1
 #: The header of a frame whose payload is in another file: its number among those passed, and the offset.
@@ -76,6 +76,7 @@ _REFERENCE = struct.Struct("qq")
 _ONE_FILE, _PEEK = socket.CMSG_LEN(4), int(socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC)
 
 _NO_RING = memoryview(bytes(8)).cast("q")
+_NO_LINES = (_NO_RING,) * _SLOTS
 
 
 def _refused(error: OSError) -> OSError:
@@ -119,7 +120,9 @@ class _ShmLink(Link):
         super().__init__(peer, user)
         self._spins = range(spins)
         self._spares = spares
+        #: The whole ring, and the first line of each slot, as 8-byte words.
         self._words = _NO_RING
+        self._lines: Sequence[memoryview] = _NO_LINES
         self._count = 0
         self._lock = threading.Lock()
         self._lock.acquire()
@@ -139,8 +142,13 @@ class _ShmLink(Link):
 
     def close(self) -> None:
         super().close()
-        self._words = _NO_RING
+        self._words, self._lines = _NO_RING, _NO_LINES
         self._spares = Spares()
+
+    def _attach(self, ring: mmap.mmap, *, ours: bool) -> None:
+        self._spares.add(ring, ours=ours)
+        self._lines = [memoryview(ring)[start - _LINE : start].cast("q") for start in _PAYLOADS[:_SLOTS]]
+        self._words = memoryview(ring).cast("q")
 
     def _fence(self) -> None:
         self._lock.release()
@@ -207,33 +215,28 @@ class ShmSender(_ShmLink, Sender):
                 self._ring = memfd.map_whole(descriptor)
             except OSError as error:
                 raise _refused(error) from error
-            self._words = memoryview(self._ring).cast("q")
-            self._spares.add(self._ring, ours=True)
+            self._attach(self._ring, ours=True)
             self.ended = not self._pass_file(descriptor)
 
     def put(self, data: Array, match_bits: int, header: bytes = b"", elsewhere: int = 0) -> bool:
-        count, words = self._count, self._words
+        count = self._count
         if count == self._limit and not self._find_room():
             return False
-        place, size = count % _SLOTS, data.nbytes
-        at, start = _FIRST_WORDS[place], _PAYLOADS[place]
-        if header:
-            self._ring[start - HEADER : start - HEADER + len(header)] = header
+        line, size = self._lines[place := count % _SLOTS], data.nbytes
         if elsewhere:
             place = elsewhere
         elif size >= _WORTH_A_SPARE and self._spares.owned:
             place, memory, start = self._spares.owned.pop()
             memory[start : start + size] = data  # type: ignore[call-overload]
         elif size:
-            self._ring[start : start + size] = data
-        words[at + 1] = match_bits
-        words[at + 2] = size << _PLACE_BITS | place
+            self._ring[(start := _PAYLOADS[place]) : start + size] = data
+        _AFTER_NUMBER.pack_into(line, 8, match_bits, size, place, header)
         if _WEAKLY_ORDERED:
             self._fence()
-        words[at] = self._count = count + 1
+        line[0] = self._count = count + 1
         self._lock.release()  # `_fence`, without the call
         self._lock.acquire()
-        if words[_RECEIVER_ASLEEP]:
+        if self._words[_RECEIVER_ASLEEP]:
             self._ring_bell(_RECEIVER_ASLEEP)
         return True
 
@@ -279,7 +282,13 @@ class ShmSender(_ShmLink, Sender):
         for _ in self._spins:
             if words[_RELEASED] >= count:
                 break
-        return self._has_released(count)
+        if words[_RELEASED] >= count:
+            if _WEAKLY_ORDERED:
+                self._fence()
+            return True
+        if self.ended:
+            raise LinkEnded(self.peer)
+        return False
 
     def revoke(self) -> None:
         if self._last_reference and self._words is not _NO_RING:
@@ -301,18 +310,12 @@ class ShmSender(_ShmLink, Sender):
         return _REFERENCE.pack(self._passed[file], offset)
 
     def _find_room(self) -> bool:
-        if not self._has_released(self._count - _SLOTS + 1):
-            return False
-        self._limit = self._words[_RELEASED] + _SLOTS
-        if _WEAKLY_ORDERED:
-            self._fence()
-        return True
-
-    def _has_released(self, count: int) -> bool:
-        if self._words is not _NO_RING and self._words[_RELEASED] >= count:
+        if self._words is not _NO_RING:
+            self._limit = self._words[_RELEASED] + _SLOTS
             if _WEAKLY_ORDERED:
                 self._fence()
-            return True
+            if self._limit > self._count:
+                return True
         if self.ended:
             raise LinkEnded(self.peer)
         return False
@@ -335,57 +338,52 @@ class ShmReceiver(_ShmLink, Receiver):
         self._files: list[Array] = []  # the ring, then the others in the order in which they were passed
         #: By place: the whole buffer under None, and views of it by layout.
         self._views: list[dict[PayloadLayout | None, Array]] = [{} for _ in range(_STAGED)]
-        self._bytes = _NO_RING  # of the ring
+        self._headers: list[memoryview] = []
         self._place = 0  # of the bytes that await `release`
         self._trouble: Exception | None = None
 
     def take(self, layout: PayloadLayout | None = None) -> Array | None:
-        count, words = self._count, self._words
-        if words is _NO_RING:
-            return self.take(layout) if self._find_file(0) else self._nothing_yet()
-        at = _FIRST_WORDS[count % _SLOTS]
-        if words[at] <= count:
+        line = self._lines[(count := self._count) % _SLOTS]
+        if line[0] <= count:
             for _ in self._spins:
-                if words[at] > count:
+                if line[0] > count:
                     break
             else:
-                return self._nothing_yet()
+                return self._nothing_yet(layout)
         if _WEAKLY_ORDERED:
             self._fence()
-        user = self.user
-        if words[at + 1] != user.match_bits and not user.admits(self.peer, words[at + 1]):
+        if line[1] != self.user.match_bits and not self.user.admits(self.peer, line[1]):
             return None
-        where = words[at + 2]
-        place = where & _PLACE_MASK
-        self._count = count + 1
+        self._count, place = count + 1, line[3]
         if layout is None:
             self._place = place
+            if not (size := line[2]):
+                return NOTHING
             if place >= _STAGED:
-                return self._follow_reference(at, where >> _PLACE_BITS)
+                return self._follow_reference(size)
         else:
             # Such frames are answered before the ring can fill, so nobody is asleep waiting for this.
-            words[_RELEASED] = count
+            self._words[_RELEASED] = count
             if place >= _SLOTS:
                 self._spares.owned.append(self._spares.known[place])
         view = self._views[place].get(layout)
         if view is None:
             view = self._new_view(place, layout)
-        return view if layout else view[: where >> _PLACE_BITS]
+        return view if layout else view[:size]
 
     def extra(self) -> memoryview:
-        end = _PAYLOADS[(self._count - 1) % _SLOTS]
-        return self._bytes[end - HEADER : end]
+        return self._headers[self._count % _SLOTS - 1]
 
     def release(self) -> None:
         words = self._words
         if _WEAKLY_ORDERED:
             self._fence()
-        if self._place == _IN_ARRAY:
-            if words[_REVOKED]:
+        if (place := self._place) >= _SLOTS:
+            if place < _STAGED:
+                self._spares.owned.append(self._spares.known[place])
+            elif place == _IN_ARRAY and words[_REVOKED]:
                 raise LinkEnded(self.peer)
-        elif _SLOTS <= self._place < _STAGED:
-            self._spares.owned.append(self._spares.known[self._place])
-        self._place = 0
+            self._place = 0
         words[_RELEASED] = self._count
         self._lock.release()
         self._lock.acquire()
@@ -398,9 +396,11 @@ class ShmReceiver(_ShmLink, Receiver):
 
     def close(self) -> None:
         super().close()
-        self._files, self._views, self._bytes = [], [], _NO_RING
+        self._files, self._views, self._headers = [], [], []
 
-    def _nothing_yet(self) -> Array | None:
+    def _nothing_yet(self, layout: PayloadLayout | None) -> Array | None:
+        if self._words is _NO_RING and self._find_file(0):
+            return self.take(layout)
         # `ended` is only ever set before a poll, so whatever the peer wrote has been seen.
         if self.ended:
             raise LinkEnded(self.peer)
@@ -416,8 +416,8 @@ class ShmReceiver(_ShmLink, Receiver):
         view = views[layout] = np.ndarray(shape, dtype, memory, start)
         return view
 
-    def _follow_reference(self, at: int, size: int) -> Array:
-        file, offset = _REFERENCE.unpack_from(self._bytes, 8 * at + _LINE - HEADER)
+    def _follow_reference(self, size: int) -> Array:
+        file, offset = _REFERENCE.unpack_from(self.extra())
         if len(self._files) <= file:
             self._find_file(file)
         payload: Array = self._files[file][offset : offset + size]
@@ -444,9 +444,8 @@ class ShmReceiver(_ShmLink, Receiver):
             os.close(descriptor)
         self._files.append(np.frombuffer(memory, np.uint8))
         if is_ring:
-            self._spares.add(memory, ours=False)
-            self._bytes = memoryview(memory)
-            self._words = self._bytes.cast("q")
+            self._headers = [memoryview(memory)[start - HEADER : start] for start in _PAYLOADS[:_SLOTS]]
+            self._attach(memory, ours=False)
             # We may have been armed before there was a flag to raise. A spare doorbell is harmless.
             self._words[_RECEIVER_ASLEEP] = 1
             self._fence()
