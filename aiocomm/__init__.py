@@ -3,8 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from aiocomm._arrays import ReduceOp
-from aiocomm._diagnostics import Report
 from aiocomm._errors import (
     AbortedError,
     CommError,
@@ -16,7 +14,9 @@ from aiocomm._errors import (
 )
 
 if TYPE_CHECKING:
+    from aiocomm._arrays import ReduceOp
     from aiocomm._control import Membership
+    from aiocomm._diagnostics import Report
     from aiocomm._group import ProcessGroup, Scope, Work, WorkResult, init_process_group
     from aiocomm._publishing import Publisher, Subscriber
     from aiocomm._store import (
@@ -65,6 +65,8 @@ __all__ = [
 
 # The rest is loaded on first use, so that importing aiocomm costs little where it may not be needed.
 _LATE = {
+    "ReduceOp": "_arrays",
+    "Report": "_diagnostics",
     "ProcessGroup": "_group",
     "Scope": "_group",
     "Work": "_group",

@@ -42,6 +42,11 @@ def test_importing_loads_nothing_heavy_and_starts_no_thread(name):
     assert threads == "1"
 
 
+def test_the_launcher_does_not_wait_for_numpy():
+    program = "import sys, aiocomm._cli.launch.supervisor; print(*sys.modules)"
+    assert "numpy" not in subprocess.check_output([sys.executable, "-c", program], text=True).split()
+
+
 def documented(name, thing):
     """Each public function, and the docstring that must explain its arguments."""
     if inspect.isfunction(thing):
