@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import math
 import os
@@ -68,6 +69,8 @@ class LaunchOptions:
 _LAST_CALL_SECONDS = 2.0
 #: How long a launcher has to answer before another may take its node rank.
 _PING_SECONDS = 2.0
+_BATCH = 256
+_ABSENT = b"?"
 
 
 class RankAssignment(msgspec.Struct, frozen=True):
@@ -145,9 +148,8 @@ class HostGroup:
             await self.vacate()
             raise RendezvousError(_dispute("the running job", started.hosts, "this host", self._hosts))
         self._started = started
-        if await self._store.check([share := f"share/{started.run_id}/{self._nonce}"]):
-            first = int(await self._store.get(share))
-            return RankAssignment(first, started.world_size, started.host_count, started.run_id)
+        if (first := await self._peek(f"share/{started.run_id}/{self._nonce}")) != _ABSENT:
+            return RankAssignment(int(first), started.world_size, started.host_count, started.run_id)
         if not self._replaces_silent_host:  # Otherwise it finishes in that host's name.
             await self._store.add("unfinished", 1)
         size = started.world_size + await self._store.add("late-ranks", local_size)
@@ -211,8 +213,7 @@ class HostGroup:
 
     async def _take_from_silent(self, nodes: list[int]) -> bool:
         """Take the first of `nodes` whose host has vanished."""
-        # Unlike get, this does not wait for a key that has been deleted since.
-        holders = [await self._store.compare_set(f"node/{node}", b"?", b"?") for node in nodes]
+        holders = [await self._peek(f"node/{node}") for node in nodes]
         answers = await asyncio.gather(*map(self._answers, holders))
         for node, holder, answered in zip(nodes, holders, answers, strict=True):
             if await self._take(node):
@@ -221,6 +222,10 @@ class HostGroup:
                 self._replaces_silent_host = True
                 return True
         return False
+
+    async def _peek(self, key: str) -> bytes:
+        """Unlike `get`, this does not wait for a key that is absent."""
+        return await self._store.compare_set(key, _ABSENT, _ABSENT)
 
     async def _answers(self, holder: bytes) -> bool:
         reply = f"pong/{secrets.token_hex(8)}"
@@ -253,12 +258,12 @@ class HostGroup:
             running.cancel()
 
     async def _decide(self, own: _HostRequest, timeout: float) -> _JobStarted | _JobRefused:
-        present, hosts = {own.node: own}, self._hosts
+        present, hosts, requests = {own.node: own}, self._hosts, self._requests()
         for wanted, seconds in (hosts.least, timeout), (hosts.most, _LAST_CALL_SECONDS):
             with contextlib.suppress(TimeoutError):
                 async with within(seconds):
                     while len(present) < wanted:
-                        request = _decode_request(await self._store.queue_pop("requests", timeout=math.inf))
+                        request = await anext(requests)
                         if request.hosts != hosts:
                             return _JobRefused(
                                 _dispute("host 0", hosts, f"host {request.node}", request.hosts)
@@ -274,6 +279,15 @@ class HostGroup:
         await self._store.multi_set([f"share/{run_id}/{each.nonce}" for each in ordered], map(str, firsts))
         await self._store.add("unfinished", len(ordered))
         return _JobStarted(run_id, hosts, max(present) + 1, world_size)
+
+    async def _requests(self) -> AsyncIterator[_HostRequest]:
+        """Those that are waiting are taken together, which saves two round trips for each."""
+        pop = functools.partial(self._store.queue_pop, "requests", timeout=math.inf)
+        while True:
+            yield _decode_request(await pop())
+            waiting = range(min(await self._store.queue_len("requests"), _BATCH))
+            for data in await asyncio.gather(*(pop(block=False) for _ in waiting)):
+                yield _decode_request(data)
 
     async def outcome(self) -> JobFailure | None:
         """Wait until a host fails, or all have finished. Cancelling stops only the wait."""
