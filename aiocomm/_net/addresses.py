@@ -72,6 +72,13 @@ def _literal(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     return getattr(ip, "ipv4_mapped", None) or ip
 
 
+def packed(ip: str) -> bytes:
+    """Four bytes for an IPv4 address, even one that is mapped into IPv6."""
+    literal = _literal(ip)
+    assert literal is not None
+    return literal.packed
+
+
 def is_ip(host: str) -> bool:
     return _literal(host) is not None
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import errno
-import ipaddress
 import os
 import socket
 import struct
 from typing import Any, NamedTuple
 
 from aiocomm._errors import RendezvousError
-from aiocomm._net.addresses import is_loopback
+from aiocomm._net.addresses import is_loopback, packed
 from aiocomm._runtime import variables
 from aiocomm._runtime.descriptors import with_room
 
@@ -33,8 +32,7 @@ class _SocketEnd(NamedTuple):
 
     @classmethod
     def at(cls, address: tuple[Any, ...]) -> _SocketEnd:
-        ip = ipaddress.ip_address(address[0])
-        return cls((getattr(ip, "ipv4_mapped", None) or ip).packed, address[1], sum(address[3:]))
+        return cls(packed(address[0]), address[1], sum(address[3:]))
 
 
 def peer_user(sock: socket.socket) -> int | None:
@@ -45,8 +43,9 @@ def peer_user(sock: socket.socket) -> int | None:
     if sock.family == socket.AF_UNIX:
         credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         return int(_CREDENTIALS.unpack(credentials)[1])
-    theirs, ours = _SocketEnd.at(sock.getpeername()), _SocketEnd.at(sock.getsockname())
-    here = theirs.ip == ours.ip or ipaddress.ip_address(theirs.ip).is_loopback
+    peer = sock.getpeername()
+    theirs, ours = _SocketEnd.at(peer), _SocketEnd.at(sock.getsockname())
+    here = theirs.ip == ours.ip or is_loopback(peer[0])
     found = with_room(_look_up, theirs, ours, here)
     sock.getpeername()  # Raises after a reset, when the addresses may have passed to another socket.
     if found is None:
