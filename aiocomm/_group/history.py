@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any
@@ -30,10 +29,10 @@ class GroupHistory:
     def __init__(self) -> None:
         self.stats = Stats()
         #: The generation, and the counts of all before it. Other threads must see the two change together.
-        self._latest: tuple[Communicator, Counter[str]] | None = None
+        self._latest: tuple[Communicator, dict[str, int]] | None = None
 
     def begin(self, communicator: Communicator) -> None:
-        self._latest = communicator, Counter() if self._latest is None else _counts(*self._latest)
+        self._latest = communicator, {} if self._latest is None else _counts(*self._latest)
 
     def to_dict(self, *, closed: bool) -> dict[str, Any]:
         """Any thread."""
@@ -48,7 +47,7 @@ class GroupHistory:
             "healthy": control.cause is None and not closed,
             **self.stats.to_dict(control.recorder),
             "failures": counts["failures"],
-            "wire": {key: counts[name] for key, name in _WIRE.items()},
+            "wire": {key: counts[key] for key in _WIRE},
         }
 
     def changed(
@@ -93,6 +92,7 @@ class GroupHistory:
         )
 
 
-def _counts(communicator: Communicator, before: Counter[str]) -> Counter[str]:
-    failed = communicator.control.cause is not None
-    return before + Counter(dataclasses.asdict(communicator.traffic) | {"failures": int(failed)})
+def _counts(communicator: Communicator, before: dict[str, int]) -> dict[str, int]:
+    counts = {key: getattr(communicator.traffic, name) for key, name in _WIRE.items()}
+    counts["failures"] = int(communicator.control.cause is not None)
+    return {key: count + before.get(key, 0) for key, count in counts.items()}
