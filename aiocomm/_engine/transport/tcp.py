@@ -32,6 +32,7 @@ from aiocomm._engine.transport.link import (
     Sender,
 )
 from aiocomm._engine.transport.tuning import LinkTuner, TcpSample, Uplink
+from aiocomm._net.noise import Buffer
 from aiocomm._net.records import MOST_TRAILERS, TrailerClock
 
 # Match bits, header, whether the frame is compressed, whether it goes on, and the next record's flow.
@@ -41,6 +42,8 @@ _STRIPE = 64 << 10
 #: Several flows together leave the kernel this much to send, so that our backlogs show which are slow.
 _UNSENT = 1 << 20
 _SIOCOUTQNSD, _INT = 0x894B, struct.Struct("i")
+_BYTE = np.dtype(np.uint8)
+_NO_SIGPIPE = int(socket.MSG_NOSIGNAL)
 _FIRST_WINDOW = 2 << 20
 #: A shorter body may lie anywhere in a reader's buffer, so it is copied to where it is aligned.
 _IN_PLACE = 32 << 10
@@ -142,21 +145,26 @@ class TcpSender(Sender):
                 return False
         elif self.sock is None:
             return False
-        payload = data.reshape(-1).view(np.uint8)
-        large = len(payload) >= compression.SMALLEST
-        packed = self._compress(payload) if large and self._tuner.slow else None
-        body = payload.data if packed is None else packed
-        self._traffic.payload_sent += len(payload)
+        body: Buffer
+        packed = None
+        if large := data.nbytes >= compression.SMALLEST:
+            payload = data.reshape(-1).view(np.uint8)
+            packed = self._compress(payload) if self._tuner.slow else None
+            body = payload.data if packed is None else packed
+        else:
+            body = data.tobytes()
+        self._traffic.payload_sent += data.nbytes
         if self._width > 1 or self._turn:
-            self._queue_stripes(body, match_bits, header, packed is not None)
+            self._queue_stripes(memoryview(body), match_bits, header, packed is not None)
             sent = self.flush()
         else:
-            self._backlogged = [flow := self._flows[0]]
-            meta = _META.pack(match_bits, header, packed is not None, False, flow.name)
-            flow.unsent.add(flow.writer.seal(body, meta, self._sealed))
+            flow = self._flows[0]
             flow.trailers_due = MOST_TRAILERS
-            if not (sent := self.flush()) and self._by_reference:  # a copy frees the caller's array
-                flow.unsent.add([b"".join(flow.unsent.take(flow.unsent.size))])
+            meta = _META.pack(match_bits, header, packed is not None, False, flow.name)
+            if large:
+                sent = self._send(flow, flow.writer.seal(body, meta, self._sealed))
+            else:
+                sent = self._send_short(flow, b"".join(flow.writer.seal(body, meta)))
         if not sent:
             self.user.unflushed.add(self)
             if self._watched is not None:
@@ -220,6 +228,23 @@ class TcpSender(Sender):
         super().close()
         self._transport.free_buffers()
         self._flows, self._backlogged, self._sealed = [], [], NOTHING.data
+
+    def _send(self, flow: _OutgoingFlow, record: list[Buffer]) -> bool:
+        """Gives whether all of it has left."""
+        self._backlogged = [flow]
+        flow.unsent.add(record)
+        if not (sent := self.flush()) and self._by_reference:  # a copy frees the caller's array
+            flow.unsent.add([b"".join(flow.unsent.take(flow.unsent.size))])
+        return sent
+
+    def _send_short(self, flow: _OutgoingFlow, record: bytes) -> bool:
+        """The same for a record that nearly always fits, and whose time a queue would add to."""
+        try:
+            count = flow.sock.send(record, _NO_SIGPIPE)
+        except OSError:  # `_send` will meet it too
+            count = 0
+        self._traffic.sent += count
+        return count == len(record) or self._send(flow, [record[count:]])
 
     def _compress(self, payload: Array) -> memoryview | None:
         uplink = self._transport.uplink
@@ -298,10 +323,10 @@ class TcpReceiver(Receiver):
         self._armed = False
         self._watched: socket.socket | None = None
         # Pages that are never written take no memory.
-        self._buffer: Array = np.empty(PIECE, np.uint8)
+        self._buffer = np.empty(PIECE, np.uint8).data
         self._unpacked: Array = np.empty(PIECE, np.uint8)
-        self._room = self._buffer.data  # what the frame's stripes so far have left of the buffer
-        self._payload: Array | None = None  # of a frame that is whole, and not yet taken
+        self._room = self._buffer  # what the frame's stripes so far have left of the buffer
+        self._payload: memoryview | None = None  # of a frame that is whole, and not yet taken
         self._match_bits, self._header = 0, b""
 
     def connect(self, sock: socket.socket) -> None:
@@ -333,7 +358,11 @@ class TcpReceiver(Receiver):
         if self._match_bits != self.user.match_bits and not self.user.admits(self.peer, self._match_bits):
             return None
         payload, self._payload = self._payload, None
-        return payload if layout is None else payload.view(layout.dtype).reshape(layout.shape)
+        return (
+            np.frombuffer(payload, _BYTE)
+            if layout is None
+            else np.ndarray(layout.shape, layout.dtype, payload)
+        )
 
     def extra(self) -> memoryview:
         return memoryview(self._header)
@@ -360,9 +389,10 @@ class TcpReceiver(Receiver):
         # A closed link is part of a cycle, and the collector does not weigh what a cycle holds.
         self._flows.clear()
         self._transport.free_buffers()
-        self._buffer, self._unpacked, self._room, self._payload = NOTHING, NOTHING, NOTHING.data, None
+        self._buffer = self._room = NOTHING.data
+        self._unpacked, self._payload = NOTHING, None
 
-    def _read(self) -> Array | None:
+    def _read(self) -> memoryview | None:
         while (flow := self._flows.get(self._turn)) is not None:
             (sock, reader), room = flow, self._room
             while (body := reader.open(room)) is None:
@@ -378,7 +408,7 @@ class TcpReceiver(Receiver):
             if reader.encrypted:
                 payload = self._buffer[:size]
             elif size == len(body) >= _IN_PLACE and not goes_on:
-                payload = np.frombuffer(body, np.uint8)
+                payload = memoryview(body)
             else:
                 room[: len(body)] = body
                 payload = self._buffer[:size]
@@ -386,8 +416,8 @@ class TcpReceiver(Receiver):
                 self._room = room[len(body) :]
                 continue
             if compressed:
-                payload = self._transport.codec.unpack(payload.data, self._unpacked)
-            self._match_bits, self._header, self._room = match_bits, header, self._buffer.data
+                payload = self._transport.codec.unpack(payload, self._unpacked).data
+            self._match_bits, self._header, self._room = match_bits, header, self._buffer
             self._traffic.payload_received += len(payload)
             return payload
         return None
