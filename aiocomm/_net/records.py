@@ -181,7 +181,7 @@ class RecordReader:
         """Read once, as `recv_into` does. Bodies opened before may be overwritten."""
         if self._start == self._end and self._size is None and self._buffer:  # as while polling
             self._start = self._end = 0
-            self._end = count = sock.recv_into(self._buffer, _READ_AHEAD)
+            self._end = count = sock.recv_into(self._buffer[:_READ_AHEAD])
             return count
         kept = self._buffer[self._start : self._end]
         if self._size is None or self._size == _TRAILER:
