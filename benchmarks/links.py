@@ -62,19 +62,24 @@ class Case(NamedTuple):
     #: How many allreduces, all in flight, share the bytes.
     parts: int = 1
     compress: str | None = None
+    #: Whether to give the longest turn of the loop in any call, in place of the median call's time.
+    stall: bool = False
 
     def __str__(self):
         op = f"{self.parts} {self.op}s" if self.parts > 1 else self.op
+        op = "longest turn in " * self.stall + op
         data = "random bits" if self.dtype == "int32" else self.dtype
         return f"{op}, {self.size / 1e6:.3g} MB of {data}" + f", {self.compress}" * bool(self.compress)
 
     def bound(self, setting):
-        if not setting.mbit or self.op == "ddp":
+        if not setting.mbit or self.op == "ddp" or self.stall:
             return None
         return self.size * BUS_FACTORS[self.op](setting.hosts) / (setting.mbit * 1e6 / 8)
 
     def for_library(self, library):
         """The same work as the library can do it, if it can."""
+        if library != "aiocomm" and self.stall:
+            return None
         if library == "mpich" and (self.op == "ddp" or self.dtype == "bfloat16"):
             return None
         return self if library == "aiocomm" else self._replace(compress=None)
@@ -102,6 +107,10 @@ SUITES = {
         Setting(2, 1000): every_width(30_000_004),
         Setting(3, 1000): every_width(30_000_004),
         Setting(5, 300): every_width(11_000_004),
+    },
+    "stalls": {
+        Setting(hosts, 1000): [case._replace(stall=True) for case in every_width(30_000_004)]
+        for hosts in (2, 3, 5)
     },
     "window": {Setting(2, 1000, 20, window=256 << 10): [Case("allreduce", 21_000_004, "int32")]},
     "unlimited": {Setting(2, None): UNLIMITED, Setting(2, None, trusted=True): UNLIMITED},
@@ -137,6 +146,8 @@ def compare(setting, cases, libraries, repeats):
         share = None
         if first and bound:
             share = f"{bound / first:.0%} ({bound / max(calls[0]):.0%} to {bound / min(calls[0]):.0%})"
+        if first and case.stall:
+            first = max(calls[0])
         ratios = [first and other and f"{other / first:.2f}x" for other in others]
         rows.append([str(case), first and f"{1000 * first:.3f}", share, *ratios])
     headers = [str(setting), f"{libraries[0]} (ms)", "Share of the bound (range)"]

@@ -9,6 +9,7 @@ import harness
 import numpy as np
 import sweep_rank
 import uvloop
+from calls import longest_turn
 
 import aiocomm
 from aiocomm._arrays.dtypes import extension_dtype
@@ -68,7 +69,7 @@ async def timed(library, call, lead):
     return await library.slowest(time.monotonic() - start)
 
 
-async def measure(library, op, size, dtype, parts, compress, repeats, lead):
+async def measure(library, op, size, dtype, parts, compress, stall, repeats, lead):
     numpy_dtype = extension_dtype(dtype) if dtype == "bfloat16" else np.dtype(dtype)
     case = sweep.make_case(op, size, numpy_dtype, library.rank, library.ranks)
     repeat, result = await library.check(case, "")
@@ -81,7 +82,10 @@ async def measure(library, op, size, dtype, parts, compress, repeats, lead):
 
     for _ in range(repeats):
         case.x[...] = values
-        times.append(await timed(library, call, lead))
+        if stall:
+            times.append(await library.slowest(await longest_turn(call()) / 1000))
+        else:
+            times.append(await timed(library, call, lead))
     if op == "allreduce" and dtype in TOLERANCE and library.rank == 0:
         exact = sum(noise(rank, len(values), numpy_dtype).astype("f8") for rank in range(library.ranks))
         error = np.linalg.norm(case.x.astype("f8") - exact) / np.linalg.norm(exact)
@@ -134,7 +138,7 @@ def train(name, width, compress, repeats):
 if __name__ == "__main__":
     name, cases, repeats, lead = sys.argv[1], *map(json.loads, sys.argv[2:])
     if cases[0][0] == "ddp":
-        [(_, size, _, _, compress)] = cases
+        [(_, size, _, _, compress, _)] = cases
         train(name, round((size / 16) ** 0.5), compress, repeats)
     else:
         uvloop.run(main(name, cases, repeats, lead))

@@ -205,7 +205,7 @@ class PipelinedLane(Lane):
             mux.begin_round()
             self._turn = 0
             self._waiting.clear()
-        if mux.sending and mux.send_some(PIECE // 2):
+        if mux.sending and mux.send_some():
             return None
         while self._turn < len(flights) or self._launch():
             flight = flights[self._turn]
@@ -214,7 +214,7 @@ class PipelinedLane(Lane):
             if blocked is not IDLE and (
                 blocked is None or flight.number in mux.mail or not mux.exhausted.issuperset(blocked)
             ):
-                mux.moved = False
+                mux.moved, mux.read = False, 0
                 blocked = self._advance(flight)
                 worked, mux.moved = mux.moved, mux.moved or moved
             else:

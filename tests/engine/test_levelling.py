@@ -51,6 +51,8 @@ def test_a_link_wakes_its_user_once_the_kernel_has_sent_what_it_held():
 
     with far, contextlib.closing(sender):
         assert sender.put(np.zeros(60_000, np.uint8), 0) and sender.flush()
+        assert not sender.holds(16_000)
+        sender._tuner.slow = True
         assert sender.holds(16_000) and is_writable()
         sender.arm_until_below(16_000)
         assert not is_writable()

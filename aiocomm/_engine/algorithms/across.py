@@ -20,16 +20,19 @@ from aiocomm._engine.transport.link import NOTHING, Link
 def together(programs: list[Program]) -> Program:
     """Run the programs side by side. One that waits only for another yields no links."""
     while programs:
-        waiting: list[Link] | None = []
+        waiting: list[Link] = []
+        moved = False
         for program in tuple(programs):
             blocked = next(program, IDLE)
-            if blocked is IDLE:
+            if blocked is None:
+                moved = True
+                yield None
+            elif blocked is IDLE:
+                moved = True
                 programs.remove(program)
-            if blocked is None or blocked is IDLE:
-                waiting = None
-            elif waiting is not None:
+            else:
                 waiting += blocked
-        if programs:
+        if not moved:
             yield waiting
 
 

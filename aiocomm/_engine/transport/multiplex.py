@@ -25,6 +25,8 @@ from aiocomm._engine.transport.tcp import TcpSender
 WINDOW = 32 << 20
 #: How many bytes may wait for full links: if the oldest collective is to add to them, and if a later one is.
 _QUEUED, _QUEUED_FOR_LATER = WINDOW // 2, WINDOW // 16
+#: A step sends or reads no further frame after so many bytes, since each may pass through a codec.
+_STEP = 128 << 10
 
 _HEADER = struct.Struct("<qqqBB")  # number, match_bits, key, stage, form
 
@@ -67,6 +69,8 @@ class Multiplexer:
         self.queued = self.set_aside = 0
         #: Whether any frame has moved in this round.
         self.moved = False
+        #: The bytes read from links in this step.
+        self.read = 0
         #: The links that have nothing for later collectives in this round.
         self.exhausted: set[Link] = set()
         #: The collectives for which frames have been set aside since their last turn.
@@ -82,8 +86,9 @@ class Multiplexer:
             self.sending.update(self.full)
             self.full.clear()
 
-    def send_some(self, nbytes: int) -> bool:
-        """Give the links their frames, each in turn. Gives whether `nbytes` went, so that more may wait."""
+    def send_some(self) -> bool:
+        """Give the links their frames, each in turn. Gives whether that has used up the step."""
+        nbytes = _STEP
         while self.sending and nbytes > 0:
             del self.sending[sender := next(iter(self.sending))]
             nbytes -= sender.push()
@@ -282,13 +287,14 @@ class MuxReceiver(Receiver):
     def _peek(self, number: int) -> MuxFrame | None:
         mux, frame = self._mux, self._next
         if frame is None:
-            if self in mux.exhausted:
+            if self in mux.exhausted or mux.read >= _STEP:
                 return None
             self.release()
             if (payload := self._link.take()) is None:
                 mux.exhausted.add(self)
                 return None
             frame = self._next = MuxFrame(payload, *_HEADER.unpack_from(self._link.extra()))
+            mux.read += len(payload)
             mux.moved = True
         if frame.number == number:
             return frame

@@ -190,8 +190,8 @@ class TcpSender(Sender):
         return not backlogged
 
     def holds(self, nbytes: int) -> bool:
-        """Whether the kernel has yet to send so many bytes. Several flows must stay full, so never do."""
-        if self.sock is not None and self._width == 1:
+        """Whether the kernel has yet to send so many bytes, on a link that is slow and has one flow."""
+        if self.sock is not None and self._tuner.slow and self._width == 1:
             with contextlib.suppress(OSError):  # a sandbox may lack it
                 return bool(_INT.unpack(fcntl.ioctl(self.sock, _SIOCOUTQNSD, bytes(_INT.size)))[0] >= nbytes)
         return False
