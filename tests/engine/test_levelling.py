@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from aiocomm import _net as net
+from aiocomm._engine.pipeline import PipelinedLane
 from aiocomm._engine.transport.link import PIECE
 from aiocomm._engine.transport.tcp import TcpSender, TcpTransport
 from tests.helpers import on_all, sample, total, until
@@ -62,6 +63,20 @@ def test_a_link_wakes_its_user_once_the_kernel_has_sent_what_it_held():
         while sender.holds(16_000):
             far.recv(4096)
         assert is_writable()
+
+
+async def test_a_broadcast_that_is_dealt_keeps_its_shares_level(on_hosts, crossings, monkeypatch):
+    slow = {1}
+    monkeypatch.setattr(TcpSender, "holds", lambda link, _: link.peer in slow)
+    monkeypatch.setattr(PipelinedLane, "measure", lambda _: (1e12, 1.0))
+    async with on_hosts("abcd") as groups:
+        works = [pg.broadcast(sample(pg.rank, 900_000), 0) for pg in groups]
+        await until(lambda: crossings[2, 3])
+        for _ in range(10):
+            await on_all(groups, lambda pg: pg.barrier(tag="a while"))
+        assert crossings[0, 2] <= PIECE
+        slow.clear()
+        assert all(np.array_equal(x, sample(0, 900_000)) for x in await asyncio.gather(*works))
 
 
 async def test_a_root_that_is_ahead_of_its_peers_widens_no_whole_array(on_hosts):

@@ -2,7 +2,7 @@
 
 Each sends the fewest bytes, in one of two ways. Sending *straight* to every host takes at most two steps on
 the network. A *ring* takes a step or two for each host, but keeps a link fuller, because one connection
-has it alone: several compete unevenly, and the slowest finishes last.
+has it alone: several must be kept level, or the slowest finishes long after the rest.
 """
 
 from __future__ import annotations

@@ -24,7 +24,7 @@ _DATA, _CHOICE = 1, 2
 _RELAYED_PIECES = 48
 _SHORTEST_PIECE = 32 << 10
 #: About this share of a link is lost when several connections compete for it.
-_DEALING_LOSES = 0.25
+_DEALING_LOSES = 0.05
 
 
 class _Outflow(NamedTuple):
@@ -50,7 +50,7 @@ class _Part(NamedTuple):
 
     sends: Mapping[int, _Outflow]
     receives: Mapping[int, _Inflow]
-    #: Whether to keep its links level, if they compete at both ends.
+    #: Whether to keep its links level. A scatter needs no help: its last connection has both ends to itself.
     level: bool = False
 
 
@@ -62,7 +62,7 @@ def direct(rank: int, topology: Topology, routes: Routes) -> Algorithm:
     }
     receives = {peer: _Inflow(len(block), block.start) for peer, block in routes.receives.items()}
     kept, home = routes.sends.get(rank, NO_BYTES), routes.receives.get(rank, NO_BYTES).start
-    return _algorithm(rank, topology, _Part(sends, receives, True), kept, home)
+    return _algorithm(rank, topology, _Part(sends, receives, len(receives) > 1), kept, home)
 
 
 def allgather(rank: int, topology: Topology, blocks: Blocks, *, ring: bool) -> Algorithm:
@@ -131,7 +131,7 @@ def _broadcast_part(rank: int, topology: Topology, root: int, nbytes: int, deal:
         dealt = {
             peer: _Outflow(share, 0, piece if far[1:] else whole.piece) for peer, share in shares.items()
         }
-        return _Part(dict.fromkeys(near, whole) | dealt, {})
+        return _Part(dict.fromkeys(near, whole) | dealt, {}, deal)
     if neighbours is near:
         return _Part({}, {root: _Inflow(nbytes)})
     receives = {leader: _Inflow(len(block)) for leader, block in zip(neighbours, columns, strict=False)}
@@ -166,9 +166,9 @@ def _mover(rank: int, topology: Topology, part: _Part) -> Callable[[Any, Bytes, 
     sends = {peer: part.sends[peer] for peer in in_turn if peer != rank and part.sends[peer].block}
     receives = {peer: inflow for peer, inflow in part.receives.items() if peer != rank and inflow.nbytes}
 
-    afar = set(range(topology.size)).difference(topology.neighbours(rank))
-    level = part.level and len(topology.hosts) > 2 and afar & sends.keys() and afar & receives.keys()
-    longest = max((len(outflow.block) for outflow in sends.values()), default=0)
+    afar = sends.keys() - topology.neighbours(rank)
+    level = part.level and len(topology.hosts) > 2 and len(afar) > 1
+    longest = max((len(sends[peer].block) for peer in afar), default=0)
 
     def move(lane: PipelinedLane, source: Bytes, target: Bytes) -> Program:
         #: For each peer: where the bytes are, their range, the shift of their offsets, and the longest piece.

@@ -144,7 +144,8 @@ class Schedule:
             self.places = [(column, ranks[column]) for column in columns for ranks in owning]
         sends_to = {owner for column, owner in self.places if neighbours[column] == rank}
         #: The peers whose links are kept level.
-        self.rivals = sorted(sends_to.difference(neighbours)) if self.competes else []
+        rivals = sends_to | {root} if kind == "reduce" and sends_to else sends_to
+        self.rivals = sorted(rivals.difference(neighbours)) if self.competes else []
         hears_from = {ranks[column] for column, owner in self.places if owner == rank for ranks in self.hosts}
         self._side_by_side = while_comparing(rank, topology, *((), ()) if ring else (sends_to, hears_from))
         distances = [(owner - neighbours[-1] - 1) % topology.size for _, owner in self.places]
