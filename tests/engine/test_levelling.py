@@ -63,6 +63,11 @@ def test_a_link_wakes_its_user_once_the_kernel_has_sent_what_it_held():
         while sender.holds(16_000):
             far.recv(4096)
         assert is_writable()
+        assert sender.put(np.zeros(60_000, np.uint8), 0) and sender.holds(16_000)
+        sender.arm_until_below(16_000)
+        far.close()  # with unread data, which resets the connection
+        select.select([], [sock], [])
+        assert not sender.holds(16_000)
 
 
 async def test_a_broadcast_that_is_dealt_keeps_its_shares_level(on_hosts, crossings, monkeypatch):

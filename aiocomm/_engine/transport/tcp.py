@@ -7,7 +7,6 @@ which flow the next one comes. So the receiver reads them in order, and waits on
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import select
 import socket
 import struct
@@ -31,7 +30,7 @@ from aiocomm._engine.transport.link import (
     Receiver,
     Sender,
 )
-from aiocomm._engine.transport.tuning import LinkTuner, TcpSample, Uplink
+from aiocomm._engine.transport.tuning import LinkTuner, TcpSample, Uplink, unsent_bytes
 from aiocomm._net.noise import Buffer
 from aiocomm._net.records import MOST_TRAILERS, TrailerClock
 
@@ -41,7 +40,6 @@ _META = struct.Struct(f"<q{HEADER}s??8s10x")
 _STRIPE = 64 << 10
 #: Several flows together leave the kernel this much to send, so that our backlogs show which are slow.
 _UNSENT = 1 << 20
-_SIOCOUTQNSD, _INT = 0x894B, struct.Struct("i")
 _BYTE = np.dtype(np.uint8)
 _NO_SIGPIPE = int(socket.MSG_NOSIGNAL)
 _FIRST_WINDOW = 2 << 20
@@ -191,10 +189,9 @@ class TcpSender(Sender):
 
     def holds(self, nbytes: int) -> bool:
         """Whether the kernel has yet to send so many bytes, on a link that is slow and has one flow."""
-        if self.sock is not None and self._tuner.slow and self._width == 1:
-            with contextlib.suppress(OSError):  # a sandbox may lack it
-                return bool(_INT.unpack(fcntl.ioctl(self.sock, _SIOCOUTQNSD, bytes(_INT.size)))[0] >= nbytes)
-        return False
+        if self.sock is None or not self._tuner.slow or self._width > 1:
+            return False
+        return unsent_bytes(self.sock) >= nbytes
 
     def arm_until_below(self, nbytes: int) -> None:
         """Like `arm`, to be woken once it no longer `holds` so many."""

@@ -16,6 +16,7 @@ MOST_FLOWS = 16
 # From struct tcp_info: snd_mss, unacked, rtt, bytes_acked, notsent_bytes, min_rtt, delivery_rate,
 # rwnd_limited, sndbuf_limited, snd_wnd.
 _TCP_INFO = struct.Struct("16xI4xI40xI48xQ16xII8xQ8xQQ36xI")
+_UNSENT, _ESTABLISHED = struct.Struct("B143xI"), 1  # state, notsent_bytes
 #: Less than this may only be waiting for a delayed acknowledgement.
 _BACKLOG = 16 << 10
 _SHORTEST_LOOK, _LONGEST_LOOK = 0.001, 0.05
@@ -30,6 +31,20 @@ _LONG_PATH = 0.002
 _WORTHWHILE = 0.15
 #: A link that has less than this share of a rate has competitors. A best rate fades so much in each epoch.
 _SHARING, _FADING = 0.8, 0.99
+
+
+def _tcp_info(sock: socket.socket) -> bytes:
+    try:
+        info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    except OSError:  # a Unix socket, or a sandbox
+        info = b""
+    return info.ljust(_TCP_INFO.size, b"\0")
+
+
+def unsent_bytes(sock: socket.socket) -> int:
+    """What the kernel is still going to send, which is nothing once the connection has broken."""
+    state, unsent = _UNSENT.unpack_from(_tcp_info(sock))
+    return int(unsent) if state == _ESTABLISHED else 0
 
 
 class TcpSample(NamedTuple):
@@ -50,12 +65,8 @@ class TcpSample(NamedTuple):
     def of(cls, socks: Iterable[socket.socket]) -> Self:
         rows, round_trip, queueing = [], math.inf, 0.0
         for sock in socks:
-            try:
-                info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-            except OSError:  # a Unix socket, or a sandbox
-                info = b""
             mss, unacked, smoothed, acked, unsent, least, rate, by_window, by_buffer, window = (
-                _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
+                _TCP_INFO.unpack(_tcp_info(sock))
             )
             # One short segment is counted as a whole one, and on loopback that would pass for a backlog.
             queued = unsent + max(unacked - 1, 0) * mss
