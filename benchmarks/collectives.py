@@ -73,6 +73,12 @@ SUITES = {
         for variant, kind in (("", "NumPy"), ("torch", "torch"))
         for parity, sizes in (("odd", ODD), ("even", EVEN))
     ],
+    # NumPy asks for huge pages from 4 MiB, and smaller arrays inherit them by chance. torch never asks.
+    "pages": [
+        Row(f"{op}, {pages}", op, sorted(ODD + EVEN), tuple((peer, pages) for peer, _ in MPI), pages)
+        for pages in ("small pages", "huge pages")
+        for op in [*BESIDE_MPI, "sendrecv"]
+    ],
     "four": [
         Row(f"{op}, 4 ranks, {parity} sizes, Open MPI", op, sizes, (("openmpi", ""),), ranks=4)
         for op in BESIDE_MPI

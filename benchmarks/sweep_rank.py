@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import mmap
 import sys
 
 import harness
@@ -12,6 +13,8 @@ import uvloop
 import aiocomm
 from aiocomm._arrays.dtypes import extension_dtype
 from aiocomm._cli.bench import shared_copy, sweep
+
+HUGE_PAGE = 2 << 20
 
 
 def to_tensor(values):
@@ -24,6 +27,16 @@ def to_tensor(values):
 
 def to_numpy(array):
     return array if isinstance(array, np.ndarray) else array.float().numpy()
+
+
+def on_pages(array, huge):
+    """A copy, placed in its page as malloc would."""
+    memory = mmap.mmap(-1, array.nbytes + 2 * HUGE_PAGE, mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    start = -np.frombuffer(memory, "u1").ctypes.data % HUGE_PAGE + 16
+    copy = np.ndarray(array.shape, array.dtype, memory, start)
+    copy[...] = array
+    return copy
 
 
 def rewriting(x, call):
@@ -207,6 +220,8 @@ async def main(name, cases, seconds):
     for op, size, dtype, variant in cases:
         numpy_dtype = extension_dtype(dtype) if dtype == "bfloat16" else np.dtype(dtype)
         case = sweep.make_case(op, size, numpy_dtype, library.rank, library.ranks)
+        if variant.endswith("pages"):
+            case.x, case.out = (on_pages(each, variant == "huge pages") for each in (case.x, case.out))
         repeat, result = await library.check(case, variant)
         if wrong := sweep.count_wrong(case, result, to_numpy):
             raise SystemExit(f"{name}: {wrong} wrong elements in {op} of {size} bytes of {dtype}")

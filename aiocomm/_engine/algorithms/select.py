@@ -39,7 +39,8 @@ ALL_PAIRS_RANKS = 4
 DOUBLING_MOVES = 16 << 10
 #: Up to this many bytes, allreduce uses recursive doubling.
 DOUBLING_REDUCES = 32 << 10
-#: The same for two ranks and a bare ufunc, where computing every element twice is cheap.
+#: The same for the bytes of all its steps together, where those are cheap: with a bare ufunc, and within a
+#: host or a pair.
 DOUBLING_REDUCES_CHEAPLY = PIECE
 #: From this many bytes for each rank, allreduce uses a ring where halving would move more bytes.
 RING_BLOCK = 64 << 10
@@ -212,7 +213,7 @@ def _fills_a_ring(topology: Topology, nbytes: int) -> bool:
 @lru_cache(maxsize=_CACHED)
 def _allreduce_array(rank: int, topology: Topology, kernel: Kernel, shape: tuple[int, ...]) -> Algorithm:
     count = math.prod(shape)
-    if _doubles(topology.size, kernel, count):
+    if _doubles(topology, kernel, count):
         return allreduce.doubling(kernel, shape)
     step = _segment_bytes(topology) // kernel.dtype.itemsize
     last = _allreduce_segment(rank, topology, kernel, count % step or min(count, step))
@@ -223,7 +224,7 @@ def _allreduce_array(rank: int, topology: Topology, kernel: Kernel, shape: tuple
 
 def _allreduce_segment(rank: int, topology: Topology, kernel: Kernel, count: int) -> Algorithm:
     size = topology.size
-    if _doubles(size, kernel, count):
+    if _doubles(topology, kernel, count):
         return allreduce.doubling(kernel, (count,))
     if _talks_to_all(topology):
         return allreduce.all_pairs(rank, size, kernel, count)
@@ -292,9 +293,10 @@ def _move(
     return alltoall.pairwise(rank, size, routes())
 
 
-def _doubles(size: int, kernel: Kernel, count: int) -> bool:
-    cheap = size <= 2 and isinstance(kernel.combine, np.ufunc)
-    limit = DOUBLING_REDUCES_CHEAPLY if cheap else DOUBLING_REDUCES
+def _doubles(topology: Topology, kernel: Kernel, count: int) -> bool:
+    cheap = (topology.size == 2 or len(topology.hosts) == 1) and isinstance(kernel.combine, np.ufunc)
+    steps = (topology.size - 1).bit_length() or 1
+    limit = DOUBLING_REDUCES_CHEAPLY // steps if cheap else DOUBLING_REDUCES
     return kernel.reproducible and count * kernel.dtype.itemsize <= limit
 
 
