@@ -4,7 +4,7 @@ from aiocomm._arrays.compression import Compression, LossyCodec, check_compressi
 from aiocomm._arrays.describe import view_of
 from aiocomm._arrays.device import Place, current_place
 from aiocomm._arrays.dtypes import DType, dtype_of
-from aiocomm._arrays.kernels import Kernel, ReduceOp, check_reduction, kernel_for, reduce_op
+from aiocomm._arrays.kernels import QUIET, Kernel, ReduceOp, check_reduction, kernel_for, reduce_op
 from aiocomm._arrays.objects import Encoded, decode_steps, encode_object
 from aiocomm._arrays.overlap import check_output, check_outputs, overlaps, same_elements
 from aiocomm._arrays.results import finish, new_bytes, new_like, split_rows
@@ -13,6 +13,7 @@ from aiocomm._arrays.tree import Tree, flatten, is_tree
 from aiocomm._arrays.view import View, address, by_dtype
 
 __all__ = [
+    "QUIET",
     "Bytes",
     "Compression",
     "DType",

@@ -35,15 +35,24 @@ def reader_for(view: View, *, written: bool, as_bytes: bool = True) -> Reader | 
     return None
 
 
-def maker_for(view: View) -> Callable[[], Any] | None:
-    """What makes new arrays like this one, which has a reader."""
-    shape, dtype = view.shape, view.owner.dtype
+def maker_for(view: View) -> Callable[[], tuple[Any, Array | None]] | None:
+    """What makes a new array like this one, which has a reader, and gives it with its bytes."""
+    shape, dtype, nbytes = view.shape, view.owner.dtype, view.nbytes
     if view.library == "numpy":
-        return lambda: np.empty(shape, dtype)
-    if view.nbytes > _SMALL_BYTES:
+        return lambda: (made := np.empty(shape, dtype), frombuffer(made, _BYTE))
+    if not 0 < nbytes <= _SMALL_BYTES:
         return None
-    model = sys.modules["torch"].empty(0, dtype=dtype, device="cpu")
-    return lambda: model.new_empty(shape)
+    torch = sys.modules["torch"]
+    model = torch.empty(0, dtype=dtype, device="cpu")
+
+    def make() -> tuple[Any, Array | None]:
+        if type(made := model.new_empty(shape)) is not torch.Tensor:  # under a mode that fakes them
+            return made, None
+        memory = _memory_at(made.data_ptr())
+        memory.holder = made.untyped_storage()
+        return made, ndarray(nbytes, _BYTE, memory)
+
+    return make
 
 
 def _numpy_elements(x: Array) -> Array | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import enum
 import functools
 import math
@@ -14,6 +15,10 @@ import numpy as np
 
 from aiocomm._arrays.dtypes import BFLOAT16, FLOAT16, Array, DType
 from aiocomm._arrays.view import aligned_bytes, host_address
+
+#: Kernels run in a copy of this. Overflow and NaN are results, whatever the caller's NumPy settings say.
+QUIET = contextvars.Context()
+QUIET.run(np.seterr, all="ignore")
 
 
 class ReduceOp(enum.StrEnum):
@@ -41,7 +46,7 @@ def reduce_op(value: object) -> ReduceOp:
 
 
 class Kernel(msgspec.Struct, frozen=True, eq=False):
-    """One reduction of one type. Run it under `np.errstate(all="ignore")`.
+    """One reduction of one type. Run it in a copy of `QUIET`.
 
     Each rank's input is widened, all are combined, and the total is finalized and then narrowed.
     """

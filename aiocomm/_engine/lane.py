@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from aiocomm._arrays import Bytes
+from aiocomm._arrays import QUIET, Bytes
 from aiocomm._engine.network import LinkSet, Placement
 from aiocomm._engine.op import DISPUTED, TASK_BITS, CollectiveOp, EngineListener
 from aiocomm._engine.runner import IDLE, Blocked, Runner
@@ -63,9 +62,7 @@ class Lane(Runner):
         self._program: Program = iter(())
         self._queue: deque[tuple[Program, int, CollectiveOp]] = deque()
         self._scratch: dict[int, Array] = {}
-        # Overflow and NaN are results here, whatever the caller's own NumPy settings say.
-        self._quiet = contextvars.Context()
-        self._quiet.run(np.seterr, all="ignore")
+        self._quiet = QUIET.copy()
 
     def connect(self) -> list[Hop]:
         """Make `hops` and `hops_back`, whose links are dialled on first use."""

@@ -63,7 +63,7 @@ class _Plan(msgspec.Struct):
     #: Where the result is another array: its type, dtype and shape, its reader, and what makes a new one.
     out: tuple[type, object, tuple[int, ...]] | None = None
     read_out: Any = None
-    make_out: Callable[[], Any] | None = None
+    make_out: Callable[[], tuple[Any, Array | None]] | None = None
 
 
 class Planner:
@@ -119,7 +119,7 @@ class Planner:
             if (source := plan.read(x)) is None:
                 return None
             if out is None and plan.make_out is not None:
-                target = plan.read_out(out := plan.make_out())
+                out, target = plan.make_out()
             else:
                 target = plan.read_out(out) if (type(out), out.dtype, out.shape) == plan.out else None
                 if target is None or may_share_memory(source, target):

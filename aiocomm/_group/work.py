@@ -117,8 +117,8 @@ class Chainable(asyncio.Future[T]):
             raise
 
     def exception(self) -> BaseException | None:
-        error = _Future.exception(self)
-        self._owner.saw(error)
+        if (error := _Future.exception(self)) is not None:
+            self._owner.saw(error)
         return error
 
     def outcome(self) -> asyncio.Future[WorkResult]:
@@ -287,8 +287,9 @@ class Work(Recorded, Chainable[T]):
         return self._result_for(sys._getframe(1)) if self._delivery is not None else self._seen_result()
 
     def exception(self) -> BaseException | None:
-        self.done()
-        return super().exception()
+        if self._op is not None:
+            self.done()
+        return Chainable.exception(self)
 
     def cancel(self, msg: Any = None) -> bool:
         """Cancel it, with `msg` for the CancelledError. False if it has ended, or has to end first."""

@@ -10,7 +10,6 @@ Every rank ends its part with one END frame to each peer, which follows all else
 
 from __future__ import annotations
 
-import contextvars
 import enum
 import struct
 from collections import Counter, deque
@@ -20,6 +19,7 @@ from typing import Literal, Protocol
 import msgspec
 import numpy as np
 
+from aiocomm._arrays import QUIET
 from aiocomm._diagnostics.recorder import State, Tag
 from aiocomm._diagnostics.text import duration, name_ranks, printable
 from aiocomm._engine.op import CollectiveOp, Op, RecvOp, RecvState, SendOp, digest_of
@@ -40,10 +40,6 @@ _EAGER_BYTES = 128 << 10
 _ROOT = 0
 _MOST_KEYS = 10_000
 _ERRORS = {"aborted": AbortedError, "timeout": CommTimeoutError, "mismatch": MismatchError}
-
-# Overflow and NaN are results here, whatever the caller's own NumPy settings say.
-_quiet = contextvars.Context()
-_quiet.run(np.seterr, all="ignore")
 
 
 class ScopeFailure(msgspec.Struct, array_like=True):
@@ -358,7 +354,7 @@ class ScopeState:
                     return self.fail("mismatch", (rank, self._rank), f"{text}, which expects {wanted}")
         if len(operands) == len(announcements):
             if op.kernel is not None:
-                _quiet.copy().run(_reduce, op, operands)
+                QUIET.copy().run(_reduce, op, operands)
             self._p2p.until = 0.0
             return self._listener.finished(op)
         if self.failure is not None:
