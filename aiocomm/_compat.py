@@ -16,6 +16,7 @@ import operator
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
@@ -92,6 +93,53 @@ def awaited_functions(coroutine: object) -> Iterator[FunctionType]:
             return
         yield function
         coroutine = referents[-1]
+
+
+class _TurnClock:
+    """Stands in for the method that asyncio's loop calls as each turn begins."""
+
+    def __init__(self, process_events: Callable[[Any], None]) -> None:
+        self._process_events, self.began = process_events, time.monotonic()
+
+    def __call__(self, events: Any) -> None:
+        self.began = time.monotonic()
+        self._process_events(events)
+
+
+def watch_turns(loop: Any) -> None:
+    """Prepare for `turn_age`. Without the GIL, it is unsafe to read the variables of another thread."""
+    method = getattr(loop, "_process_events", None)
+    if not (has_gil() or method is None or isinstance(method, _TurnClock)):
+        loop._process_events = _TurnClock(method)
+
+
+def turn_age(loop: asyncio.AbstractEventLoop, thread: int) -> float:
+    """Seconds since the loop's turn began, from any thread. Loops note that anyway, so need no heartbeat."""
+    import uvloop
+
+    if isinstance(loop, uvloop.Loop):
+        return time.monotonic() - _libuv_time(loop)
+    if isinstance(clock := getattr(loop, "_process_events", None), _TurnClock):
+        return time.monotonic() - clock.began
+    frame = sys._current_frames().get(thread) if has_gil() else None
+    while frame is not None:
+        if frame.f_code.co_name == "_run_once" and (began := frame.f_locals.get("end_time")):
+            return time.monotonic() - float(began)
+        frame = frame.f_back
+    return 0.0
+
+
+def _libuv_time(loop: asyncio.AbstractEventLoop) -> float:
+    """libuv's cached clock, which `loop.time()` would refresh."""
+    import ctypes
+
+    binding: Any = sys.modules["uvloop.loop"]
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    # PYFUNCTYPE keeps the GIL, which a loop blocked in Python code would be slow to give back.
+    uv_now = ctypes.PYFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p)(("uv_now", ctypes.PyDLL(binding.__file__)))
+    return float(uv_now(unwrap(binding.libuv_get_loop_t_ptr(loop), None))) / 1000
 
 
 class Canceller(enum.Enum):

@@ -14,6 +14,7 @@ from typing import TypeAlias
 
 import msgspec
 
+from aiocomm._compat import watch_turns
 from aiocomm._runtime.states import Machine
 
 CAPACITY = 2048
@@ -100,6 +101,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
+        watch_turns(self.loop)
         self.thread_id = threading.get_ident()
         #: Where the loop has a thread of its own, the user's thread that last used the group.
         self.caller: int | None = None

@@ -10,7 +10,6 @@ import os
 import re
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Collection
 from types import CodeType, FrameType, SimpleNamespace
@@ -18,7 +17,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from aiocomm._compat import awaited_functions, has_gil
+from aiocomm._compat import awaited_functions, has_gil, turn_age
 from aiocomm._diagnostics.evidence import LoopState, StackFrame, TaskState
 from aiocomm._diagnostics.recorder import Recorder
 from aiocomm._diagnostics.text import printable
@@ -55,10 +54,10 @@ async def inspect_loop(recorder: Recorder, issuers: Collection[str], *, shared: 
         return LoopState("stopped", stack=_users_stack(frames_of(thread)))
     tasks = _tasks(loop, issuers) if _can_read_frames(loop) else None
     # Without the GIL, a loop's frames are read only once it has stood still for a while.
-    blocked = has_gil() and asyncio.current_task(loop) is not None and _turn_age(loop, thread) > _LONG_TURN
+    blocked = has_gil() and asyncio.current_task(loop) is not None and turn_age(loop, thread) > _LONG_TURN
     answer = None if blocked else await _ask(loop, lambda: _tasks(loop, issuers) if tasks is None else tasks)
     if answer is None:
-        age, frames = _turn_age(loop, thread), frames_of(thread)
+        age, frames = turn_age(loop, thread), frames_of(thread)
         # A loop that is merely short of a core is still in its own code, with a stale clock.
         if age > _LONG_TURN and frames and package_of(frames[0]) not in _LOOP_PACKAGES:
             return LoopState("blocked", age, _users_stack(frames))
@@ -87,31 +86,6 @@ async def _ask(loop: asyncio.AbstractEventLoop, question: Callable[[], T]) -> T 
     monitor.notify(loop, lambda: monitor.notify(here, answer.set_result, question()))
     await asyncio.wait([answer], timeout=_PING_TIMEOUT)
     return answer.result() if answer.done() else None
-
-
-def _turn_age(loop: asyncio.AbstractEventLoop, thread: int) -> float:
-    """Seconds since the loop's turn began. Both loops note that anyway, so no heartbeat is needed."""
-    import uvloop
-
-    if isinstance(loop, uvloop.Loop):
-        return time.monotonic() - _libuv_time(loop)
-    for frame in frames_of(thread):
-        if frame.f_code.co_name == "_run_once" and (began := frame.f_locals.get("end_time")):
-            return time.monotonic() - float(began)
-    return 0.0
-
-
-def _libuv_time(loop: asyncio.AbstractEventLoop) -> float:
-    """libuv's cached clock, which `loop.time()` would refresh."""
-    import ctypes
-
-    binding: Any = sys.modules["uvloop.loop"]
-    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    # PYFUNCTYPE keeps the GIL, which a loop blocked in Python code would be slow to give back.
-    uv_now = ctypes.PYFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p)(("uv_now", ctypes.PyDLL(binding.__file__)))
-    return float(uv_now(unwrap(binding.libuv_get_loop_t_ptr(loop), None))) / 1000
 
 
 def frames_of(thread: int | None) -> list[FrameType]:
