@@ -31,11 +31,15 @@ MOVES = ["broadcast", "allgather", "reduce_scatter", "alltoall", "sendrecv"]
 BESIDE_MPI = ["allreduce", "broadcast", "allgather", "alltoall"]
 ODD = [70_004, 150_004, 700_004, 3_000_004, 11_000_004, 50_000_004]
 EVEN = [64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20]
+PAGES = ["small pages", "huge pages"]
 
-GLOO = (("gloo", ""),)
-MPI = (("mpich", ""), ("openmpi", ""))
-REWRITING = (("mpich", "rewritten"), ("openmpi", "rewritten"))
-POLLED = (("mpich", "polled"), ("openmpi", "polled"))
+
+def mpi_with(variant):
+    return ("mpich", variant), ("openmpi", variant)
+
+
+GLOO, MPI = (("gloo", ""),), mpi_with("")
+REWRITING, POLLED = mpi_with("rewritten"), mpi_with("polled")
 
 
 class Row(NamedTuple):
@@ -75,8 +79,8 @@ SUITES = {
     ],
     # NumPy asks for huge pages from 4 MiB, and smaller arrays inherit them by chance. torch never asks.
     "pages": [
-        Row(f"{op}, {pages}", op, sorted(ODD + EVEN), tuple((peer, pages) for peer, _ in MPI), pages)
-        for pages in ("small pages", "huge pages")
+        Row(f"{op}, {pages}", op, sorted(ODD + EVEN), mpi_with(pages), pages)
+        for pages in PAGES
         for op in [*BESIDE_MPI, "sendrecv"]
     ],
     "four": [
@@ -89,9 +93,10 @@ SUITES = {
         *(Row(f"{op} on pg.empty arrays", op, LARGE, MPI, "shared") for op in MOVES),
         *(Row(f"{op}, input rewritten each time", op, LARGE, REWRITING, "rewritten") for op in MOVES),
     ],
-    # What a library would reach if crossing between processes, and its calls, cost nothing.
+    # What a library that copies through shared memory would reach if its calls, and waiting, cost nothing.
     "floors": [
-        Row(f"{op} as one local copy, blocking MPI", op, LARGE, MPI, library="copy")
+        Row(f"{op} as bare copies, {pages}", op, sorted(ODD + EVEN), mpi_with(pages), pages, library="copy")
+        for pages in PAGES
         for op in MOVES
         if op != "reduce_scatter"
     ],

@@ -174,23 +174,28 @@ class Mpi(Blocking):
 
 
 class Copy(Mpi):
-    """No library: each rank writes its result once, from its own memory, and waits for nobody."""
+    """No library and no waiting: only the copies that a rank makes, into a buffer and out of one."""
 
     async def check(self, case, variant):
-        if case.op == "broadcast":  # the ranks share the writing of one array
-            case.expected = np.array_split(case.expected, self.ranks)[self.rank]
-        source, result = case.expected.copy(), np.empty_like(case.expected)
-        if case.op == "allgather":  # one block serves for all, as it does in the real call
-            source = source[: len(case.x)]
-            case.expected = np.tile(source, self.ranks)
-        # In pieces, because libc's way of copying one long run is slower on some processors.
-        spans = [slice(start, start + (1 << 17)) for start in range(0, len(source), 1 << 17)]
-        pieces = [(row[span], source[span]) for span in spans for row in result.reshape(-1, len(source))]
+        source, piece = on_pages(case.expected, variant == "huge pages"), 1 << 17
+        result, buffer = (
+            on_pages(np.zeros_like(source), variant == "huge pages"),
+            np.empty(piece, source.dtype),
+        )
+        # A rank's own block needs no buffer. In a broadcast, one rank makes each of the two copies.
+        direct = {"broadcast": len(source), "sendrecv": 0}.get(case.op, len(source) // self.ranks)
+        copies = []
+        for start in range(0, direct, piece):
+            span = slice(start, min(start + piece, direct))
+            copies.append((result[span], source[span]))
+        for start in range(direct, len(source), piece):
+            part = source[start : start + piece]
+            copies += [(buffer[: len(part)], part), (result[start : start + piece], buffer[: len(part)])]
 
         async def repeat(calls):
             for _ in range(calls):
-                for target, piece in pieces:
-                    target[...] = piece
+                for target, part in copies:
+                    target[...] = part
 
         await repeat(1)
         return repeat, result
