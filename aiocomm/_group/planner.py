@@ -72,8 +72,8 @@ class Planner:
     def __init__(self, rank: int, topology: Topology, *, plugin: bool) -> None:
         self.rank, self.size, self.plugin = rank, topology.size, plugin
         self._topology = topology
-        #: By the call's name and other arguments as the caller wrote them, then the array's type, dtype and
-        #: shape. A rank's type is there too, or 1.0 would find the plan for 1.
+        #: By the call's name and other arguments, then the array's type, dtype and shape. A rank is made an
+        #: `int` first: 1.0 would find the plan for 1, and a tensor that for the value that it used to have.
         self._plans: dict[tuple[object, ...], _Plan] = {}
         self._types: set[type] = set()
 
@@ -166,7 +166,9 @@ class Planner:
         return self._keep(call, planned, *given.single)
 
     def reduce(self, x: Any, root: Any, op: Any) -> Op:
-        if known := self._again(call := ("reduce", root, type(root), op), x):
+        if type(root) is not int:
+            root = rank_in(self.size, root, "root")
+        if known := self._again(call := ("reduce", root, op), x):
             plan, data = known
             return CollectiveOp(
                 plan.signature, x, plan.algorithm, (data, data if root == self.rank else NOTHING)
@@ -177,7 +179,9 @@ class Planner:
         return self._keep(call, self.collective(given.signature, operation, given.result), *given.single)
 
     def broadcast(self, x: Any, root: Any) -> Op:
-        if known := self._again(call := ("broadcast", root, type(root)), x):
+        if type(root) is not int:
+            root = rank_in(self.size, root, "root")
+        if known := self._again(call := ("broadcast", root), x):
             plan, data = known
             return CollectiveOp(plan.signature, x, plan.algorithm, (data, data))
         root = rank_in(self.size, root, "root")
@@ -304,7 +308,9 @@ class Planner:
         return CollectiveOp(bare_signature("barrier"), None, butterfly.barrier)
 
     def send(self, x: Any, dst: Any) -> Op:
-        if known := self._again(call := ("send", dst, type(dst)), x):
+        if type(dst) is not int:
+            dst = rank_in(self.size, dst, "dst")
+        if known := self._again(call := ("send", dst), x):
             plan, data = known
             return SendOp(plan.signature, None, plan.peer, data)
         dst, given = rank_in(self.size, dst, "dst"), operands_of("send", x, False)
@@ -317,7 +323,9 @@ class Planner:
         return SendOp(signature, None, dst, arrays.bytes_of(host), backend_bytes, operation=operation)
 
     def recv(self, x: Any, src: Any) -> Op:
-        if known := self._again(call := ("recv", src, type(src)), x):
+        if type(src) is not int and src is not None:
+            src = rank_in(self.size, src, "src")
+        if known := self._again(call := ("recv", src), x):
             plan, data = known
             return RecvOp(plan.signature, x, plan.peer, data)
         src = None if src is None else rank_in(self.size, src, "src")

@@ -8,7 +8,7 @@ import pytest
 from aiocomm import MismatchError, Work
 from aiocomm._group import planner
 from aiocomm.testing import local_groups
-from tests.helpers import on_all, sample
+from tests.helpers import on_all, sample, total
 
 
 def blocks(rank, size, count, turn):
@@ -158,6 +158,28 @@ async def test_bad_arrays_and_ranks_are_refused_after_good_ones():
         for method, argument in ((pg.allreduce, "max"), (pg.broadcast, 1), (pg.recv, 1)):
             with pytest.raises(ValueError, match="read-only"):
                 method(read_only(x), argument)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+async def test_a_rank_that_is_given_in_an_array_may_change_between_calls(library):
+    module = pytest.importorskip(library)
+
+    async def run(pg):
+        chosen = module.zeros((), dtype=module.int64)
+        for rank in (1, 2):
+            chosen += 1
+            assert (await pg.broadcast(sample(pg.rank), chosen) == sample(rank)).all()
+            reduced = await pg.reduce(sample(pg.rank), chosen)
+            assert (reduced == (total(3) if pg.rank == rank else sample(pg.rank))).all()
+            if pg.rank == 0:
+                await pg.send(sample(3), chosen)
+                assert (await pg.recv(sample(0), chosen) == sample(rank)).all()
+            elif pg.rank == rank:
+                assert (await pg.recv(sample(0), 0) == sample(3)).all()
+                await pg.send(sample(rank), 0)
+
+    async with local_groups(3) as groups:
+        await on_all(groups, run)
 
 
 async def test_ranks_that_repeat_different_calls_still_mismatch():
