@@ -309,7 +309,8 @@ class Communicator:
             return []
         with self.lock:
             self._guarded(scope.leave, how)
-            return [op.future for op in scope.ops]
+            # A call that a signal's exception cut short may have no future, or one that nothing will end.
+            return [op.future for op in scope.ops if op in self.pending]
 
     def _guarded(self, step: Callable[..., T], *args: object) -> T:
         try:

@@ -30,6 +30,11 @@ async def message(pg):
         assert (await pg.recv(sample(0)) == sample(3)).all()
 
 
+async def in_a_scope(pg):
+    async with pg.scope("request") as scope:
+        assert (await scope.allreduce(sample(pg.rank)) == total(2)).all()
+
+
 async def deadline(pg):
     if pg.rank == 0:
         await pg.barrier(timeout=0.005)
@@ -93,9 +98,10 @@ async def sweep(operation, where):
             uvloop.run,
         ),
         (message, in_finishing, asyncio.run),
+        (in_a_scope, in_modules("aiocomm._group.communicator", "aiocomm._group.work"), asyncio.run),
         (deadline, entering_the_failure, uvloop.run),
     ],
-    ids=["collective", "message", "waking the waiter", "deadline"],
+    ids=["collective", "message", "waking the waiter", "scope", "deadline"],
 )
 def test_the_work_and_the_group_end(operation, where, run):
     assert run(sweep(operation, where)) > FEWEST_POINTS
