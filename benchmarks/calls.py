@@ -1,9 +1,12 @@
 """What a small call costs through each interface, also beside busy processes, and how long the loop stalls.
 
-python benchmarks/calls.py [latency busy stalls requests]
+python benchmarks/calls.py [latency busy objects pending requests]
 """
 
 import asyncio
+import collections
+import contextlib
+import dataclasses
 import gc
 import os
 import subprocess
@@ -84,6 +87,9 @@ async def latency(pg):
         for zeros in kinds:
             row.append(await microseconds(pg, operations(pg, zeros)[name]))
     arrays = [zeros(ELEMENTS) for zeros in kinds]
+    small = {"step": 1, "loss": 0.5}
+    rows["broadcast_object of a small dict"] = [await microseconds(pg, lambda: pg.broadcast_object(small))]
+    rows["allgather_object of a small dict"] = [await microseconds(pg, lambda: pg.allgather_object(small))]
     async with pg.scope("latency") as scope:
         rows["allreduce in a scope"] = [
             await microseconds(pg, lambda x=x: scope.allreduce(x)) for x in arrays
@@ -140,29 +146,103 @@ async def longest_turn(awaitable):
     return longest * 1e3
 
 
-async def stalls(pg):
-    async def exchange(obj):
-        await pg.allgather_object(obj)
+@dataclasses.dataclass
+class Record:
+    step: int
+    loss: float
 
-    objects = {
-        "10,000 numbers": list(range(PENDING)),
-        "10,000 strings in a dict": {f"key {index}": f"value {index}" for index in range(PENDING)},
-        "10,000 small dicts": [{"step": index, "loss": 0.5} for index in range(PENDING)],
-        "10,000 small arrays": [np.full(4, index) for index in range(PENDING)],
-    }
-    rows = [
-        [f"an object of {name}", np.median([await longest_turn(exchange(obj)) for _ in range(5)])]
-        for name, obj in objects.items()
-    ]
-    group = await pg.split(0)
-    works = [group.recv(np.empty(1), 1 - pg.rank, tag=index) for index in range(PENDING)]
+
+def large_objects():
+    import torch
+
+    items, dtypes = range(PENDING), (torch.float32, torch.bfloat16, torch.int64)
+    yield "numbers", list(items)
+    yield "strings in a dict", {f"key {n}": f"value {n}" for n in items}
+    yield "bytes", [b"item %d" % n for n in items]
+    yield "mixed scalars", [(n, n / 2, "é", None, b"x", True)[n % 6] for n in items]
+    yield "NumPy scalars", [np.float32(n) for n in items]
+    yield "small dicts", [{"step": n, "loss": 0.5} for n in items]
+    yield "nested tuples", [(n, ("a", 0.5)) for n in items]
+    yield "pickled dataclasses", [Record(n, 0.5) for n in items]
+    yield "small arrays", [np.full(4, n) for n in items]
+    yield "rows of an array", list(np.ones((PENDING, 4)))
+    yield "small tensors", [torch.full((4,), n) for n in items]
+    yield (
+        "tensors in a state dict",
+        collections.OrderedDict(
+            (f"layers.{n}.weight", torch.ones((2, 1 + n % 5)[n % 2 :], dtype=dtypes[n % 3])) for n in items
+        ),
+    )
+
+
+async def objects(pg):
+    async def broadcast(obj, root):
+        return await pg.broadcast_object(obj, root, allow_pickle=pickled)
+
+    rows = []
+    for name, obj in large_objects():
+        pickled = name.startswith("pickled")
+        turns = [[await longest_turn(broadcast(obj, root)) for root in (0, 1)] for _ in range(7)]
+        rows.append([name, *np.median(turns, axis=0)])
+    return ["longest turn of the loop, in ms, for an object of 10,000", "sender", "receiver"], rows
+
+
+CALLS = {
+    "receives": lambda on, n, **options: on.recv(np.empty(1), 1, tag=n, **options),
+    "sends": lambda on, n, **options: on.send(np.ones(1), 1, tag=n, **options),
+    "untagged sends": lambda on, n, **options: on.send(np.ones(1), 1, **options),
+    "collectives": lambda on, n, **options: on.allreduce(np.ones(1), **options),
+    "tagged": lambda on, n, **options: on.allreduce(np.ones(1), tag=n, **options),
+}
+EVENTS = ["a peer's abort", "a peer's close()", "close()", "recover()", "admit()"]
+EVENTS += ["a scope fails on a peer", "a scope is cancelled", "a scope times out", "a scope is left"]
+
+
+async def end_pending(pg, call, event):
+    """Rank 0 makes calls that rank 1 never matches. Gives each rank's longest turn as `event` ends them."""
+    group = await aiocomm.init_process_group(name=f"{event} {call}")
+    scope = await group.scope("pending").__aenter__() if "scope" in event else None
     await pg.barrier()
-    if pg.rank == 1:
+    timeout = 0.4 if event == "a scope times out" else None
+    works = [CALLS[call](scope or group, n, timeout=timeout) for n in range(PENDING if pg.rank == 0 else 0)]
+    await pg.barrier()
+
+    async def cause_it():
+        match event, pg.rank:
+            case "a peer's abort", 1:
+                group.abort("a drill")
+            case ("a peer's close()", 1) | ("close()", 0):
+                await group.close(timeout=0.2)
+            case "recover()", _:
+                await group.recover()
+            case "admit()", _:
+                await (group.admit() if pg.rank == 0 else group.leave())
+            case ("a scope fails on a peer", 1) | ("a scope is cancelled", 0):
+                await scope.__aexit__(asyncio.CancelledError, asyncio.CancelledError(), None)
+            case "a scope is left", _:
+                await scope.__aexit__(None, None, None)
+
+    async def see_it_out():
         await asyncio.sleep(0.1)
-        group.abort("a drill")
-    rows.append(["a failure with 10,000 pending", await longest_turn(works[-1].outcome())])
-    await group.close()
-    return ["longest turn of the loop", "ms"], rows
+        with contextlib.suppress(aiocomm.CommError):
+            await cause_it()
+        for start in range(0, len(works), 100):
+            await asyncio.wait(works[start : start + 100])
+        await pg.barrier()
+        with contextlib.suppress(aiocomm.CommError):
+            await group.close()
+
+    return await pg.allgather_object(await longest_turn(see_it_out()))
+
+
+async def pending(pg):
+    async def cell(call, event):
+        if (call, event) == ("collectives", "admit()"):  # which is one of them
+            return None
+        return "{:.1f} / {:.1f}".format(*await end_pending(pg, call, event))
+
+    rows = [[event, *[await cell(call, event) for call in CALLS]] for event in EVENTS]
+    return ["longest turn in ms, with 10,000 pending / on the peer", *CALLS], rows
 
 
 async def requests(pg):
@@ -179,7 +259,7 @@ async def requests(pg):
     return ["requests", "cancelled or raised", "resident MiB", "seconds"], rows
 
 
-SUITES = {suite.__name__: suite for suite in (latency, busy, stalls, requests)}
+SUITES = {suite.__name__: suite for suite in (latency, busy, objects, pending, requests)}
 
 
 async def run_rank(name):

@@ -114,7 +114,9 @@ class Lane(Runner):
         super().halt()
         self.channel.revoke()
         self._program = iter(())
+        queued = list(self._queue)
         self._queue.clear()
+        self.reactor.release(queued)
         self._scratch.clear()
 
     def _step(self) -> Blocked:

@@ -9,8 +9,9 @@ import math
 import select
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from aiocomm._compat import RLock
 from aiocomm._runtime.descriptors import with_room
@@ -20,6 +21,8 @@ Callback: TypeAlias = Callable[[], object]
 
 #: How long a driver works at a time. The step under way when that ends adds to it.
 SLICE = 400e-6
+#: Where one event concerns many operations, so many are dealt with in one turn.
+BATCH = 100
 
 
 class Timer:
@@ -72,6 +75,12 @@ class Reactor:
                 self.ready.append(callback)
                 self._posted.set()
             return not self.closed
+
+    def release(self, items: list[Any]) -> None:
+        """Empty `items` over several turns, since even freeing thousands of operations takes milliseconds."""
+        del items[-5 * BATCH :]
+        if items:
+            self.post(partial(self.release, items))
 
     def call_later(self, delay: float, callback: Callback) -> Timer:
         timer, due = Timer(callback), monotonic() + delay

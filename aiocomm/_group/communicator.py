@@ -7,6 +7,7 @@ import contextlib
 import copy
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from socket import socket
 from sys import _getframe
 from threading import get_ident
@@ -27,7 +28,7 @@ from aiocomm._engine.p2p.receiving import ReceivedMessage
 from aiocomm._engine.p2p.scope import ScopeState
 from aiocomm._engine.p2p.scopes import TAGGED
 from aiocomm._engine.progress import Progress
-from aiocomm._engine.reactor import SLICE, Reactor
+from aiocomm._engine.reactor import BATCH, SLICE, Reactor
 from aiocomm._engine.transport.tcp import LinkCorrupt
 from aiocomm._errors import AbortedError, CommError
 from aiocomm._group.backend import BackendHost
@@ -616,19 +617,19 @@ class Communicator:
 
     # Stopping
 
-    def withdraw_receives(self) -> bool:
+    async def withdraw_receives(self) -> bool:
         """End the receives that no message has come for, and say whether others may yet have none."""
         undecided = False
         with self.lock:
             self._reactor.run(monotonic() + SLICE, may_spin=False)
             self.engine.p2p.wake()
-            for op in list(self.pending):
-                if (
-                    not isinstance(op, RecvOp)
-                    or op.message
-                    or op.entry.ended
-                    or self._first.cause is not None
-                ):
+            # The newest go first, or one of them could get the message of an older one.
+            receives = [op for op in reversed(self.pending) if type(op) is RecvOp]
+        for count, op in enumerate(receives, 1):
+            if count % BATCH == 0:
+                await asyncio.sleep(0)
+            with self.lock:
+                if op.message or op.entry.ended or self._first.cause is not None:
                     continue
                 if self.engine.receiving.matcher.has_messages_for(op):
                     undecided = True
@@ -636,6 +637,12 @@ class Communicator:
                     self._withdraw(op)
                     self.fail(op, AbortedError("the group was closed during this receive"), State.CANCELLED)
         return undecided
+
+    def expire_some(self) -> bool:
+        """End a batch of what is pending as overdue, and say whether the group goes on with more."""
+        with self.lock:
+            # A transfer that outlives its scope expires twice.
+            return all(map(self.expire, list(islice(self.pending, BATCH)) * 2)) and bool(self.pending)
 
     async def drained(self, timeout: float) -> None:
         """Return once nothing is pending and every future knows, or after `timeout`."""
@@ -697,8 +704,13 @@ class Communicator:
         with self.lock:
             self.engine.scopes.retire(str(error))
             self.stop()
-            for op in list(self.pending):
-                self.fail(op, copy.copy(error), State.ABORTED)
+            self._fail_in_batches(list(self.pending), error)
+
+    def _fail_in_batches(self, ops: list[Op], error: CommError) -> None:
+        for op in ops[:BATCH]:
+            self.fail(op, copy.copy(error), State.ABORTED)
+        if len(ops) > BATCH:
+            self.loop.call_soon(self._fail_in_batches, ops[BATCH:], error)
 
     def close_engine(self) -> None:
         with self.lock:

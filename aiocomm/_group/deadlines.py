@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from time import monotonic
 
 from aiocomm._engine.op import Op
+from aiocomm._engine.reactor import BATCH
 from aiocomm._runtime import monitor
 
 _LONGEST_SLEEP = 86400.0
@@ -19,7 +20,6 @@ _LATE = 0.02
 _CATCH_UP = 0.1
 #: A signal handler's exception can end a timer's callback before it begins, so a second timer follows.
 _SPARE = 0.5
-_BATCH = 100
 
 
 class Deadlines:
@@ -64,8 +64,10 @@ class Deadlines:
         self._set_timers()
 
     def _first(self) -> tuple[float, Op | None]:
-        op = min(list(self._pending), key=_deadline, default=None)
-        return math.inf if op is None else _deadline(op), op
+        ops = list(self._pending)
+        deadlines = [op.entry.started + op.entry.timeout for op in ops]
+        first = min(deadlines, default=math.inf)
+        return first, ops[deadlines.index(first)] if ops else None
 
     def _check(self) -> None:
         with self._lock:
@@ -73,9 +75,10 @@ class Deadlines:
 
     def _expire_first(self, now: float) -> None:
         deadline, op = self._first()
-        if deadline <= now:
+        if op is not None and deadline <= now:
             self._poll()
-            deadline, op = self._first()
+            if op not in self._pending or _deadline(op) > deadline:
+                deadline, op = self._first()
         if op is None or deadline > now:
             self.wake_at(deadline)
         elif deadline > self._unblocked and now - deadline > _LATE:
@@ -86,10 +89,10 @@ class Deadlines:
         else:
             # A failed scope leaves the rest to go on, so all that are due get their turn.
             due = (each for each in self._pending if each is not op and _deadline(each) <= deadline + _LATE)
-            for each in (op, *itertools.islice(due, _BATCH)):
+            for each in (op, *itertools.islice(due, BATCH)):
                 if _deadline(each) <= now and not self._expire(each):
                     return
-            self.wake_at(self._first()[0])
+            self.wake_at(now)
 
     def _catch_up(self, now: float) -> None:
         self.wake_at(min(now + _CATCH_UP, self._catch_up_until))

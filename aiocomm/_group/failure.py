@@ -20,6 +20,7 @@ from aiocomm._diagnostics import Cause, CauseKind, Report, Subject, diagnose, er
 from aiocomm._diagnostics.recorder import State
 from aiocomm._diagnostics.text import duration
 from aiocomm._engine.op import Op
+from aiocomm._engine.reactor import BATCH
 from aiocomm._errors import CommError
 from aiocomm._group.state import Health
 
@@ -31,8 +32,6 @@ _GRACE = 0.04
 _GRACE_IF_FINISHABLE = 0.3
 #: A signal handler's exception can end any callback on the way to settling, so we look again this often.
 _LOOK_AGAIN = 0.5
-#: How many operations are failed in one turn of the loop.
-_BATCH = 100
 
 
 class PendingOps(Protocol):
@@ -164,7 +163,7 @@ class Failure:
     def fail_pending(self) -> bool:
         """Fail a batch of what is pending, and say whether that was all."""
         with self._operations.lock:
-            for op in list(itertools.islice(self._operations.pending, _BATCH)):
+            for op in list(itertools.islice(self._operations.pending, BATCH)):
                 self.fail(op)
             return not self._operations.pending
 

@@ -181,6 +181,8 @@ class Lifecycle:
         communicator = self.communicator
         communicator.enter(GroupState.CHANGING)
         communicator.retire(AbortedError("admit() changed the group's members during this operation"))
+        while communicator.pending and communicator.control.cause is None:
+            await asyncio.sleep(0)
         try:
             return await self._replace(communicator, self.member.admit(progress, leaving), leaving)
         except Error as error:
@@ -286,12 +288,11 @@ class Lifecycle:
             return communicator.control.cause is None and monotonic() < deadline
 
         while communicator.pending and in_time():  # handlers may issue more meanwhile
-            undecided = communicator.withdraw_receives()
+            undecided = await communicator.withdraw_receives()
             await communicator.drained(0.005 if undecided else _left_of(deadline))
-        communicator.withdraw_receives()
-        for op in list(communicator.pending) * 2:  # a transfer that outlives its scope expires twice
-            if not communicator.expire(op):
-                break
+        await communicator.withdraw_receives()
+        while communicator.expire_some():
+            await asyncio.sleep(0.001)
         communicator.catch_up_with(bool)
         while communicator.owes_receipts() and in_time():
             await asyncio.sleep(0.001)

@@ -11,6 +11,7 @@ from aiocomm._diagnostics import quote
 from aiocomm._diagnostics.recorder import Tag
 from aiocomm._engine.op import Op
 from aiocomm._engine.p2p.scope import ScopeState
+from aiocomm._engine.reactor import BATCH
 from aiocomm._errors import CommError
 from aiocomm._group.communicator import Communicator
 from aiocomm._group.lifecycle import Lifecycle
@@ -119,7 +120,8 @@ class Scope(ScopeProperties, Operations):
             return
         if (unfinished := handle.leave(error)) and kind is not GeneratorExit:
             try:
-                await asyncio.wait(unfinished)
+                for start in range(0, len(unfinished), BATCH):
+                    await asyncio.wait(unfinished[start : start + BATCH])
             except BaseException as interruption:
                 handle.leave(interruption)
                 raise

@@ -11,6 +11,8 @@ import pytest
 
 from aiocomm import AbortedError, CommError, CommTimeoutError, MismatchError, PeerLostError
 from aiocomm._engine.p2p.scope import ScopeState
+from aiocomm._engine.progress import Progress
+from aiocomm._engine.reactor import BATCH
 from aiocomm._group.process_group import lifecycle_of
 from aiocomm.testing import CHECKS, ArrayKind, kill, local_groups
 from tests.group.requests import serve
@@ -232,6 +234,72 @@ async def test_leaving_raises_for_a_call_that_fell_with_the_group():
                 work = scope.allreduce(sample(0))
                 peer.abort("a drill")
                 await until(work.done)
+
+
+MANY = 10 * BATCH + 7
+UNMATCHED = {
+    "receives": lambda on: on.recv(np.zeros(1), 1),
+    "sends": lambda on: on.send(np.zeros(1), 1),
+    "collectives": lambda on: on.barrier(),
+}
+
+
+@pytest.mark.parametrize("call", UNMATCHED)
+@pytest.mark.parametrize("event", ["raises", "leaves", "peer raises", "close", "admit"])
+async def test_many_calls_end_over_several_turns(event, call, monkeypatch):
+    monkeypatch.setattr(Progress, "_work", Progress._stand_by)  # so that only the loop ends them
+    async with local_groups(2) as (pg, peer):
+        scope, theirs = [await each.scope("t").__aenter__() for each in (pg, peer)]
+        works = [UNMATCHED[call](scope) for _ in range(MANY)]
+        ending = asyncio.gather(
+            *{
+                "raises": lambda: [scope.__aexit__(KeyError, KeyError(), None)],
+                "leaves": lambda: [each.__aexit__(None, None, None) for each in (scope, theirs)],
+                "peer raises": lambda: [theirs.__aexit__(KeyError, KeyError(), None)],
+                "close": lambda: [pg.close(timeout=0.01)],
+                "admit": lambda: [pg.admit(), peer.leave()],
+            }[event](),
+            return_exceptions=True,
+        )
+        counts = [0]
+        while counts[-1] < MANY:
+            await asyncio.sleep(0)
+            counts.append(sum(work.done() for work in works))
+        await ending
+        assert np.diff(counts).max() < MANY / 2
+        assert all(isinstance(work.exception(), CommError) for work in works)
+        assert pg.error is None
+
+
+@pytest.mark.parametrize("event", ["raises", "leaves", "closes"])
+async def test_no_receive_gets_anothers_message_while_many_are_ending(event):
+    async with local_groups(2) as (pg, peer):
+        scope, theirs = [await each.scope("t").__aenter__() for each in (pg, peer)]
+        await on_all([scope, theirs], lambda each: each.barrier())
+        receives = [scope.recv(np.array([-1]), 1) for _ in range(3 * MANY)]
+        ending = {
+            "raises": lambda: scope.__aexit__(KeyError, KeyError(), None),
+            "leaves": lambda: scope.__aexit__(None, None, None),
+            "closes": pg.close,
+        }[event]
+        ended = asyncio.ensure_future(ending())
+        await asyncio.wait([receives[0], receives[-1]], return_when=asyncio.FIRST_COMPLETED)
+        sends = [theirs.send(np.array([index]), 0) for index in range(3 * MANY)]
+        await asyncio.wait([*receives, ended])
+        await theirs.__aexit__(KeyError, KeyError(), None)
+        await asyncio.gather(*sends, ended, return_exceptions=True)
+        assert all(work.exception() or work.result() == index for index, work in enumerate(receives))
+
+
+async def test_many_sends_that_waited_for_their_receiver_keep_their_order():
+    async with local_groups(2) as (pg, peer), pg.scope("t") as scope:
+        for index in range(MANY):
+            scope.send(np.array([index]), 1)
+        async with peer.scope("t") as theirs:
+            for index in range(2 * MANY):
+                assert await theirs.recv(np.array([-1]), 0) == index
+                if index < MANY:
+                    scope.send(np.array([MANY + index]), 1)
 
 
 async def test_a_change_of_members_fails_open_scopes():

@@ -9,15 +9,18 @@ from collections import deque
 from collections.abc import Callable, Collection
 from functools import partial
 from time import monotonic
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, TypeVar
 
 import msgspec
 
 from aiocomm._arrays import Bytes
 from aiocomm._engine.network import LinkSet, Placement
 from aiocomm._engine.op import EngineListener
+from aiocomm._engine.reactor import BATCH
 from aiocomm._engine.runner import IDLE, Blocked, Runner
 from aiocomm._engine.transport.link import NOTHING, Array, Link, LinkEnded, Receiver, Sender, piece_size
+
+T = TypeVar("T")
 
 #: A peer's last connection may arrive this long after the news that it has gone.
 LAST_CONNECTION = 0.025
@@ -147,6 +150,15 @@ class P2PEngine(Runner):
                 pass
         except BaseException as error:
             self._crash(error)
+
+    def for_each(self, items: list[T], step: Callable[[T], object], start: int = 0) -> None:
+        """Call `step` on a batch of `items` now, and on the rest in later turns, unless we halt."""
+        for item in items[start : start + BATCH]:
+            if self.halted:
+                return
+            step(item)
+        if start + BATCH < len(items):
+            self.reactor.call_soon(partial(self.for_each, items, step, start + BATCH))
 
     @property
     def owes_receipts(self) -> bool:

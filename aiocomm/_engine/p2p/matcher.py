@@ -66,6 +66,23 @@ class Matcher:
             if not by_peer:
                 del self.lines[message.tag]
 
+    def drop(self, tag: int, peer: int | None) -> list[Message]:
+        """Remove the messages of this tag, from `peer` or from all, that are not `taken`. Gives them."""
+        dropped: list[Message] = []
+        for sender, line in self.lines.pop(tag, {}).items():
+            if peer in (None, sender):
+                dropped += [message for message in line if not message.taken]
+                line = deque([message for message in line if message.taken])
+            if line:
+                self.lines.setdefault(tag, {})[sender] = line
+        return dropped
+
+    def clear(self) -> list[object]:
+        """Remove everything. Gives what holds it."""
+        held = [*self.lines.values(), *self._filed.values()]
+        self.lines, self._newest, self._filed = {}, None, {}
+        return held
+
     def match(self, peer: int, tag: int) -> tuple[Message, RecvOp] | None:
         """Pair the first of that line with a receive. It is then `taken`, and stays in the line."""
         line = self.lines[tag].get(peer) if tag in self.lines else None

@@ -71,6 +71,7 @@ class Receiving:
         self._numbers = itertools.count()
         self._fetching: dict[int, RecvOp] = {}
         self._unacknowledged: set[Message] = set()
+        self._has_requeued = False
         p2p.add_handler(self, {Frame.RTS: self._on_rts, Frame.DATA: self._on_data})
 
     @property
@@ -113,13 +114,12 @@ class Receiving:
 
     def discard(self, tag: int, peer: int | None) -> None:
         """Drop the messages with this tag, from `peer` or from all, except those being received."""
-        lines = self.matcher.lines.get(tag, {})
-        for message in [each for line in lines.values() for each in line if peer in (None, each.peer)]:
-            for receive in list(self._fetching.values()) if message.taken else ():
-                if receive.message is message and receive.entry is None:
-                    self._stop_buffering(receive, message)
-            if not message.taken:
-                self.matcher.dequeue(message)
+        if tag not in self.matcher.lines:
+            return
+        for receive in [each for each in self._fetching.values() if each.entry is None]:
+            if (message := receive.message) and message.tag == tag and peer in (None, message.peer):
+                self._stop_buffering(receive, message)
+        self._reactor.release(self.matcher.drop(tag, peer))
 
     def put_back(self, message: Message, data: Bytes) -> bool:
         """Put the message of a finished receive back in line, if it can still be had."""
@@ -165,20 +165,17 @@ class Receiving:
         if (delay := self._p2p.gone[peer] + _LINGER - monotonic()) > 0:
             self._reactor.call_later(delay, partial(self.peer_gone, peer))
             return None
-        for receive in self.matcher.receives():
-            self._give_up_later(receive)
-            if self._p2p.halted:
-                break
-        return None
+        return self._p2p.for_each(self.matcher.receives(), self._give_up_later)
 
     def forget(self) -> None:
-        if peers := [message.peer for message in self.matcher.messages() if message.acknowledged]:
+        given_back = self.matcher.messages() if self._has_requeued else ()
+        if peers := [message.peer for message in given_back if message.acknowledged]:
             _log.warning(
                 "messages from ranks %s were given back by cancelled receives and never received again, "
                 "though their sends succeeded",
                 peers,
             )
-        self.matcher = Matcher()
+        self._reactor.release(self.matcher.clear())
         self._fetching.clear()
         self._unacknowledged.clear()
 
@@ -285,7 +282,7 @@ class Receiving:
         return self._match(message.peer, message.tag)
 
     def _requeue(self, message: Message, payload: Array | None) -> None:
-        message.taken, message.payload = False, payload
+        message.taken, message.payload, self._has_requeued = False, payload, True
         self.matcher.enqueue(message)
         # Not now: it would finish a receive that the caller is about to cancel too.
         self._reactor.call_soon(partial(self._match_more, message.peer, message.tag))

@@ -6,6 +6,9 @@ collective when all have. A failed scope drops whatever it has not committed, an
 what becomes of the rest. A small allreduce or a barrier needs no lane: the announcements carry its data.
 
 Every rank ends its part with one END frame to each peer, which follows all else that it has said.
+
+Many calls are ended a batch at a time, the newest first. If an older send or receive went first, a newer
+one could take its place, and a receive would succeed with the wrong message.
 """
 
 from __future__ import annotations
@@ -26,6 +29,7 @@ from aiocomm._engine.op import CollectiveOp, Op, RecvOp, RecvState, SendOp, dige
 from aiocomm._engine.p2p.engine import Frame, P2PEngine
 from aiocomm._engine.p2p.receiving import OWN_MESSAGE, Receiving
 from aiocomm._engine.p2p.sending import Sending
+from aiocomm._engine.reactor import BATCH
 from aiocomm._engine.transport.link import NOTHING, Array
 from aiocomm._errors import AbortedError, CommError, CommTimeoutError, MismatchError
 from aiocomm._runtime.states import Machine
@@ -61,7 +65,7 @@ class End(msgspec.Struct, array_like=True):
 class Phase(Machine):
     """A call's."""
 
-    #: A collective behind another, or a send whose receiver has yet to enter.
+    #: A collective behind another, or a send that waits for its receiver to enter.
     QUEUED = enum.auto()
     ANNOUNCED = enum.auto()
     COMMITTED = enum.auto()
@@ -135,9 +139,15 @@ class ScopeState:
         self._sequences: dict[int, _Sequence] = {}
         self._messages: Counter[tuple[type, int | None]] = Counter()
         self._leaving = self._has_succeeded = False
+        #: Whether `_end_if_ready` is scheduled.
+        self._may_end = False
         #: Those under way that will not succeed, and whether that is because they were cancelled.
         self._doomed: dict[Op, bool] = {}
         self._extended: set[Op] = set()
+        #: The calls that the scope's failure has yet to reach, oldest first.
+        self._unstopped: list[Op] = []
+        #: The queued sends to each rank.
+        self._unsent: dict[int, deque[SendOp]] = {}
         self._receive_keys: set[int] = set()
         self._abandoned_keys: dict[int, set[int]] = {}
 
@@ -170,8 +180,10 @@ class ScopeState:
             self.ops[op], op.key = _QUEUED.to(_RUNNING), self._message_key(self._rank, key)
             self._receive_keys.add(op.key)
             self._host.receiving.start(op, op.key)
-        elif op.peer in self.numbers and op.peer not in self.ended:
+        elif op.peer in self.numbers and op.peer not in self.ended and op.peer not in self._unsent:
             self._send(op)
+        else:
+            self._unsent.setdefault(op.peer, deque()).append(op)
         self._check_peers(op)
         return self._p2p.wake_soon()
 
@@ -193,7 +205,9 @@ class ScopeState:
         if self.failure is not None or self._leaving:
             self._doomed.pop(op, None)
             self._extended.discard(op)
-            self._p2p.reactor.call_soon(self._end_if_ready)
+            if not self._may_end:
+                self._may_end = True
+                self._p2p.reactor.call_soon(self._end_if_ready)
         if type(op) is CollectiveOp and self.failure is None:
             sequence = self._sequences[op.key]
             sequence.calls.popleft()
@@ -213,6 +227,8 @@ class ScopeState:
         if op in self._extended:
             return False
         self._doomed.setdefault(op, False)
+        if self.failure is not None:
+            return True
         ranks = self._awaited_by(op)
         waited = f"waited {duration(op.entry.timeout)} for {name_ranks(ranks)}"
         if absent := [rank for rank in ranks if rank not in self.numbers]:
@@ -235,9 +251,8 @@ class ScopeState:
         if how is not None:
             self.abort(how)
         self._leaving = True
-        for op in list(self.ops):
-            if isinstance(op, RecvOp) and op.message is None and op in self.ops and not self._p2p.halted:
-                self._give_up(op, AbortedError(f"this rank left {self.name} during this receive"))
+        if self.failure is None and self.ops:
+            self._p2p.for_each(list(reversed(self.ops)), self._withdraw_if_unmatched)
         self._end_if_ready()
 
     def error(self) -> CommError | None:
@@ -251,10 +266,7 @@ class ScopeState:
         self.numbers[rank] = number
         if self.failure is not None:
             return self._end_if_ready()
-        for op, phase in list(self.ops.items()):
-            if isinstance(op, SendOp) and op.peer == rank and phase is _QUEUED and not self._p2p.halted:
-                self._send(op)
-        return None
+        return self._send_queued(rank)
 
     def on_announce(self, peer: int, key: int, digest: int, content: int, payload: Array) -> None:
         sequence = self._sequences.get(key) or self._sequences.setdefault(key, _Sequence())
@@ -298,18 +310,19 @@ class ScopeState:
         self.check_peers()
 
     def check_peers(self) -> None:
-        for op in list(self.ops):
-            if op in self.ops and not self._p2p.halted:
-                self._check_peers(op)
+        if self.ops:
+            self._p2p.for_each(list(self.ops), self._check_peers)
 
     def drop_messages(self) -> None:
-        for key in self._receive_keys:
-            self._host.receiving.discard(key, None)
+        if self._receive_keys:
+            self._p2p.for_each(list(self._receive_keys), partial(self._host.receiving.discard, peer=None))
 
     # Collectives
 
     def _announce_next(self, sequence: _Sequence) -> None:
-        if sequence.calls and self.ops.get(op := sequence.calls[0]) is _QUEUED and not self._p2p.halted:
+        if self.failure is not None or self._p2p.halted:
+            return
+        if sequence.calls and self.ops.get(op := sequence.calls[0]) is _QUEUED:
             self._announce(op)
             self._p2p.wake_soon()
 
@@ -402,6 +415,20 @@ class ScopeState:
         self.ops[send], send.key = _QUEUED.to(_RUNNING), self._message_key(send.peer, send.key)
         self._host.sending.start(send, send.key)
 
+    def _send_queued(self, peer: int) -> None:
+        sends = self._unsent.get(peer)
+        for _ in range(BATCH):
+            if not sends or self.failure is not None or self._p2p.halted or peer in self.ended:
+                self._unsent.pop(peer, None)
+                return
+            self._send(send := sends.popleft())
+            self._check_peers(send)
+        self._p2p.reactor.call_soon(partial(self._send_queued, peer))
+
+    def _withdraw_if_unmatched(self, op: Op) -> None:
+        if isinstance(op, RecvOp) and op.message is None and op in self.ops:
+            self._give_up(op, AbortedError(f"this rank left {self.name} during this receive"))
+
     def _give_up(self, receive: RecvOp, error: CommError) -> None:
         """As when it is cancelled, the scope is unharmed."""
         self._host.receiving.withdraw(receive)
@@ -424,6 +451,8 @@ class ScopeState:
     def _check_peers(self, op: Op) -> None:
         """End `op` if it needs a rank that has ended its part in the scope, or has gone."""
         phase, ended, needed = self.ops.get(op), self.ended, []
+        if phase is None or self._unstopped:  # those that outlast the failure are checked afterwards
+            return
         if isinstance(op, RecvOp):
             self._check_receive(op, True)
         elif isinstance(op, SendOp):
@@ -460,7 +489,22 @@ class ScopeState:
             )
 
     def _adopt(self, failure: ScopeFailure) -> None:
-        self.failure, ops = failure, list(self.ops.items())
+        self.failure, self._unstopped = failure, list(self.ops)
+        self._unsent.clear()
+        if not self._has_succeeded and self._rank in self.numbers:  # so that a late rank does not succeed
+            for peer in self._host.peers:
+                self._p2p.retract(peer, [Frame.ANNOUNCE], [self.numbers[self._rank]])
+        self._stop_newest(failure)
+
+    def _stop_more(self, failure: ScopeFailure) -> None:
+        if self._p2p.halted:
+            return self._unstopped.clear()
+        self._stop_newest(failure)
+        return None if self._unstopped else self.check_peers()
+
+    def _stop_newest(self, failure: ScopeFailure) -> None:
+        """Fail a batch of the calls, except those that have to finish."""
+        ops = [(op, self.ops[op]) for op in self._unstopped[-BATCH:] if op in self.ops]
         sends = [(op, phase) for op, phase in ops if isinstance(op, SendOp) and phase is _RUNNING]
         self._abandon([op for op, phase in sends if not self._is_under_way(op, phase, failure)])
         for op, phase in ops:
@@ -475,9 +519,9 @@ class ScopeState:
             if isinstance(op, RecvOp):
                 self._host.receiving.withdraw(op)
             self._fail_op(op)
-        if not self._has_succeeded and self._rank in self.numbers:  # so that a late rank does not succeed
-            for peer in self._host.peers:
-                self._p2p.retract(peer, [Frame.ANNOUNCE], [self.numbers[self._rank]])
+        del self._unstopped[-BATCH:]
+        if self._unstopped:
+            self._p2p.reactor.call_soon(partial(self._stop_more, failure))
         self._end_if_ready()
 
     def _is_under_way(self, op: Op, phase: Phase, failure: ScopeFailure) -> bool:
@@ -511,7 +555,8 @@ class ScopeState:
 
     def _end_if_ready(self) -> None:
         rank, failure, p2p = self._rank, self.failure, self._p2p
-        if p2p.halted:
+        self._may_end = False
+        if p2p.halted or self._unstopped:
             return
         if rank in self.numbers and rank not in self.ended:
             if failure is None and self._leaving and self.ops and rank not in self.leavers:
@@ -527,8 +572,8 @@ class ScopeState:
                 payload = np.frombuffer(end, np.uint8)
                 p2p.post(peer, Frame.END, self.numbers[rank], b"", payload)
             p2p.wake_soon()
-            for key in self._abandoned_keys.pop(rank, ()):
-                self._host.receiving.discard(key, rank)
+            if own := self._abandoned_keys.pop(rank, None):
+                p2p.for_each(list(own), partial(self._host.receiving.discard, peer=rank))
             self.on_end(rank, None)
         self._host.reconsider(self)
 

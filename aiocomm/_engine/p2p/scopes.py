@@ -128,9 +128,8 @@ class ScopeTable:
             self._set_timer()
 
     def peer_gone(self, peer: int) -> None:
-        for (rank, _), scope in list(self._scopes.items()):
-            if rank == self.rank:
-                scope.check_peers()
+        entered = [scope for (rank, _), scope in self._scopes.items() if rank == self.rank]
+        self.p2p.for_each(entered, ScopeState.check_peers)
 
     def forget(self) -> None:
         self._scopes.clear()
@@ -198,8 +197,8 @@ class ScopeTable:
         link.release()
         if (scope := self._scopes.get((peer, number))) is not None:
             scope.on_end(peer, None if end is None else end.failure)
-        for key in () if end is None else end.keys:
-            self.receiving.discard(key, peer)
+        if end is not None:
+            self.p2p.for_each(end.keys, partial(self.receiving.discard, peer=peer))
 
     def _forget(self, scope: ScopeState) -> None:
         self._expiries.pop(scope, None)

@@ -52,7 +52,8 @@ class Sequencer:
         return None
 
     def forget(self) -> None:
-        self._tags.clear()
+        tags, self._tags = list(self._tags.values()), {}
+        self._p2p.reactor.release(tags)
 
     def _add(self, key: int) -> _Tag:
         tag = self._tags[key] = _Tag()
