@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import contextlib
 import datetime
+import logging
 import multiprocessing
 import os
 import re
@@ -90,6 +91,7 @@ def on_gloo(trial, rank):
 
 
 def run_rank(library, trial, rank):
+    logging.basicConfig(filename=os.devnull)  # each failure's line is still written, and timed
     with contextlib.suppress(ValueError):
         if library == "aiocomm":
             uvloop.run(on_aiocomm(trial, rank))

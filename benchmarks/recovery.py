@@ -10,6 +10,7 @@ could not find out by itself. torchrun restarts every process.
 import argparse
 import asyncio
 import contextlib
+import logging
 import multiprocessing
 import os
 import signal
@@ -102,6 +103,7 @@ def on_gloo(trial, rank):
 
 
 def run_rank(library, trial, rank):
+    logging.basicConfig(filename=os.devnull)  # each failure's line is still written, and timed
     if library == "aiocomm":
         uvloop.run(on_aiocomm(trial, rank))
     else:
