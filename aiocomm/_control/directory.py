@@ -6,7 +6,7 @@ import asyncio
 import hmac
 import itertools
 import os
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator
 from typing import Literal, TypeVar
 from urllib.parse import quote
 
@@ -139,14 +139,6 @@ async def sign_out(store: Store, where: str, generation: int, expected: int) -> 
         for each in range(generation + 1):
             await store.delete_key(f"{where}/left/{each}")
         await retract(store, where)
-
-
-async def keep_only(store: Store, keys: Iterable[str], folders: Collection[str]) -> None:
-    """Delete those of `keys` that are not in one of the groups' `folders`. If cancelled, some may stay."""
-    for key in keys:
-        where = "/".join(key.split("/")[:4])
-        if key != _INDEX and where not in folders:
-            await (retract(store, where) if key == f"{where}/listing" else store.delete_key(key))
 
 
 def _places(index: bytes) -> list[str]:

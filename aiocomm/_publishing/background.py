@@ -69,7 +69,7 @@ def run_steps(steps: Generator[None, None, T]) -> T:
     return results[0]
 
 
-class Errand(Generic[T]):
+class BackgroundCall(Generic[T]):
     """A coroutine that runs on the background loop, for a caller on any thread."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, start: Callable[[], Coroutine[Any, Any, T]]) -> None:
@@ -113,12 +113,12 @@ class BackgroundEnd:
         self._waiters: list[asyncio.Future[None]] = []
         self._error: BaseException | None = None
 
-    def run(self, function: Callable[[*Args], Coroutine[Any, Any, T]], *args: *Args) -> Errand[T]:
+    def run(self, function: Callable[[*Args], Coroutine[Any, Any, T]], *args: *Args) -> BackgroundCall[T]:
         if self._pid != forking.pid:
             raise RuntimeError(f"a {self._name} cannot be used in a forked child: make another one there")
-        return Errand(self._loop, lambda: function(*args))
+        return BackgroundCall(self._loop, lambda: function(*args))
 
-    def close(self) -> Errand[None]:
+    def close(self) -> BackgroundCall[None]:
         return self.run(lambda: to_the_end(self._loop.create_task(self._close())))
 
     async def in_worker(self, function: Callable[[*Args], T], *args: *Args) -> T:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from aiocomm import _net as net
 from aiocomm._arrays.describe import is_instance
-from aiocomm._publishing.background import Errand
+from aiocomm._publishing.background import BackgroundCall
 from aiocomm._publishing.endpoint import SyncEndpoint
 from aiocomm._publishing.origin import Delivery, PublisherEnd
 from aiocomm._publishing.snapshots import Payload
@@ -36,18 +36,18 @@ class Publication:
         self._delivery = Delivery(pairs, wait)
         self._names: set[object] = set()
 
-    def add(self, item: Any) -> Errand[None]:
+    def add(self, item: Any) -> BackgroundCall[None]:
         """Once that is done, the item's arrays may change, if there is a snapshot or they are a pair's."""
         payload = Payload.of(self._entry(item) if self._delivery.pairs else item, self._allow_pickle)
         return self._end.run(self._end.add, self._delivery, payload)
 
-    def finish(self) -> Errand[None]:
+    def finish(self) -> BackgroundCall[None]:
         return self._end.run(self._end.finish, self._delivery)
 
-    def delivered(self) -> Errand[list[str]]:
+    def delivered(self) -> BackgroundCall[list[str]]:
         return self._end.run(self._end.delivered, self._delivery)
 
-    def abandon(self) -> Errand[None]:
+    def abandon(self) -> BackgroundCall[None]:
         return self._end.run(self._end.end, self._delivery)
 
     def _entry(self, pair: object) -> dict[object, object]:
@@ -117,7 +117,7 @@ class PublisherBase(SyncEndpoint[PublisherEnd]):
         self.address, self._listen_at = listener.public.url, self._listen_at._replace(port=listener.port)
         self._end, self._entered = end, True
 
-    def _subscribed(self, count: int) -> Errand[None]:
+    def _subscribed(self, count: int) -> BackgroundCall[None]:
         end = self._opened()
         return end.run(end.wait_for_subscribers, _count(count, "count"))
 

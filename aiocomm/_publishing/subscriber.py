@@ -12,7 +12,7 @@ from typing import Any, Self
 from aiocomm import _net as net
 from aiocomm._arrays import current_place
 from aiocomm._group.settings import device_index
-from aiocomm._publishing.background import Errand
+from aiocomm._publishing.background import BackgroundCall
 from aiocomm._publishing.endpoint import SyncEndpoint
 from aiocomm._publishing.fetcher import SubscriberEnd, Update
 from aiocomm._publishing.recycling import Recycler
@@ -73,7 +73,7 @@ class SubscriberBase(SyncEndpoint[SubscriberEnd]):
         finally:
             self._memory.clear()
 
-    def _ready(self) -> Errand[None]:
+    def _ready(self) -> BackgroundCall[None]:
         end = self._opened()
         return end.run(end.ready)
 
@@ -87,12 +87,12 @@ class SubscriberBase(SyncEndpoint[SubscriberEnd]):
 
     async def _receive(self, destination: Destination) -> Any:
         end = self._opened()
-        errand: Errand[Update] = end.run(end.receive, destination)
+        call: BackgroundCall[Update] = end.run(end.receive, destination)
         try:
-            update = await errand.wait()
+            update = await call.wait()
         except asyncio.CancelledError:
-            if not errand.outcome.cancelled() and errand.outcome.exception() is None:
-                end.run(end.give_back, errand.outcome.result())
+            if not call.outcome.cancelled() and call.outcome.exception() is None:
+                end.run(end.give_back, call.outcome.result())
             raise
         received = update.destination.hand_over(update.rebuilt)
         end.version = update.version

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Self, TypeVar
 
 from aiocomm import _publishing
-from aiocomm._publishing.background import Errand
+from aiocomm._publishing.background import BackgroundCall
 from aiocomm._publishing.publisher import PublisherBase
 from aiocomm._publishing.replica import CallersTree
 from aiocomm._publishing.subscriber import SubscriberBase
@@ -17,8 +17,8 @@ from aiocomm.blocking.loop import loop_thread
 T = TypeVar("T")
 
 
-def _future(errand: Errand[T]) -> Task[T]:
-    return Task(loop_thread(), errand.wait)
+def _future(call: BackgroundCall[T]) -> Task[T]:
+    return Task(loop_thread(), call.wait)
 
 
 class Publisher(PublisherBase):
