@@ -15,7 +15,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from aiocomm._arrays import Stream
 from aiocomm._engine.lane import Crossed, Lane, Mismatch, Program
-from aiocomm._engine.network import Placement
+from aiocomm._engine.network import Links, Placement
 from aiocomm._engine.op import CollectiveOp, EngineListener
 from aiocomm._engine.reactor import Timer
 from aiocomm._engine.runner import IDLE, Blocked
@@ -54,14 +54,6 @@ class _Flight(Usage):
         self.error: Exception | None = None
         self.scratch: dict[int, Array] = {}
         self.extents: list[_Extent] | None = None
-
-
-class _Links(dict[int, Link]):
-    def __init__(self, make: Callable[[int], Link]) -> None:
-        self._make = make
-
-    def __missing__(self, peer: int) -> Link:
-        return self.setdefault(peer, self._make(peer))
 
 
 class _Pace(Link):
@@ -145,9 +137,9 @@ class PipelinedLane(Lane):
     def __init__(self, number: int, placement: Placement, listener: EngineListener) -> None:
         super().__init__(number, placement, listener)
         self._mux = mux = Multiplexer(super().admits)
-        self._senders = _Links(lambda peer: MuxSender(self.channel.sender(peer), mux))
-        self._receivers = _Links(lambda peer: MuxReceiver(self.channel.receiver(peer), mux))
-        self.sender, self.receiver = self._senders.__getitem__, self._receivers.__getitem__  # type: ignore[assignment]
+        self._senders = Links(lambda peer: MuxSender(self.channel.sender(peer), mux))
+        self._receivers = Links(lambda peer: MuxReceiver(self.channel.receiver(peer), mux))
+        self.sender, self.receiver = self._senders.__getitem__, self._receivers.__getitem__
         self._flights: list[_Flight] = []
         #: How many of them have had their turn in this round, or -1 between rounds.
         self._turn = -1

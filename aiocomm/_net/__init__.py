@@ -73,6 +73,7 @@ from aiocomm._net.sockets import (
     listen,
     new_socket,
     ready,
+    tcp_info,
     tune,
 )
 from aiocomm._net.trust import (
@@ -160,6 +161,7 @@ __all__ = [
     "shake_hands",
     "source_address",
     "split_frames",
+    "tcp_info",
     "trusted_network",
     "tune",
     "with_room",

@@ -24,6 +24,7 @@ from aiocomm._net.records import (
     Session,
     TrailerClock,
 )
+from aiocomm._net.sockets import tcp_info
 
 log = logging.getLogger("aiocomm.net")
 
@@ -37,8 +38,6 @@ _LARGEST_RECORD = 64 << 10
 _RECORDS_IN_A_CALL = 4
 _LARGEST_BACKLOG = 4 * LARGEST_FRAME
 _LINGER_SECONDS = 0.25
-# From struct tcp_info: rtt, total_retrans, min_rtt.
-_TCP_INFO = struct.Struct("68xI28xI44xI")
 #: A kernel may hold an acknowledgement back for this many seconds, which counts in the smoothed round trip.
 _DELAYED_ACK = 0.04
 
@@ -247,10 +246,9 @@ class FramedConnection(abc.ABC):
     def health(self) -> LinkHealth:
         if self._sock.family == socket.AF_UNIX or self.closed.done():
             return LinkHealth(0.0, self.written, False)
-        info = self._sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-        smoothed, retransmissions, least = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
-        round_trip = max(min(least, smoothed) / 1e6, smoothed / 1e6 - _DELAYED_ACK)
-        return LinkHealth(round_trip, self.written - self._queued(), retransmissions > 0)
+        info = tcp_info(self._sock)
+        round_trip = max(min(info.min_rtt_us, info.rtt_us) / 1e6, info.rtt_us / 1e6 - _DELAYED_ACK)
+        return LinkHealth(round_trip, self.written - self._queued(), info.total_retrans > 0)
 
     def _queued(self) -> int:
         try:

@@ -28,8 +28,7 @@ _IDLE_SECONDS, _PROBE_SECONDS, _PROBES = 8, 3, 4
 SILENCE_SECONDS = _IDLE_SECONDS + _PROBE_SECONDS * _PROBES
 _BACKLOG = 65535  # The kernel lowers it to net.core.somaxconn.
 _WATCHDOG_PERIOD = 2.0
-# From struct tcp_info: probes, unacked, last_data_recv, last_ack_recv, notsent_bytes, snd_wnd.
-_TCP_INFO = struct.Struct("3xB20xI24xII84xI80xI")
+_TCP_INFO = struct.Struct("B2xB12xI4xI24xII8xI28xI16xQ16xII8xQ8xQQ36xI")
 
 
 class OnePerLoop:
@@ -87,6 +86,37 @@ class Address(NamedTuple):
     @property
     def url(self) -> str:
         return f"tcp://{self}"
+
+
+class TcpInfo(NamedTuple):
+    """Fields of the kernel's struct tcp_info, in its order."""
+
+    state: int
+    probes: int
+    snd_mss: int
+    #: In segments.
+    unacked: int
+    last_data_recv_ms: int
+    last_ack_recv_ms: int
+    rtt_us: int
+    total_retrans: int
+    bytes_acked: int
+    notsent_bytes: int
+    min_rtt_us: int
+    #: Bytes a second.
+    delivery_rate: int
+    rwnd_limited_us: int
+    sndbuf_limited_us: int
+    snd_wnd: int
+
+
+def tcp_info(sock: socket.socket) -> TcpInfo:
+    """A figure that the kernel lacks is 0. All are for a socket that is closed or is not TCP."""
+    try:
+        info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    except OSError:
+        info = b""
+    return TcpInfo._make(_TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0")))
 
 
 class AddressInUseError(RendezvousError):
@@ -229,17 +259,11 @@ class SocketWatchdog(OnePerLoop):
     def _look(self) -> None:
         watched, self._watched = self._watched, set()
         for sock in watched:
-            try:
-                info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-            except OSError:  # It has been closed, or is a Unix socket.
-                continue
-            probes, unacked, no_data, no_ack, unsent, window = _TCP_INFO.unpack(
-                info.ljust(_TCP_INFO.size, b"\0")
-            )
+            info = tcp_info(sock)
             # A live peer acknowledges what it has room for, and answers each probe when it has none.
-            ignored = (unacked and window) or probes >= 3
-            if ignored and min(no_data, no_ack) >= SILENCE_SECONDS * 1000:
+            ignored = (info.unacked and info.snd_wnd) or info.probes >= 3
+            if ignored and min(info.last_data_recv_ms, info.last_ack_recv_ms) >= SILENCE_SECONDS * 1000:
                 with contextlib.suppress(OSError):
                     sock.shutdown(socket.SHUT_RDWR)
-            elif unacked or unsent:
+            elif info.unacked or info.notsent_bytes:
                 self.sent_on(sock)

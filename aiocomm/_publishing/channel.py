@@ -7,7 +7,6 @@ import contextlib
 import functools
 import os
 import socket
-import struct
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
@@ -39,7 +38,6 @@ _LONGEST_NAP = 0.02
 _READ_AHEAD = 32 << 10
 _MORE, _LAST = b"+", b"."
 _POLICY = net.AcceptPolicy(lambda count, _: count >= 256, grace=1.0, timeout=30.0)
-_MIN_RTT = struct.Struct("148xI")  # in struct tcp_info
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Message).decode
 
@@ -68,8 +66,7 @@ class Channel:
 
     def round_trip(self) -> float:
         """In seconds, without the time spent in queues."""
-        info = self._sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _MIN_RTT.size)
-        return min(int(_MIN_RTT.unpack(info.ljust(_MIN_RTT.size, b"\0"))[0]) / 1e6, 1.0)
+        return min(net.tcp_info(self._sock).min_rtt_us / 1e6, 1.0)
 
     def post(self, message: Message, data: Array | None = None) -> None:
         """Queue a message, and any bytes that follow it. A failure shows in `receive`."""

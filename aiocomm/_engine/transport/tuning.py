@@ -7,16 +7,14 @@ from __future__ import annotations
 
 import math
 import socket
-import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from aiocomm._net import tcp_info
+
 MOST_FLOWS = 16
-# From struct tcp_info: snd_mss, unacked, rtt, bytes_acked, notsent_bytes, min_rtt, delivery_rate,
-# rwnd_limited, sndbuf_limited, snd_wnd.
-_TCP_INFO = struct.Struct("16xI4xI40xI48xQ16xII8xQ8xQQ36xI")
-_UNSENT, _ESTABLISHED = struct.Struct("B143xI"), 1  # state, notsent_bytes
+_ESTABLISHED = 1
 #: Less than this may only be waiting for a delayed acknowledgement.
 _BACKLOG = 16 << 10
 _SHORTEST_LOOK, _LONGEST_LOOK = 0.001, 0.05
@@ -33,18 +31,10 @@ _WORTHWHILE = 0.15
 _SHARING, _FADING = 0.8, 0.99
 
 
-def _tcp_info(sock: socket.socket) -> bytes:
-    try:
-        info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-    except OSError:  # a Unix socket, or a sandbox
-        info = b""
-    return info.ljust(_TCP_INFO.size, b"\0")
-
-
 def unsent_bytes(sock: socket.socket) -> int:
     """What the kernel is still going to send, which is nothing once the connection has broken."""
-    state, unsent = _UNSENT.unpack_from(_tcp_info(sock))
-    return int(unsent) if state == _ESTABLISHED else 0
+    info = tcp_info(sock)
+    return info.notsent_bytes if info.state == _ESTABLISHED else 0
 
 
 class TcpSample(NamedTuple):
@@ -64,15 +54,13 @@ class TcpSample(NamedTuple):
     @classmethod
     def of(cls, socks: Iterable[socket.socket]) -> Self:
         rows, round_trip, queueing = [], math.inf, 0.0
-        for sock in socks:
-            mss, unacked, smoothed, acked, unsent, least, rate, by_window, by_buffer, window = (
-                _TCP_INFO.unpack(_tcp_info(sock))
-            )
+        for info in map(tcp_info, socks):
             # One short segment is counted as a whole one, and on loopback that would pass for a backlog.
-            queued = unsent + max(unacked - 1, 0) * mss
-            rows.append((queued, acked, rate, window, by_window / 1e6, by_buffer / 1e6))
-            round_trip = min(round_trip, least / 1e6)
-            queueing = max(queueing, (smoothed - least) / 1e6)
+            queued = info.notsent_bytes + max(info.unacked - 1, 0) * info.snd_mss
+            limited = info.rwnd_limited_us / 1e6, info.sndbuf_limited_us / 1e6
+            rows.append((queued, info.bytes_acked, info.delivery_rate, info.snd_wnd, *limited))
+            round_trip = min(round_trip, info.min_rtt_us / 1e6)
+            queueing = max(queueing, (info.rtt_us - info.min_rtt_us) / 1e6)
         return cls._make([*map(sum, zip(*rows, strict=True)), round_trip, queueing])
 
 
