@@ -95,6 +95,17 @@ async def test_with_the_smallest_window(on_hosts, hosts, monkeypatch):
         await on_all(groups, lambda pg: random_program(pg, 7, 120 // len(hosts)))
 
 
+async def test_a_chain_ends_at_any_rank_of_a_host_with_several_leaders(on_hosts, crossings, monkeypatch):
+    monkeypatch.setattr(select, "RING_ACROSS_BLOCK", 0)
+    monkeypatch.setattr(reduce_across, "WINDOW", 70_000)  # over one leader's piece, and under a round's
+    async with on_hosts("aaaaabbbbcccc") as groups:
+        for root in (0, 2, 4):
+            crossings.clear()
+            works, expected = zip(*(issue(pg, "reduce", root, 30_001, root) for pg in groups), strict=True)
+            assert all(map(np.array_equal, await asyncio.gather(*works), expected))
+            assert not any(nbytes for (sender, _), nbytes in crossings.items() if sender < 5)
+
+
 @pytest.mark.parametrize("hosts", ["abc", "abcabc"])
 async def test_ranks_may_be_held_back_by_their_links_at_any_time(on_hosts, hosts, monkeypatch):
     draw = random.Random(0)

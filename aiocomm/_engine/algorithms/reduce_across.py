@@ -137,7 +137,9 @@ class Schedule:
         #: For each piece of a round, its column and its owner.
         if kind == "reduce_scatter":
             self.places = [(topology.column_index(owner), owner) for owner in range(topology.size)]
-        elif kind == "reduce" and (ring or len(self.hosts) == 2):
+        elif kind == "reduce" and ring:
+            self.places = [(column, topology.neighbours(root)[column]) for column in columns]
+        elif kind == "reduce" and len(self.hosts) == 2:
             self.places = [(column, root) for column in columns]
         else:  # the root's link is busy enough with the results
             owning = [ranks for ranks in topology.hosts if kind == "allreduce" or root not in ranks]
@@ -216,7 +218,8 @@ class _Stages:
         self._owned: deque[tuple[_Piece, Array | None]] = deque()
         #: The pieces whose results are to come, by the peer that will send them and by their place.
         self._awaited: dict[int, dict[int, _Piece]] = {}
-        #: The bytes of both, which the window bounds.
+        #: The bytes of both, which the window bounds. A root does not count results: a neighbour's may be
+        #: behind inputs that a full window would keep it from taking.
         self._open = 0
         #: In a ring, the pieces that have yet to pass this leader, and the frames that came too soon.
         self._passing: dict[int, tuple[_Piece, Array | None]] = {}
@@ -332,12 +335,12 @@ class _Stages:
         if schedule.kind == "allreduce":
             afar = schedule.hosts[1][piece.column] if schedule.ring else piece.owner
             origin = afar if leader == schedule.rank else leader
+            self._open += piece.hi - piece.lo
         elif schedule.kind == "reduce" and schedule.rank == schedule.root:
             origin = piece.owner
         else:
             return
         self._awaited.setdefault(origin, {})[piece.key] = piece
-        self._open += piece.hi - piece.lo
 
     def _total(self) -> Program:
         lane, schedule = self._lane, self._schedule
@@ -403,7 +406,8 @@ class _Stages:
                     result = operand.target.read(piece.lo, piece.hi)
                     for each in passed_to:
                         lane.sender(each).post(result, _RESULT, frame.key)
-                self._open -= piece.hi - piece.lo
+                if schedule.kind == "allreduce":
+                    self._open -= piece.hi - piece.lo
                 yield None
             if waiting is not None:
                 yield waiting

@@ -200,8 +200,6 @@ def _schedule(
 ) -> Schedule:
     """The order of additions decides the bits, so this choice cannot depend on anything measured."""
     ring = compress is None and _fills_a_ring(topology, nbytes)
-    # The root's results would queue behind inputs, on its links to other leaders of its host.
-    ring = ring and (kind != "reduce" or topology.leaders == 1)
     ring = ring and all(kernel_for(dtype, op, topology.size).widen is None for dtype in dtypes)
     return _cached_schedule(rank, topology, kind, root, ring)
 
