@@ -3,7 +3,8 @@
     python benchmarks/links.py [SUITE ...] [--libraries aiocomm gloo] [--only "3 hosts"]
 
 The bound is the time that the busiest host's bytes take at the link's rate. Packet headers take 4.4% of
-that rate. Results are checked. It needs root, to make the hosts of `shaped.py`.
+that rate. Results are checked. An untimed call comes first, in which TCP finds the rate.
+It needs root, to make the hosts of `shaped.py`.
 """
 
 import argparse
@@ -41,6 +42,7 @@ class Setting(NamedTuple):
     window: int | None = None
     #: Whether aiocomm may send in the clear.
     trusted: bool = False
+    congestion: str | None = None
 
     def __str__(self):
         facts = [
@@ -49,6 +51,7 @@ class Setting(NamedTuple):
             self.round_trip_ms and f"{self.round_trip_ms} ms",
             self.window and f"window {harness.size_label(self.window)}",
             self.trusted and "trusted",
+            self.congestion,
         ]
         return ", ".join(filter(None, facts))
 
@@ -125,7 +128,7 @@ def measure(setting, cases, library, repeats):
         return {}
     round_trip = setting.round_trip_ms / 1000
     lead = 0.01 + 3 * round_trip if setting.mbit else 0.003
-    with shaped.hosts(setting.hosts, setting.mbit, round_trip, setting.window) as network:
+    with shaped.hosts(setting.hosts, setting.mbit, round_trip, setting.window, setting.congestion) as network:
         times = shaped.run(
             network,
             library,
@@ -162,6 +165,7 @@ def main():
     parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=LIBRARIES)
     parser.add_argument("--repeats", type=int, default=3, help="timed calls of each case; the median counts")
     parser.add_argument("--only", default="", help='a regular expression for rows, as "3 hosts.*: reduce,"')
+    parser.add_argument("--congestion", default="cubic", help="TCP's congestion control, as cubic or bbr")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no suite {', '.join(unknown)}: choose from {', '.join(SUITES)}")
@@ -169,7 +173,7 @@ def main():
     for suite in args.suites:
         for setting, cases in SUITES[suite].items():
             if chosen := [case for case in cases if re.search(args.only, f"{setting}: {case}")]:
-                compare(setting, chosen, args.libraries, args.repeats)
+                compare(setting._replace(congestion=args.congestion), chosen, args.libraries, args.repeats)
 
 
 if __name__ == "__main__":

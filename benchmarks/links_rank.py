@@ -80,7 +80,7 @@ async def measure(library, op, size, dtype, parts, compress, stall, repeats, lea
     def call():
         return library.allreduce_all(arrays, compress) if op == "allreduce" else repeat(1)
 
-    for _ in range(repeats):
+    for _ in range(1 + repeats):  # the check's data compresses, so it has not filled the links
         case.x[...] = values
         if stall:
             times.append(await library.slowest(await longest_turn(call()) / 1000))
@@ -91,7 +91,7 @@ async def measure(library, op, size, dtype, parts, compress, stall, repeats, lea
         error = np.linalg.norm(case.x.astype("f8") - exact) / np.linalg.norm(exact)
         if not error < TOLERANCE[compress or dtype]:
             raise SystemExit(f"an allreduce of {dtype} is off by {error:.2%}")
-    return times
+    return times[1:]
 
 
 async def main(name, cases, repeats, lead):

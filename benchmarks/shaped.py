@@ -8,6 +8,7 @@ A host is a network namespace: `host.command([...])` runs a program there, and `
 """
 
 import contextlib
+import ipaddress
 import os
 import secrets
 import select
@@ -30,8 +31,11 @@ _DESTINATION, _SOURCE = slice(10, 16), slice(16, 22)
 
 
 @contextlib.contextmanager
-def hosts(count, mbit=None, round_trip=0.0, window=None):
-    """Each host sends and receives at most `mbit` Mbit/s, and a TCP flow keeps `window` bytes at most."""
+def hosts(count, mbit=None, round_trip=0.0, window=None, congestion=None):
+    """Each host sends and receives at most `mbit` Mbit/s, and a TCP flow keeps `window` bytes at most.
+
+    `congestion` names TCP's congestion control, if it is not to be this machine's default.
+    """
     with namespaces.hosts(count) as network, contextlib.ExitStack() as stack:
         ports = [f"port{index}" for index in range(count)]
         for host, port in zip(network, ports, strict=True):
@@ -41,6 +45,9 @@ def hosts(count, mbit=None, round_trip=0.0, window=None):
                 _shell(network.switch, f"tc qdisc add dev {port} {shape}")
             if window:
                 _shell(host, f"echo 4096 16384 {window} > /proc/sys/net/ipv4/tcp_wmem")
+            if congestion:  # a namespace may not make every one its default
+                subnet = ipaddress.ip_interface(f"{host.ip}/24").network
+                host.configure(f"route replace {subnet} dev {namespaces.INTERFACE} congctl {congestion}")
         if round_trip:
             network.switch.configure(*(f"link set {port} nomaster" for port in ports))
             command = network.switch.command([sys.executable, __file__, round_trip / 2, *ports])
