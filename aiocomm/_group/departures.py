@@ -26,8 +26,8 @@ class Departures:
         """Make sure to hear if one of these leaves. Otherwise only a few neighbours' leaving is heard of."""
         if not self._watched.issuperset(peers):
             for peer in {*peers} - self._watched:
+                self._control.watch(peer)  # first, in case a signal's exception comes between
                 self._watched.add(peer)
-                self._control.watch(peer)
 
     def add(self, peer: int, collectives_done: int) -> None:
         self.left[peer] = collectives_done

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import inspect
 import traceback
+from unittest import mock
 
 import pytest
 import uvloop
 
 from aiocomm import CommError
+from aiocomm._control import ControlClient
 from aiocomm.testing import local_groups
 from tests.helpers import on_all, sample, total
 from tests.signals import Alarm, Interruption, in_modules
@@ -105,3 +107,13 @@ async def sweep(operation, where):
 )
 def test_the_work_and_the_group_end(operation, where, run):
     assert run(sweep(operation, where)) > FEWEST_POINTS
+
+
+async def test_a_peer_is_watched_though_the_first_attempt_was_cut_short(monkeypatch):
+    async with local_groups(2) as groups:
+        monkeypatch.setattr(ControlClient, "watch", watch := mock.Mock(side_effect=Alarm))
+        with pytest.raises(Alarm):
+            await in_a_scope(groups[0])
+        watch.reset_mock(side_effect=True)
+        await on_all(groups, in_a_scope)
+        watch.assert_any_call(1)
