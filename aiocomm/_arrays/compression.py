@@ -28,7 +28,8 @@ class LossyCodec(Protocol):
     def encode(self, values: Array, starts: Sequence[int], limit: int) -> Array | None:
         """Fewer than `limit` bytes, or None."""
 
-    def decode(self, payload: Array, starts: Sequence[int], values: Array) -> None: ...
+    def decode(self, payload: Array, starts: Sequence[int], values: Array) -> None:
+        """Fill `values`. Raises ValueError if `payload` is not of the size that `encode` gives them."""
 
 
 class _Bfloat16Codec:
@@ -49,6 +50,7 @@ class _Bfloat16Codec:
         return bits.view(np.uint8)
 
     def decode(self, payload: Array, starts: Sequence[int], values: Array) -> None:
+        _check_size(payload, 2 * len(values))
         single = values if values.dtype == np.float32 else np.empty(len(values), np.float32)
         self._widen(payload.view(np.uint16), single)
         if single is not values:
@@ -76,10 +78,16 @@ class _Int8Codec:
         return payload
 
     def decode(self, payload: Array, starts: Sequence[int], values: Array) -> None:
-        head = len(payload) - len(values)
-        values[...] = payload[head:].view(np.int8)
         edges = _edges(len(values), starts) if starts else None
+        head = (-(-len(values) // _BLOCK) if edges is None else len(edges)) * values.itemsize
+        _check_size(payload, head + len(values))
+        values[...] = payload[head:].view(np.int8)
         _scale(values, payload[:head].view(values.dtype), edges, values)
+
+
+def _check_size(payload: Array, nbytes: int) -> None:
+    if len(payload) != nbytes:
+        raise ValueError(f"a rounded piece has {len(payload)} bytes, not {nbytes}")
 
 
 def _edges(count: int, starts: Sequence[int]) -> Array:

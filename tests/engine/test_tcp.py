@@ -1,8 +1,10 @@
 """Groups over links that are sealed, striped and compressed, and over links that damage what they carry."""
 
 import asyncio
+import collections
 import contextlib
 import itertools
+import random
 import socket
 import threading
 from unittest import mock
@@ -12,7 +14,8 @@ import pytest
 
 import aiocomm
 from aiocomm import _net as net
-from aiocomm._engine.transport.tcp import TcpSender, TcpTransport
+from aiocomm._engine.transport.link import PIECE
+from aiocomm._engine.transport.tcp import _META, LinkCorrupt, TcpReceiver, TcpSender, TcpTransport
 from aiocomm._net import records
 from aiocomm._store import TCPStore
 from aiocomm.testing import check_conformance, local_groups
@@ -171,6 +174,36 @@ def test_a_drained_flow_gets_a_few_trailers_while_another_is_backlogged():
         marker = net.Session.from_keys(b"", b"", encrypted=False).sending.marker
         assert far.recv(1 << 20).count(marker) == records.MOST_TRAILERS
         assert not sender.flush()
+
+
+@pytest.mark.parametrize("encrypted", [True, False])
+def test_random_frames_with_good_seals_give_their_stripes_or_a_corrupt_link(encrypted):
+    draw, outcomes = random.Random(4), collections.Counter()
+    for _ in range(60):
+        near, far = socket.socketpair()
+        session = net.Session.from_keys(bytes(32), bytes(32), encrypted=encrypted)
+        writer, name, stripes = net.RecordWriter(session, _META.size), session.sending.marker[:8], b""
+        receiver = TcpReceiver(1, mock.Mock(match_bits=0), TcpTransport(mock.Mock()))
+        receiver.connect(
+            net.SealedSocket(far, net.Session.from_keys(bytes(32), bytes(32), encrypted=encrypted))
+        )
+        with near, contextlib.closing(receiver):
+            while True:
+                body = draw.randbytes(draw.choice([0, 1, 100, 40_000, 100_000, 100_000]))
+                compressed, goes_on = draw.random() < 0.3, draw.random() < 0.85
+                near.sendall(b"".join(writer.seal(body, _META.pack(0, b"", compressed, goes_on, name))))
+                stripes += body
+                if len(stripes) > PIECE or (compressed and not goes_on):
+                    with pytest.raises(LinkCorrupt):
+                        receiver.take()
+                    outcomes["too long" if len(stripes) > PIECE else "malformed"] += 1
+                    break
+                if goes_on:
+                    assert receiver.take() is None
+                else:
+                    assert receiver.take().tobytes() == stripes
+                    outcomes["taken"], stripes = outcomes["taken"] + 1, b""
+    assert len(outcomes) == 3
 
 
 #: For each message of a handshake: whether the dialler sends it, and its bytes in that side's stream.

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 
 import ml_dtypes
 import numpy as np
@@ -6,6 +7,9 @@ import pytest
 
 import aiocomm
 import aiocomm.blocking
+from aiocomm._arrays import codec_for
+from aiocomm._arrays.dtypes import BFLOAT16
+from aiocomm._engine.algorithms import select
 from aiocomm.testing import local_groups
 from tests.helpers import on_all
 
@@ -117,6 +121,34 @@ async def test_one_host_rounds_nothing(backend):
         plain = await on_all(groups, lambda pg: pg.allreduce(normal(pg.rank)))
         asked = await on_all(groups, lambda pg: pg.allreduce(normal(pg.rank), compress=" INT8"))
     assert np.array_equal(plain, asked)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "extra", "rounds"), [("abc", -1, False), ("abc", 0, True), ("abcd", 0, False)]
+)
+async def test_past_the_limits_on_hosts_nothing_is_rounded(on_hosts, hosts, extra, rounds, monkeypatch):
+    monkeypatch.setattr(select, "ACROSS_HOSTS", 2)
+    monkeypatch.setattr(select, "ACROSS_HOSTS_IF_LARGE", 3)
+    count = len(hosts) * select.ACROSS_BLOCK // 4 + extra
+    async with on_hosts(hosts) as groups:
+        results = await on_all(groups, lambda pg: pg.allreduce(normal(pg.rank, count), compress="int8"))
+    assert (error(results[0], exact(len(hosts), count)) > 1e-6) == rounds
+
+
+@each_compression
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_random_payloads_fill_just_their_piece_or_are_refused_for_their_size(compress, dtype):
+    draw, codec = np.random.default_rng(3), codec_for(compress, BFLOAT16)
+    for _ in range(500):
+        count = int(draw.choice([40, 256, 700, 1024, 5000]))
+        starts = sorted(set(draw.integers(1, count, draw.integers(3)).tolist()))
+        size = len(codec.encode(np.ones(count, dtype), starts, 1 << 20))
+        wrong_by = max(draw.choice([0, 0, 0, 1, -1, 2, -2, 4, -4, 8, -8, 256, -256, -size]), -size)
+        payload, room = draw.integers(256, size=size + wrong_by, dtype="u1"), np.full(count + 2, 0.1, dtype)
+        with np.errstate(all="ignore"), pytest.raises(ValueError) if wrong_by else contextlib.nullcontext():
+            codec.decode(payload, starts, room[1:-1])
+        untouched = room == np.array(0.1, dtype)
+        assert untouched[0] and untouched[-1] and (wrong_by or untouched.sum() == 2)
 
 
 @pytest.mark.parametrize("hosts", ["abc", "aaa"])
