@@ -9,7 +9,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import _thread
 import asyncio
-import concurrent.futures
+import concurrent.futures.thread
 import enum
 import gc
 import operator
@@ -22,11 +22,14 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from contextvars import Context
 from operator import attrgetter
-from types import CoroutineType, FrameType, FunctionType, GeneratorType
+from types import CellType, CoroutineType, FrameType, FunctionType, GeneratorType
 from typing import Any, TypeVar, TypeVarTuple
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
+
+#: The code of the frame in which a thread pool runs one job.
+POOL_JOB = concurrent.futures.thread._WorkItem.run.__code__
 
 #: Whether this thread holds an `RLock`.
 is_held: Callable[[Any], bool] = _thread.RLock._is_owned  # type: ignore[attr-defined]
@@ -200,6 +203,31 @@ def task_awaiting_gather(frame: FrameType) -> asyncio.Task[Any] | None:
     return waiters[0] if len(waiters) == 1 and isinstance(waiters[0], asyncio.Task) else None
 
 
+def variables_of(holder: object) -> list[Any]:
+    """What a coroutine or a closure refers to. Reading `f_locals` would keep those objects alive."""
+    return [
+        value
+        for each in gc.get_referents(holder)
+        for value in (gc.get_referents(each) if type(each) is CellType else [each])
+    ]
+
+
+def waiter_of(future: asyncio.Future[Any], depth: int = 2) -> asyncio.Task[Any] | None:
+    """The task that waits for `future` by `await`, `wait_for`, `wait`, `gather`, `shield` and `TaskGroup`."""
+    for callback, _ in future._callbacks or ():
+        owner = getattr(callback, "__self__", None)
+        if isinstance(owner, asyncio.TaskGroup):
+            owner = owner._parent_task  # type: ignore[attr-defined]
+        if isinstance(owner, asyncio.Task):
+            return owner
+        if depth and getattr(getattr(callback, "func", callback), "__module__", "") == "asyncio.tasks":
+            for each in getattr(callback, "args", None) or variables_of(callback.__closure__):
+                is_link = isinstance(each, asyncio.Future) and not isinstance(each, asyncio.Task)
+                if is_link and (found := waiter_of(each, depth - 1)):
+                    return found
+    return None
+
+
 def wakes_cancelled(task: Any) -> bool:
     """Whether `task` was cancelled after what it awaits had finished, and so will drop the result."""
     return bool(task._must_cancel)
@@ -321,6 +349,7 @@ class LightFuture(concurrent.futures.Future[T]):
         raise TimeoutError if self._state is PENDING else concurrent.futures.CancelledError
 
     def cancel_finished(self) -> None:
+        """Drop the result, and become a cancelled future."""
         self._state, self._result = CANCELLED_AND_NOTIFIED, None
 
 

@@ -5,6 +5,7 @@ import concurrent.futures
 import signal
 import sys
 import threading
+import traceback
 
 import pytest
 
@@ -103,3 +104,35 @@ def test_a_light_future_works_with_wait_and_as_completed():
     assert not concurrent.futures.wait(futures, 30).not_done
     assert set(concurrent.futures.as_completed(futures)) == set(futures)
     assert futures[0].outcome_now() == (1, None) and futures[2].cancelled()
+
+
+async def in_a_task_group(task_of):
+    async with asyncio.TaskGroup() as group:
+        task_of(group.create_task)
+
+
+WAYS_TO_WAIT = {
+    "await": lambda task_of: task_of(asyncio.create_task),
+    "wait_for": lambda task_of: asyncio.wait_for(task_of(asyncio.create_task), 60),
+    "wait": lambda task_of: asyncio.wait([task_of(asyncio.create_task)]),
+    "gather": lambda task_of: asyncio.gather(task_of(asyncio.create_task)),
+    "shield": lambda task_of: asyncio.shield(task_of(asyncio.create_task)),
+    "TaskGroup": in_a_task_group,
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_WAIT)
+async def test_the_task_that_waits_for_another_is_found(way):
+    found = []
+
+    async def child():
+        found.append(_compat.waiter_of(asyncio.current_task()))
+
+    await WAYS_TO_WAIT[way](lambda create_task: create_task(child()))
+    assert found == [asyncio.current_task()]
+
+
+def test_a_pool_runs_each_job_in_a_known_frame():
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        callers = pool.submit(lambda: [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())])
+    assert _compat.POOL_JOB in callers.result()

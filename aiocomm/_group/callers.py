@@ -8,10 +8,9 @@ has no number, so those are described by labels instead.
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures.thread
+import concurrent.futures
 import contextlib
 import functools
-import gc
 import itertools
 import os
 import sys
@@ -20,11 +19,12 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from types import CellType, CodeType, FrameType
+from types import CodeType, FrameType
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 
+from aiocomm import _compat
 from aiocomm._diagnostics import printable
 from aiocomm._diagnostics.stacks import (
     MAIN_THREAD,
@@ -41,7 +41,6 @@ T = TypeVar("T")
 
 _Runner: TypeAlias = "asyncio.Task[Any] | threading.Thread | concurrent.futures.Future[Any]"
 
-_POOL_JOB = concurrent.futures.thread._WorkItem.run.__code__
 _CALLBACK_RUNNERS = {"_invoke_callbacks", "set_result"}  # of concurrent.futures and of torch.futures
 _MOST_LABELS = 8
 #: Reports name the line that called into these modules, and not a line inside them.
@@ -89,7 +88,7 @@ class Caller:
     def holds(self, kind: type) -> tuple[set[Any], set[Any]]:
         """The objects of this type in a task's own variables, and those in the variables' attributes."""
         task = self._runner()
-        variables = _variables(task.get_coro()) if isinstance(task, asyncio.Task) else []
+        variables = _compat.variables_of(task.get_coro()) if isinstance(task, asyncio.Task) else []
         attributes: list[object] = []
         for each in variables:
             with contextlib.suppress(AttributeError):
@@ -100,7 +99,7 @@ class Caller:
     def waiter(self) -> tuple[Caller | None, bool]:
         """The task that awaits this one, and whether it does so in `wait_for`."""
         task = self._runner()
-        if not isinstance(task, asyncio.Task) or (found := _waiter_of(task)) is None:
+        if not isinstance(task, asyncio.Task) or (found := _compat.waiter_of(task)) is None:
             return None, False
         in_wait_for = any(frame.f_code is asyncio.wait_for.__code__ for frame in awaiting(found))
         waiter = of_task(found)
@@ -258,7 +257,7 @@ def _of_thread(thread: threading.Thread, innermost: FrameType) -> Caller:
     if any(package_of(each) == "aiocomm" for each in (*outer, frame)):
         return ANONYMOUS
     function = frame.f_code.co_qualname
-    job = next((each.f_locals.get("self") for each in outer if each.f_code is _POOL_JOB), None)
+    job = next((each.f_locals.get("self") for each in outer if each.f_code is _compat.POOL_JOB), None)
     if job is not None:
         return _callers.get(job.future) or _of_job(job, thread, frame, direct)
     if outer and all(package_of(each) == "threading" for each in outer):
@@ -300,28 +299,3 @@ def _age_of(thread: threading.Thread) -> int:
         for each in (*threading.enumerate(), thread):  # in the order that they were started
             _thread_ages.setdefault(each, next(_next_age))
     return _thread_ages[thread]
-
-
-def _variables(holder: object) -> list[Any]:
-    """What a coroutine or a closure refers to. Reading `f_locals` would keep those objects alive."""
-    return [
-        value
-        for each in gc.get_referents(holder)
-        for value in (gc.get_referents(each) if type(each) is CellType else [each])
-    ]
-
-
-def _waiter_of(future: asyncio.Future[Any], depth: int = 2) -> asyncio.Task[Any] | None:
-    """Follows the callbacks of `await`, `wait_for`, `wait`, `gather`, `shield` and `TaskGroup`."""
-    for callback, _ in future._callbacks or ():
-        owner = getattr(callback, "__self__", None)
-        if isinstance(owner, asyncio.TaskGroup):
-            owner = owner._parent_task  # type: ignore[attr-defined]
-        if isinstance(owner, asyncio.Task):
-            return owner
-        if depth and getattr(getattr(callback, "func", callback), "__module__", "") == "asyncio.tasks":
-            for each in getattr(callback, "args", None) or _variables(callback.__closure__):
-                is_link = isinstance(each, asyncio.Future) and not isinstance(each, asyncio.Task)
-                if is_link and (found := _waiter_of(each, depth - 1)):
-                    return found
-    return None

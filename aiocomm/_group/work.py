@@ -147,7 +147,7 @@ class Chainable(asyncio.Future[T]):
         It runs whether or not anyone awaits it. Cancelling it cancels unfinished work, but never
         `function` once that has started.
         """
-        return _Sequel(self, function, on_error=False)
+        return _Continuation(self, function, on_error=False)
 
     def on_error(self, handler: Callable[[Any], Awaitable[U] | U]) -> Chainable[T | U]:
         """A future of the result, or after a failure of `await handler(error)`.
@@ -156,7 +156,7 @@ class Chainable(asyncio.Future[T]):
         then gets an `AbortedError`. A running handler is never cancelled.
         """
         self._owner.handlers.guarded.add(self)
-        return _Sequel(self, handler, on_error=True)
+        return _Continuation(self, handler, on_error=True)
 
     def _wait(self) -> Generator[Any, None, T]:
         """Give the loop a turn, or as many as it takes."""
@@ -354,7 +354,7 @@ class _PromptReceive(Work[T]):
     __iter__ = __await__
 
 
-class _Sequel(Chainable[Any]):
+class _Continuation(Chainable[Any]):
     """The future of `then` or `on_error`."""
 
     __slots__ = ("_earlier", "_function", "_on_error")
@@ -419,7 +419,7 @@ class _Sequel(Chainable[Any]):
 
     def _work(self) -> Work[Any] | None:
         earlier = self._earlier
-        return earlier._work() if isinstance(earlier, _Sequel) else earlier  # type: ignore[return-value]
+        return earlier._work() if isinstance(earlier, _Continuation) else earlier  # type: ignore[return-value]
 
     async def _run(self, argument: object) -> None:
         try:
