@@ -52,19 +52,20 @@ def documented(name, thing):
     if inspect.isfunction(thing):
         yield name, thing, inspect.getdoc(thing)
     elif inspect.isclass(thing) and not issubclass(thing, BaseException):
-        for key, member in inspect.getmembers(thing, lambda each: inspect.isroutine(each)):
+        for key, member in inspect.getmembers(thing):
+            member = member.fget if isinstance(member, property) else member
             is_ours = (getattr(member, "__module__", None) or "").startswith("aiocomm")
-            if is_ours and not key.startswith("_"):
+            if inspect.isroutine(member) and is_ours and not key.startswith("_"):
                 yield f"{name}.{key}", member, inspect.getdoc(member)
 
 
-@pytest.mark.parametrize("module", ["aiocomm", "aiocomm.blocking", "aiocomm.testing"])
+@pytest.mark.parametrize("module", [*PUBLIC, "aiocomm.blocking"])
 def test_docstrings_name_every_argument(module):
     module = importlib.import_module(module)
     missing = {}
     for name in module.__all__:
         for where, function, text in documented(name, getattr(module, name)):
             arguments = set(inspect.signature(function).parameters) - {"self"}
-            if unnamed := arguments - set(re.findall(r"\w+", text or "")):
+            if (unnamed := arguments - set(re.findall(r"\w+", text or ""))) or not text:
                 missing[where] = sorted(unnamed)
     assert missing == {}

@@ -241,7 +241,7 @@ def _half_kernel(dtype: DType, op: ReduceOp, world_size: int, wide: bool) -> Ker
 
 @functools.lru_cache(maxsize=1024)
 def kernel_for(dtype: DType, op: ReduceOp, world_size: int, wide: bool = False) -> Kernel:
-    """The kernel for a reduction, or TypeError if the type has no such reduction.
+    """The kernel that reduces `dtype` by `op` over `world_size` ranks, or TypeError if there is none.
 
     A `wide` one adds halves as float32 even for two ranks, whose single addition needs no widening.
     """

@@ -35,14 +35,15 @@ class Stream(msgspec.Struct, eq=False):
     _bytes: Any
 
     def read(self, lo: int, hi: int) -> Array:
-        """These bytes: a view if they lie together, else a fresh copy."""
+        """The bytes from `lo` to `hi`: a view if they lie together, else a fresh copy."""
         return self._bytes[lo:hi]  # type: ignore[no-any-return]
 
     def window(self, lo: int, hi: int) -> Array | None:
-        """A view to write these bytes through, if they lie together."""
+        """A view to write the bytes from `lo` to `hi` through, if they lie together."""
         return self._bytes[lo:hi]  # type: ignore[no-any-return]
 
     def write(self, lo: int, hi: int, data: Array) -> None:
+        """Store `data` as the bytes from `lo` to `hi`."""
         self._bytes[lo:hi] = data
 
     def cut(self, lo: int, limit: int) -> int:
@@ -61,7 +62,7 @@ class Stream(msgspec.Struct, eq=False):
         yield self._bytes
 
     def starts(self, lo: int, hi: int) -> Sequence[int]:
-        """Where arrays begin, strictly between these offsets."""
+        """Where arrays begin, strictly between `lo` and `hi`."""
         return ()
 
     def __getitem__(self, span: slice) -> Array:

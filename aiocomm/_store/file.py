@@ -233,7 +233,8 @@ class _Journal:
 class FileStore(Store):
     """A store in the file at `path`, which processes of one user share. Any loop or thread may use it.
 
-    The file is created, for this user alone, on first use, and is never deleted.
+    The file is created, for this user alone, on first use, and is never deleted. `timeout` is the seconds
+    that a call may take.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, timeout: Timeout = DEFAULT_TIMEOUT) -> None:

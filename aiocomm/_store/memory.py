@@ -213,7 +213,10 @@ def settle(future: asyncio.Future[Any], outcome: object) -> None:
 
 
 class MemoryStore(Store):
-    """A store in this process's memory. Any loop or thread may use it."""
+    """A store in this process's memory. Any loop or thread may use it.
+
+    `timeout` is the seconds that a call may take.
+    """
 
     def __init__(self, *, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
         super().__init__(timeout)

@@ -34,7 +34,8 @@ class Pipe(Protocol):
     async def receive(self, size: int) -> bytes | bytearray:
         """All that the peer's next `send` was given, which is `size` bytes. Raise OSError if it cannot."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free what it holds."""
 
 
 class _OwnPipe:
@@ -54,7 +55,10 @@ class _OwnPipe:
 
 
 class PipeBackend(abc.ABC):
-    """A `Backend` for CPU arrays. A subclass gives `protocol_version` and `connect`."""
+    """A `Backend` for CPU arrays. A subclass gives `protocol_version` and `connect`.
+
+    It keeps the group's `context` and the user's `options` as attributes.
+    """
 
     def __init__(self, context: BackendContext, options: Any) -> None:
         self.context = context
@@ -68,25 +72,29 @@ class PipeBackend(abc.ABC):
 
     @abc.abstractmethod
     async def connect(self, peer: int, channel: Channel) -> Pipe:
-        """A new pipe to `peer`, which calls this too. Cancelling must leave nothing open."""
+        """A new pipe to `peer` for `channel`. The peer calls this too. Cancelling must leave nothing open."""
 
     def prepare(self, operation: Operation) -> None:
+        """Refuse an `operation` on GPU arrays."""
         for view in (*operation.sources, *operation.targets):
             if view.device is not None:
                 raise TypeError(f"{type(self).__name__} moves only CPU arrays: copy this {view} off the GPU")
 
     def start(self, operation: Operation) -> None:
+        """Run `operation` in a task."""
         task = self.context.loop.create_task(self._run(operation))
         self._running[task] = operation
         task.add_done_callback(self._running.pop)
 
     def withdraw(self, operation: Operation) -> None:
+        """Drop the rest of the data of `operation` as it arrives."""
         self._withdrawn.add(operation)
 
     def poll(self) -> None:  # noqa: B027
         """Its tasks report by themselves."""
 
     def abort(self) -> None:
+        """Cancel every operation."""
         self._withdrawn.update(self._running.values())
         for task in self._running:
             task.cancel()

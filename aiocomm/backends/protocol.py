@@ -78,23 +78,30 @@ class BackendContext(Protocol):
     """What a backend may ask of its group. Each generation gets a new backend and context."""
 
     @property
-    def rank(self) -> int: ...
+    def rank(self) -> int:
+        """This process's number in the group."""
 
     @property
-    def world_size(self) -> int: ...
+    def world_size(self) -> int:
+        """How many ranks the group has."""
 
     @property
-    def loop(self) -> asyncio.AbstractEventLoop: ...
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """The group's event loop."""
 
     @property
     def broken(self) -> bool:
         """Whether a failure is known, even one that the loop has not heard of. Any thread."""
 
     def succeed(self, operation: Operation) -> None:
-        """Report that this rank's part is done. Call it on the loop; inside `start` is fine."""
+        """Report that this rank's part of `operation` is done. Call it on the loop, perhaps in `start`."""
 
     def fail(self, operation: Operation | None, reason: str, *, timed_out: bool = False) -> None:
-        """Break the group on every rank. Any thread."""
+        """Break the group on every rank, with `reason` in the report. Any thread.
+
+        `operation` is the one that failed, if that is known. This rank is the culprit, unless the
+        operation has `timed_out`: then the report finds out who was late.
+        """
 
     def exchange(
         self, key: str, value: bytes, ranks: Sequence[int] | None = None
@@ -129,7 +136,7 @@ class Backend(Protocol):
         """A deadline has passed: report whatever has finished unnoticed, before it counts as late."""
 
     def withdraw(self, operation: Operation) -> None:
-        """The caller takes back a started receive's arrays. Finish the transfer without them."""
+        """The caller takes back the arrays of `operation`, a started receive. Finish it without them."""
 
     def abort(self) -> None:
         """Drop every operation. CPU arrays must not be touched once this returns."""

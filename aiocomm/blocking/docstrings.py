@@ -9,7 +9,7 @@ from typing import TypeVar
 F = TypeVar("F", bound=Callable[..., object])
 
 
-def documented_like(twin: Callable[..., object], summary: str | None = None) -> Callable[[F], F]:
+def documented_like(twin: object, summary: str | None = None) -> Callable[[F], F]:
     """Gives a function the docstring of `twin`, with `summary` in place of its first paragraph."""
 
     def decorate(function: F) -> F:

@@ -152,43 +152,53 @@ class ProcessGroup(_Operations):
         """Calls are about to go to a new generation."""
 
     @property
+    @documented_like(group.ProcessGroup.rank)
     def rank(self) -> int:
         return self._group.rank
 
     @property
+    @documented_like(group.ProcessGroup.world_size)
     def world_size(self) -> int:
         return self._group.world_size
 
     @property
+    @documented_like(group.ProcessGroup.name)
     def name(self) -> str:
         return self._group.name
 
     @property
+    @documented_like(group.ProcessGroup.timeout)
     def timeout(self) -> float:
         return self._group.timeout
 
     @property
+    @documented_like(group.ProcessGroup.store)
     def store(self) -> Store:
         self._thread.check_process()
         return Store(self._group.store)
 
     @property
+    @documented_like(group.ProcessGroup.address)
     def address(self) -> str | None:
         return self._group.address
 
     @property
+    @documented_like(group.ProcessGroup.generation)
     def generation(self) -> int:
         return self._group.generation
 
     @property
+    @documented_like(group.ProcessGroup.membership)
     def membership(self) -> Membership:
         return self._group.membership
 
     @property
+    @documented_like(group.ProcessGroup.error)
     def error(self) -> CommError | None:
         return self._group.error
 
     @property
+    @documented_like(group.ProcessGroup.newcomers_waiting)
     def newcomers_waiting(self) -> bool:
         return self._group.newcomers_waiting
 
