@@ -167,6 +167,7 @@ def large_objects():
     yield "small arrays", [np.full(4, n) for n in items]
     yield "rows of an array", list(np.ones((PENDING, 4)))
     yield "small tensors", [torch.full((4,), n) for n in items]
+    yield "tensors of 1 KB", [torch.full((250,), 0.5) for n in items]
     yield (
         "tensors in a state dict",
         collections.OrderedDict(

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import numbers
-import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from itertools import compress, repeat
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from aiocomm._arrays import device
 from aiocomm._arrays.dlpack import export_of
-from aiocomm._arrays.dtypes import NATIVE, Array, DType, dtype_named
-from aiocomm._arrays.view import Memory, View, array_at, host_addresses, host_view
-
-#: From this many arrays on, describing them together is quicker.
-MANY = 16
+from aiocomm._arrays.dtypes import NATIVE, DType, dtype_named
+from aiocomm._arrays.view import Memory, View, array_at, host_view
 
 _MAX_REMEMBERED_TYPES = 256
 _ndarray = np.ndarray
@@ -169,89 +163,6 @@ def tensor_view(tensor: Any) -> View:
             raise ValueError(f"pass x.resolve_conj().resolve_neg() for a lazy view of {dtype.name}")
         view.conjugate, view.negative, view.plain = tensor.is_conj(), tensor.is_neg(), False
     return view
-
-
-class _TensorView(View, eq=False, gc=False):
-    """One of many plain tensors. Streams copy it by address, so its ndarray is made only on demand."""
-
-    @property  # type: ignore[misc]
-    def host(self) -> Array:  # type: ignore[override]
-        memory = _memory_at(self.pointer)
-        memory.holder = self.export
-        return _ndarray(self.shape, self.dtype.storage, memory)
-
-
-def _plain_tensor_views(tensors: list[Any]) -> list[View] | None:
-    torch = sys.modules["torch"]
-    tensor = torch.Tensor
-    if (
-        not all(_column("is_cpu", tensors))
-        or any(_column("grad_fn", tensors))
-        or not all(map(tensor.is_contiguous, tensors))
-        or any(map(tensor.is_neg, tensors))
-    ):
-        return None
-    torch_dtypes = list(_column("dtype", tensors))
-    known = {each: tensor_dtype(each) for each in set(torch_dtypes)}
-    if any(each.is_complex for each in known) and any(map(tensor.is_conj, tensors)):
-        return None
-    dtypes = list(map(known.__getitem__, torch_dtypes))
-    storages = list(map(tensor.untyped_storage, tensors))
-    pointers = list(map(tensor.data_ptr, tensors))
-    # Unlike a torch.Size, a tuple of integers never burdens the garbage collector.
-    shapes = list(map(tuple, _column("shape", tensors)))
-    sizes = list(map(math.prod, shapes))
-    if not (
-        _are_aligned(pointers, dtypes, known.values())
-        and all(compress(pointers, sizes))
-        and all(map(torch.UntypedStorage.nbytes, compress(storages, sizes)))
-    ):
-        return None
-    nbytes = map(operator.mul, sizes, _column("itemsize", dtypes))
-    columns = tensors, repeat("torch"), dtypes, shapes, sizes, nbytes, repeat(None), repeat(True), pointers
-    return list(map(_TensorView, *columns, repeat(None), repeat(()), storages))
-
-
-def _plain_ndarray_views(arrays: list[Any]) -> list[View] | None:
-    dtypes: list[Any] = list(map(NATIVE.get, _column("dtype", arrays)))
-    if None in (known := set(dtypes)):
-        return None
-    pointers = list(host_addresses(arrays))
-    if not _are_aligned(pointers, dtypes, known):
-        return None
-    shapes, sizes, nbytes = (_column(name, arrays) for name in ("shape", "size", "nbytes"))
-    return list(
-        map(View, arrays, repeat("numpy"), dtypes, shapes, sizes, nbytes, arrays, repeat(True), pointers)
-    )
-
-
-def _column(name: str, items: list[Any]) -> Iterator[Any]:
-    return map(operator.attrgetter(name), items)
-
-
-def _are_aligned(pointers: list[int], dtypes: list[DType], distinct: Iterable[DType]) -> bool:
-    common = math.gcd(*pointers)
-    return not any(common % dtype.itemsize for dtype in distinct) or not any(
-        map(operator.mod, pointers, _column("itemsize", dtypes))
-    )
-
-
-def plain_views(arrays: list[Any]) -> list[View] | None:
-    """`view_of` each, if they are many writable, plain CPU arrays of NumPy or of torch. Otherwise None.
-
-    It reads each attribute of them all in one C loop, which takes a third of the time.
-    """
-    if len(arrays) < MANY:
-        return None
-    types, torch = set(map(type, arrays)), sys.modules.get("torch")
-    try:
-        if types == {_ndarray}:
-            return _plain_ndarray_views(arrays)
-        if torch and hasattr(torch, "nn") and types <= {torch.Tensor, torch.nn.Parameter}:
-            return _plain_tensor_views(arrays)
-    except (RuntimeError, TypeError):  # `view_of` will say what is the matter, if anything is
-        pass
-    return None
 
 
 def check_tensor_type(kind: Any) -> None:

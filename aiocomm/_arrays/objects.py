@@ -7,7 +7,8 @@ In a skeleton, None, bools, 64-bit integers, floats and short strings and bytes 
 Everything else is a list of a `NodeType` and its fields.
 
 A container's items are a list of nodes. Many items of one type have shorter forms, which are made without
-a visit to each: arrays are the 32-bit indices of their blocks as bytes, and containers are one `TABLE`.
+a visit to each: arrays are the 32-bit indices of their blocks as bytes, containers are one `TABLE`,
+and NumPy's numbers are one `SCALARS`.
 """
 
 from __future__ import annotations
@@ -24,24 +25,18 @@ import pickle
 import re
 import struct
 import traceback
-from collections.abc import Collection, Generator, Hashable, Iterable
-from itertools import chain, count, islice, pairwise, repeat
+from collections.abc import Collection, Generator, Hashable, Iterable, Iterator
+from itertools import chain, compress, count, islice, pairwise, repeat
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
 
 from aiocomm._arrays import device as gpu
-from aiocomm._arrays.describe import (
-    MANY,
-    check_not_distributed,
-    is_instance,
-    plain_views,
-    tensor_dtype,
-    view_of,
-)
+from aiocomm._arrays.describe import check_not_distributed, is_instance, tensor_dtype, view_of
 from aiocomm._arrays.device import current_place
-from aiocomm._arrays.dtypes import NATIVE, Array, dtype_of, extension_dtype
+from aiocomm._arrays.dtypes import Array, dtype_of, extension_dtype
+from aiocomm._arrays.many import PlainArrays, plain_arrays
 from aiocomm._arrays.overlap import identity
 from aiocomm._arrays.results import new_bytes, to_jax, to_typed_array
 from aiocomm._arrays.view import ALIGNMENT, View
@@ -73,6 +68,7 @@ class NodeType(enum.IntEnum):
     TEXT = 10  # UTF-8 with lone surrogates
     SCALAR = 11  # NumPy dtype, bytes
     TABLE = 12  # the containers' type, their 32-bit lengths as bytes, all their items (or keys, values)
+    SCALARS = 13  # NumPy dtype, bytes
 
 
 COLLECTIONS: dict[Any, NodeType] = {
@@ -93,24 +89,36 @@ Kind: TypeAlias = Literal[
 _Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class ArrayBlock(msgspec.Struct, array_like=True, gc=False):
-    """An array, or a long string of bytes, whose elements are outside the skeleton."""
+class ArrayLayout(msgspec.Struct, array_like=True, gc=False):
+    """What any number of blocks may have in common."""
 
     kind: Kind
     #: torch's name, `array`'s type code, a foreign type's name after "+", or a NumPy dtype's description.
     dtype: str
     shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=64)]
     on_gpu: bool
+    requires_grad: bool
+
+
+class ArrayBlock(ArrayLayout, gc=False):
+    """An array, or a long string of bytes, whose elements are outside the skeleton."""
+
     #: From the first block of its blob. Tied arrays have the same.
-    offset: _Count
-    requires_grad: bool = False
+    offset: int
 
 
 class Skeleton(msgspec.Struct, array_like=True):
-    blocks: list[ArrayBlock]
+    layouts: list[ArrayLayout]
+    #: For each block: its index in `layouts`, and its offset.
+    indices: list[_Count]
+    offsets: list[_Count]
     root: Any
     #: For a pickled object: the blocks that hold the pickle and then its out-of-band buffers.
     pickled: list[_Count]
+
+    def blocks(self) -> Iterator[ArrayBlock]:
+        for index, offset in zip(self.indices, self.offsets, strict=True):
+            yield ArrayBlock(*msgspec.structs.astuple(self.layouts[index]), offset)  # type: ignore[call-arg]
 
 
 def padded(nbytes: int) -> int:
@@ -119,6 +127,9 @@ def padded(nbytes: int) -> int:
 
 _NUMBERS = {type(None), bool, int, float}
 _SHORT_VALUES = {*_NUMBERS, str}
+_NUMPY_NUMBERS = {np.dtype(code).type for code in "?bBhHiIlLqQefdFD"}
+# MessagePack takes much longer over an enum's member.
+_TAGS = {kind: int(tag) for kind, tag in (COLLECTIONS | MAPPINGS).items()}
 _BLOCK = int(NodeType.BLOCK)
 _BUFFERS: dict[type, Kind] = {
     bytes: "bytes",
@@ -126,7 +137,7 @@ _BUFFERS: dict[type, Kind] = {
     array.array: "array",
     memoryview: "memoryview",
 }
-#: Many NumPy arrays of at most this many bytes each are copied in the call.
+#: Among many arrays, those of at most this many bytes are copied in the call, which is quicker.
 _TINY = 512
 #: Up to this many items are visited one by one, whatever their types.
 _FEW = 8
@@ -190,6 +201,25 @@ def _are_distinct(objects: Collection[object]) -> bool:
     return bool(np.diff(np.sort(np.fromiter(map(id, objects), np.uintp, len(objects)))).all())
 
 
+def _originals(plain: PlainArrays) -> Array:
+    """For each array, the position of the first that it is tied to, or else its own."""
+    originals, addresses = np.arange(len(plain.arrays)), np.sort(plain.pointers)
+    shared = addresses[1:][addresses[1:] == addresses[:-1]]
+    first: dict[Hashable, int] = {}
+    for position in np.flatnonzero(np.isin(plain.pointers, shared)).tolist() if len(shared) else ():
+        layout = plain.indices.item(position)
+        tie = plain.pointers.item(position), plain.layouts.dtypes[layout], plain.layouts.shapes[layout]
+        originals[position] = first.setdefault(tie, position)
+    return originals
+
+
+def _spread(nbytes: Array) -> tuple[Array, int]:
+    """Where blocks of these sizes start when they are padded, and their total."""
+    rooms = nbytes + -nbytes % ALIGNMENT
+    ends = np.cumsum(rooms)
+    return ends - rooms, ends.item(-1)
+
+
 class _BlockNode(msgspec.Struct, array_like=True, gc=False):
     tag: int
     index: int
@@ -202,6 +232,8 @@ class _BlockTable:
         self.blobs = Encoded([], [], 0, 0)
         self._arrays: list[Any] = []  # holds them, so their ids are not reused
         self._kinds: list[Kind] = []
+        self._types: set[type] = set()
+        self._layouts: list[ArrayLayout] = []
         self._indices: dict[int, int] = {}
         self._offsets: dict[Hashable, int] = {}
         self._device_padding: View | None = None
@@ -212,14 +244,17 @@ class _BlockTable:
         if index == len(self._arrays):
             self._arrays.append(x)
             self._kinds.append(kind)
+            self._types.add(type(x))
         return index
 
     def add_all(self, arrays: list[Any], kind: Kind) -> Array:
+        """The same for arrays of one type."""
         first = len(self._arrays)
         if not _are_distinct(arrays) or (first and not self._index().keys().isdisjoint(map(id, arrays))):
             return np.array([self.add(x, kind) for x in arrays], _INDEX)
         self._arrays += arrays
         self._kinds += [kind] * len(arrays)
+        self._types.add(type(arrays[0]))
         return np.arange(first, len(self._arrays), dtype=_INDEX)
 
     def _index(self) -> dict[int, int]:
@@ -228,61 +263,35 @@ class _BlockTable:
             self._indices.update(zip(map(id, self._arrays[known:]), count(known)))
         return self._indices
 
-    def lay_out(self) -> list[ArrayBlock]:
-        """Fill `blobs`, and give the block for each index. Raises TypeError if an array cannot travel."""
-        if not self._arrays:
-            return []
-        kinds = set(self._kinds)
-        if len(kinds) == 1:
-            return self._lay_out_alike(self._arrays, *kinds)
-        pairs = list(zip(self._arrays, self._kinds, strict=True))
-        tables = {
-            kind: iter(self._lay_out_alike([x for x, own in pairs if own == kind], kind))
-            for kind in sorted(kinds)
-        }
-        return [next(tables[kind]) for kind in self._kinds]
+    def lay_out(self, root: object, pickled: list[int]) -> Skeleton:
+        """Fill `blobs`. Raises TypeError if an array cannot travel."""
+        arrays, kinds = self._arrays, self._kinds
+        if not arrays:
+            return Skeleton([], [], [], root, pickled)
+        if kinds.count(kinds[0]) == len(kinds):
+            return Skeleton(self._layouts, *self._lay_out_alike(arrays, kinds[0], self._types), root, pickled)
+        indices, offsets = {}, {}
+        for kind in sorted(set(kinds)):
+            alike = list(compress(arrays, map(kind.__eq__, kinds)))
+            indices[kind], offsets[kind] = map(iter, self._lay_out_alike(alike, kind, None))
+        columns = [list(map(next, map(each.__getitem__, kinds))) for each in (indices, offsets)]
+        return Skeleton(self._layouts, columns[0], columns[1], root, pickled)
 
-    def _lay_out_alike(self, arrays: list[Any], kind: Kind) -> list[ArrayBlock]:
-        if kind == "numpy" and len(arrays) >= MANY and (table := self._copy_tiny(arrays)):
-            return table
-        views = plain_views(arrays)
-        if views is None:
-            return [self._block(x, kind) for x in arrays]
-        # Plain arrays are tied if they agree in these three, and most often no two share an address.
-        pointers, dtypes = [view.pointer for view in views], [view.dtype for view in views]
-        shapes = [view.shape for view in views]
-        if len(set(pointers)) == len(views):
-            offsets = self._place_all(views)
-        else:
-            ties = list(zip(pointers, dtypes, shapes, strict=True))
-            distinct = dict(zip(ties, views, strict=True))
-            offset_of = dict(zip(distinct, self._place_all(list(distinct.values())), strict=True))
-            offsets = [offset_of[tie] for tie in ties]
-        names = {
-            dtype: _spell_dtype(dtype.storage) if kind == "numpy" else dtype.name for dtype in set(dtypes)
-        }
-        grads = repeat(False) if kind == "numpy" else [x.requires_grad for x in arrays]
+    def _lay_out_alike(
+        self, arrays: list[Any], kind: Kind, types: set[type] | None
+    ) -> tuple[list[int], list[int]]:
+        """Each one's index in the layouts, and its offset."""
+        first, plain = len(self._layouts), plain_arrays(arrays, types)
+        if plain is None:
+            return list(range(first, first + len(arrays))), [self._block(x, kind) for x in arrays]
+        dtypes, shapes, grads = plain.layouts.dtypes, plain.layouts.shapes, plain.layouts.requires_grad
+        names = {each: _spell_dtype(each.storage) if kind == "numpy" else each.name for each in set(dtypes)}
         spelled = map(names.__getitem__, dtypes)
-        return list(map(ArrayBlock, repeat(kind), spelled, shapes, repeat(False), offsets, grads))
+        self._layouts += map(ArrayLayout, repeat(kind), spelled, shapes, repeat(False), grads)
+        return (plain.indices + first).tolist(), self._place_all(plain).tolist()
 
-    def _copy_tiny(self, arrays: list[Any]) -> list[ArrayBlock] | None:
-        """Copying tiny arrays is quicker than describing them. None can be tied if each owns its memory."""
-        if set(map(type, arrays)) != {np.ndarray} or False in {x.base is None for x in arrays}:
-            return None
-        names = {dtype: dtype.str for dtype in {x.dtype for x in arrays}}
-        sizes = np.array([x.nbytes for x in arrays], np.int64)
-        if sizes.max() > _TINY or not names.keys() <= NATIVE.keys():
-            return None
-        offsets, gaps, self.blobs.host_bytes = self._spread(sizes)
-        data = io.BytesIO()
-        pieces = zip(map(np.ndarray.tobytes, arrays), map(_ZEROS.__getitem__, gaps), strict=True)
-        data.writelines(chain.from_iterable(pieces))
-        self.blobs.host.append(view_of(np.frombuffer(data.getvalue(), np.uint8)))
-        kind: Kind = "numpy"
-        dtypes = repeat(*names.values()) if len(names) == 1 else [names[x.dtype] for x in arrays]
-        return list(map(ArrayBlock, repeat(kind), dtypes, [x.shape for x in arrays], repeat(False), offsets))
-
-    def _block(self, x: Any, kind: Kind) -> ArrayBlock:
+    def _block(self, x: Any, kind: Kind) -> int:
+        """Add its layout, and give its offset."""
         view = view_of(x.encode(errors="surrogatepass") if kind == "str" else x)
         if view.library == "torch":
             dtype = view.dtype.name
@@ -303,7 +312,8 @@ class _BlockTable:
         if tie not in self._offsets:
             self._offsets[tie] = self._place_on_gpu(view) if on_gpu else self._place_one(view)
         requires_grad = view.library == "torch" and x.requires_grad
-        return ArrayBlock(kind, dtype, view.shape, on_gpu, self._offsets[tie], requires_grad)
+        self._layouts.append(ArrayLayout(kind, dtype, view.shape, on_gpu, requires_grad))
+        return self._offsets[tie]
 
     def _place_one(self, view: View) -> int:
         offset, gap = self.blobs.host_bytes, -view.nbytes % ALIGNMENT
@@ -311,17 +321,26 @@ class _BlockTable:
         self.blobs.host_bytes += view.nbytes + gap
         return offset
 
-    def _place_all(self, views: list[View]) -> list[int]:
-        offsets, gaps, self.blobs.host_bytes = self._spread([view.nbytes for view in views])
-        self.blobs.host += chain.from_iterable(zip(views, map(_PADDING.__getitem__, gaps), strict=True))
-        return offsets
-
-    def _spread(self, nbytes: list[int] | Array) -> tuple[list[int], list[int], int]:
-        """Where blocks of these sizes would start in the host blob, the gap after each, and its new end."""
-        sizes = np.asarray(nbytes, np.int64)
-        gaps = -sizes % ALIGNMENT
-        ends = np.cumsum(sizes + gaps) + self.blobs.host_bytes
-        return (ends - gaps - sizes).tolist(), gaps.tolist(), ends.item(-1)
+    def _place_all(self, plain: PlainArrays) -> Array:
+        """The tiny ones go first, as one copy."""
+        originals, offsets = _originals(plain), np.zeros(len(plain.arrays), np.int64)
+        is_original = originals == np.arange(len(originals))
+        tiny = np.flatnonzero(is_original & (plain.nbytes <= _TINY))
+        others = np.flatnonzero(is_original & (plain.nbytes > _TINY))
+        if len(tiny):
+            starts, total = _spread(plain.nbytes[tiny])
+            plain.copy_to(copy := np.zeros(total, np.uint8), tiny, starts)
+            offsets[tiny] = starts + self._place_one(view_of(copy))
+        if len(others):
+            plain = plain if len(others) == len(originals) else plain.select(others)
+            starts, total = _spread(plain.nbytes)
+            offsets[others] = starts + self.blobs.host_bytes
+            views, gaps = plain.views(), (-plain.nbytes % ALIGNMENT).tolist()
+            if any(gaps):
+                views = list(chain.from_iterable(zip(views, map(_PADDING.__getitem__, gaps), strict=True)))
+            self.blobs.host += views
+            self.blobs.host_bytes += total
+        return offsets[originals]
 
     def _place_on_gpu(self, view: View) -> int:
         offset = self.blobs.device_bytes
@@ -375,7 +394,7 @@ class _SkeletonBuilder:
             return x if kind is bytes or x.isascii() else (NodeType.TEXT, x.encode(errors="surrogatepass"))
         if block := self._array_kinds.get(kind):
             return _BlockNode(_BLOCK, self._blocks.add(x, block))
-        if kind in COLLECTIONS or kind in MAPPINGS:
+        if kind in _TAGS:
             return self._container(x, depth + 1)
         if kind is complex:
             return (NodeType.COMPLEX, x.real, x.imag)
@@ -397,12 +416,10 @@ class _SkeletonBuilder:
             self._charge(seen[1], depth + seen[2])
             return seen[0]
         before, deepest, self._deepest = self._bytes, self._deepest, 0
-        node: tuple[object, ...]
-        if type(x) in COLLECTIONS:
-            node = (COLLECTIONS[type(x)], self._items(x, depth))
-        else:
-            node = (MAPPINGS[type(x)], self._items(x, depth), self._items(x.values(), depth))
-            if type(x) is collections.OrderedDict:  # a torch state dict keeps its versions in an attribute
+        node: tuple[object, ...] = (_TAGS[kind := type(x)], self._items(x, depth))
+        if kind in MAPPINGS:
+            node += (self._items(x.values(), depth),)
+            if kind is collections.OrderedDict:  # a torch state dict keeps its versions in an attribute
                 node += (self.node(vars(x) or None, depth),)
         self._seen[id(x)] = (node, self._bytes - before, self._deepest - depth, x)
         self._deepest = max(deepest, self._deepest)
@@ -411,16 +428,21 @@ class _SkeletonBuilder:
     def _items(self, items: Collection[Any], depth: int) -> object:
         self._charge(len(items) * ITEM_BYTES, depth)
         if len(items) > _FEW:
+            items = items if type(items) is list else list(items)
             kinds = set(map(type, items))
             if kinds <= _SHORT_VALUES:
-                if (packed := self._pack_short_values(list(items), kinds)) is not None:
+                if (packed := self._pack_short_values(items, kinds)) is not None:
                     return packed
             elif kinds in ({dict}, {list}, {tuple}):
                 # One that is there twice must be visited, in case it contains itself or doubles.
                 if _are_distinct(items):
                     return [self._table(items, kinds.pop(), depth + 1)]
+            elif len(kinds) == 1 and kinds <= _NUMPY_NUMBERS:
+                numbers: Array = np.fromiter(items, kinds.pop(), len(items))
+                self._charge(numbers.nbytes)
+                return [(NodeType.SCALARS, numbers.dtype.str, numbers.tobytes())]
             elif len(kinds) == 1 and (kind := _shared_array_kind(items, self._exact)):
-                return self._blocks.add_all(list(items), kind).tobytes()
+                return self._blocks.add_all(items, kind).tobytes()
         return [self.node(item, depth) for item in items]
 
     def _table(self, rows: Collection[Any], kind: type, depth: int) -> object:
@@ -429,7 +451,7 @@ class _SkeletonBuilder:
             self._charge(nbytes)  # It raises, before they are all put in one list.
         columns = [rows, map(dict.values, rows)] if kind is dict else [rows]
         fields = [self._items(list(chain.from_iterable(column)), depth) for column in columns]
-        return (NodeType.TABLE, (COLLECTIONS | MAPPINGS)[kind], lengths.tobytes(), *fields)
+        return (NodeType.TABLE, _TAGS[kind], lengths.tobytes(), *fields)
 
     def _pack_short_values(self, items: list[Any], kinds: set[type]) -> msgspec.Raw | None:
         """None if one of them is a long string, or is beyond MessagePack."""
@@ -447,15 +469,20 @@ class _SkeletonBuilder:
 def _pickle(obj: object, blocks: _BlockTable) -> list[int]:
     """Pickle `obj`, leaving its arrays and buffers where they are. Gives `Skeleton.pickled`."""
 
+    ordinary: set[type] = set()
+
     class Pickler(pickle.Pickler):
         def persistent_id(self, x: Any) -> int | None:
-            kind = type(x)
+            if (kind := type(x)) in ordinary:
+                return None
             if kind.__module__ == "builtins":
                 long = kind in (bytes, bytearray) and len(x) >= LONG
                 block = _BUFFERS[kind] if long else None
             else:
                 block = _array_kind(x, exact=True)
             if block is None:
+                if kind not in _BUFFERS and not is_instance(x, "torch", "Tensor"):
+                    ordinary.add(kind)
                 return None
             try:
                 view_of(x)
@@ -481,15 +508,14 @@ def encode_object(obj: object, allow_pickle: bool) -> Encoded:
     try:
         root = _SkeletonBuilder(blocks, allow_pickle).node(obj, 0)
         try:
-            skeleton = Skeleton(blocks.lay_out(), root, [])
+            skeleton = blocks.lay_out(root, [])
         except TypeError as error:
             raise _NotPlain(str(error)) from None
     except _NotPlain as error:
         if not allow_pickle:
             raise TypeError(str(error)) from None
         blocks = _BlockTable()  # all of it is pickled, so that shared references survive
-        pickled = _pickle(obj, blocks)
-        skeleton = Skeleton(blocks.lay_out(), None, pickled)
+        skeleton = blocks.lay_out(None, _pickle(obj, blocks))
     packed = _pack(skeleton)
     if len(packed) > MAX_PLAIN_BYTES:
         raise ValueError(f"this object's skeleton is over {MAX_PLAIN_BYTES >> 20} MiB: send it in parts")
@@ -504,7 +530,6 @@ _SIMPLE = {type(None), bool, int, float, str, bytes}
 _COLLECTION_TYPES = {int(tag): kind for kind, tag in COLLECTIONS.items()}
 _MAPPING_TYPES = {int(tag): kind for kind, tag in MAPPINGS.items()}
 _TYPE_STRING = re.compile(r"[<>|][biufcSUVmM]\d+(\[\w+\])?")
-_CONTAINER_TAGS = {*_COLLECTION_TYPES, *_MAPPING_TYPES}
 _MAX_DTYPE_TEXT = 65536
 _BLOCKS_PER_STEP = 32
 _NODES_PER_STEP = 256
@@ -552,11 +577,11 @@ class _ObjectDecoder:
         self._dtypes: dict[str, np.dtype[Any]] = {}
         self.blocks: list[object] = []
 
-    def read_blocks(self, table: list[ArrayBlock]) -> Steps[None]:
-        for start in range(0, len(table), _BLOCKS_PER_STEP):
-            if start:
+    def read_blocks(self, skeleton: Skeleton) -> Steps[None]:
+        for block in skeleton.blocks():
+            self.blocks.append(self._block(block))
+            if len(self.blocks) % _BLOCKS_PER_STEP == 0:
                 yield
-            self.blocks += map(self._block, table[start : start + _BLOCKS_PER_STEP])
 
     def _dtype(self, text: str) -> np.dtype[Any]:
         if text not in self._dtypes:
@@ -630,20 +655,28 @@ class _ObjectDecoder:
     def values(self, nodes: list[Any] | bytes, depth: int) -> Steps[list[Any]]:
         if depth > MAX_DEPTH:
             raise ValueError(f"nesting deeper than {MAX_DEPTH}")
-        if isinstance(nodes, bytes):
+        if type(nodes) is not list:
             self._visited += len(nodes) >> 6
-            return list(map(self.blocks.__getitem__, np.frombuffer(nodes, _INDEX).tolist()))
-        if set(map(type, nodes)) <= _SIMPLE:
+            return list(map(self.blocks.__getitem__, np.frombuffer(nodes, _INDEX).tolist()))  # type: ignore[arg-type]
+        if _SIMPLE.issuperset(map(type, nodes)):
             self._visited += len(nodes) >> 4
             return nodes
         values = []
         for node in nodes:
-            if type(node) in _SIMPLE:
+            tag = node[0] if type(node) is list else None
+            if tag in _COLLECTION_TYPES:
+                _, items = node
+                values.append(_COLLECTION_TYPES[tag]((yield from self.values(items, depth + 1))))
+            elif tag in _MAPPING_TYPES:
+                values.append((yield from self._mapping(_MAPPING_TYPES[tag], node, depth + 1)))
+            elif type(node) in _SIMPLE:
                 values.append(node)
-            elif type(node) is list and node[0] in _CONTAINER_TAGS:
-                values.append((yield from self._container(node, depth + 1)))
-            elif type(node) is list and node[0] == NodeType.TABLE:
+            elif tag == _BLOCK and node[1] >= 0:
+                values.append(self.blocks[node[1]])
+            elif tag == NodeType.TABLE:
                 values += yield from self._table(node, depth + 1)
+            elif tag == NodeType.SCALARS:
+                values.extend(np.frombuffer(node[2], self._dtype(node[1])))
             else:
                 values.append(self._leaf(node))
             if self._ends_step(1):
@@ -677,26 +710,17 @@ class _ObjectDecoder:
                 yield
         return rows
 
-    def _container(self, node: list[Any], depth: int) -> Steps[object]:
-        match node:
-            case [int(tag), list(items) | bytes(items)] if tag in _COLLECTION_TYPES:
-                return _COLLECTION_TYPES[tag]((yield from self.values(items, depth)))
-            case [int(tag), list(keys) | bytes(keys), list(items) | bytes(items), *rest] if (
-                tag in _MAPPING_TYPES
-            ):
-                keys = yield from self.values(keys, depth)
-                pairs = dict(zip(keys, (yield from self.values(items, depth)), strict=True))
-                mapping = pairs if tag == NodeType.DICT else _MAPPING_TYPES[tag](pairs)
-                if tag == NodeType.ORDERED_DICT:
-                    (attributes,) = yield from self.values(rest, depth)
-                    vars(mapping).update(attributes or {})
-                return mapping
-        raise ValueError("an unknown kind of container")
+    def _mapping(self, kind: Any, node: list[Any], depth: int) -> Steps[object]:
+        keys = yield from self.values(node[1], depth)
+        pairs = dict(zip(keys, (yield from self.values(node[2], depth)), strict=True))
+        mapping = pairs if kind is dict else kind(pairs)
+        if kind is collections.OrderedDict:
+            (attributes,) = yield from self.values(node[3:], depth)
+            vars(mapping).update(attributes or {})
+        return mapping
 
     def _leaf(self, node: object) -> object:
         match node:
-            case [NodeType.BLOCK, int(index)] if index >= 0:
-                return self.blocks[index]
             case [NodeType.INTEGER, bytes(data)]:
                 return int.from_bytes(data, signed=True)
             case [NodeType.COMPLEX, float(real), float(imaginary)]:
@@ -738,7 +762,8 @@ def decode_steps(host: Array, device: View | None, device_offset: int, allow_pic
         skeleton, blocks = _read_skeleton(host)
         if allow_pickle or not skeleton.pickled:
             decoder = _ObjectDecoder(blocks, device, device_offset)
-            yield from decoder.read_blocks(skeleton.blocks)
+            if skeleton.indices:
+                yield from decoder.read_blocks(skeleton)
             if not skeleton.pickled:
                 return (yield from decoder.values([skeleton.root], 0))[0]
             data, *buffers = [decoder.blocks[index] for index in skeleton.pickled]
@@ -774,7 +799,10 @@ def decode_outline(head: bytes) -> Steps[Any]:
             "the sender pickled this object, so it cannot be written into arrays: leave out into="
         )
     decoder = _ObjectDecoder(blocks, None, 0)
-    decoder.blocks += skeleton.blocks
+    for block in skeleton.blocks():
+        decoder.blocks.append(block)
+        if len(decoder.blocks) % _NODES_PER_STEP == 0:
+            yield
     return (yield from decoder.values([skeleton.root], 0))[0]
 
 

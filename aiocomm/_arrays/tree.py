@@ -14,8 +14,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from aiocomm._arrays.describe import MANY, mark_written, plain_views, view_of
+from aiocomm._arrays.describe import mark_written, view_of
 from aiocomm._arrays.dtypes import DType
+from aiocomm._arrays.many import MANY, plain_arrays
 from aiocomm._arrays.overlap import check_outputs, identity, lie_apart
 from aiocomm._arrays.results import finish, new_like
 from aiocomm._arrays.view import Shape, View, address
@@ -151,6 +152,7 @@ def _shared_order(mapping: dict[Any, Any]) -> tuple[list[Any], str]:
 class _TreeWalker:
     def __init__(self) -> None:
         self.leaves: list[Any] = []
+        self.types: set[type] = set()
         self._items = 0
         self._seen: dict[int, _Container] = {}
 
@@ -178,8 +180,8 @@ class _TreeWalker:
         else:
             keys, label, values = range(len(container)), len(container), container
         children: list[_Container | None] = []
-        height = 1
-        if any(issubclass(kind, _CONTAINERS) for kind in set(map(type, values))):
+        height, types = 1, set(map(type, values))
+        if any(issubclass(kind, _CONTAINERS) for kind in types):
             for value in values:
                 if isinstance(value, _CONTAINERS):
                     children.append(child := self.visit(value, depth + 1))
@@ -187,8 +189,10 @@ class _TreeWalker:
                 else:
                     children.append(None)
                     self.leaves.append(value)
+                    self.types.add(type(value))
         else:
             self.leaves += values
+            self.types |= types
         outline = (label, tuple([child and child.outline for child in children]))
         span = slice(first, len(self.leaves))
         node = _Container(container, keys, children, outline, span, self._items - before, height)
@@ -235,21 +239,13 @@ def _untie(leaves: list[View]) -> tuple[list[View], list[int] | None]:
     return views, slots if len(views) < len(leaves) else None
 
 
-def _are_apart(views: list[View]) -> bool:
-    """Of plain views whose addresses have been looked up."""
-    starts, nbytes = [view.pointer for view in views], [view.nbytes for view in views]
-    return lie_apart(np.array(starts, np.int64), np.array(nbytes, np.int64))
-
-
 class _TreeStructure(msgspec.Struct, frozen=True):
     """All that ranks must agree on."""
 
     outline: Hashable
     slots: tuple[int, ...] | None
-    #: For each leaf.
-    dtypes: tuple[DType, ...]
-    shapes: tuple[Shape, ...]
-    on_cpu: tuple[bool, ...]
+    #: Stands for each leaf's dtype and shape, and whether it is on the CPU.
+    leaves: Hashable
 
 
 class _TreePlan(msgspec.Struct, frozen=True):
@@ -265,9 +261,17 @@ class _TreePlan(msgspec.Struct, frozen=True):
 _plans: dict[_TreeStructure, _TreePlan] = {}
 
 
+def _columns(leaves: list[View]) -> tuple[tuple[DType, ...], tuple[Shape, ...], tuple[bool, ...]]:
+    return (
+        tuple([leaf.dtype for leaf in leaves]),
+        tuple([leaf.shape for leaf in leaves]),
+        tuple([leaf.device is None for leaf in leaves]),
+    )
+
+
 def _plan(structure: _TreeStructure, root: _Container, leaves: list[View], views: list[View]) -> _TreePlan:
-    names = [dtype.name for dtype in structure.dtypes]
-    facts = (structure.outline, structure.slots, names, structure.shapes, structure.on_cpu)
+    dtypes, shapes, on_cpu = _columns(leaves)
+    facts = (structure.outline, structure.slots, [dtype.name for dtype in dtypes], shapes, on_cpu)
     hashed = hashlib.sha256(msgspec.msgpack.encode(facts)).digest()
     shown = [f"{path[:60]} {leaf}" for path, leaf in zip(_paths(root), leaves[:_SHOWN], strict=False)]
     if len(leaves) > _SHOWN:
@@ -275,26 +279,22 @@ def _plan(structure: _TreeStructure, root: _Container, leaves: list[View], views
     tied = f", {len(leaves) - len(views)} tied" if structure.slots else ""
     text = f"{len(leaves)} array{'s' * (len(leaves) != 1)}{tied}: {', '.join(shown) or 'none'}"
     sizes = sum([view.size for view in views]), sum([view.nbytes for view in views])
-    return _TreePlan(list(dict.fromkeys(structure.dtypes)), *sizes, int.from_bytes(hashed[:8]) >> 1, text)
+    return _TreePlan(list(dict.fromkeys(dtypes)), *sizes, int.from_bytes(hashed[:8]) >> 1, text)
 
 
 def flatten(x: Any) -> Tree:
     """Find and describe the arrays in a nested list, tuple or dict."""
     walker = _TreeWalker()
     root = walker.visit(x, 1)
-    plain = plain_views(walker.leaves)
-    leaves = plain or _describe(root, walker.leaves)
-    writable = plain is not None and _are_apart(plain)
+    plain = plain_arrays(walker.leaves, walker.types)
+    leaves = plain.views() if plain else _describe(root, walker.leaves)
+    writable = plain is not None and lie_apart(plain.pointers, plain.nbytes)
     views, slots = (leaves, None) if writable else _untie(leaves)
     if plain and slots:
-        writable = _are_apart(views)
-    structure = _TreeStructure(
-        root.outline,
-        tuple(slots) if slots else None,
-        tuple([leaf.dtype for leaf in leaves]),
-        tuple([leaf.shape for leaf in leaves]),
-        (True,) * len(plain) if plain else tuple([leaf.device is None for leaf in leaves]),
-    )
+        distinct = np.unique(slots, return_index=True)[1]
+        writable = lie_apart(plain.pointers[distinct], plain.nbytes[distinct])
+    described = (plain.layouts, plain.indices.tobytes()) if plain else _columns(leaves)
+    structure = _TreeStructure(root.outline, tuple(slots) if slots else None, described)
     plan = _plans.get(structure)
     if plan is None:
         if len(_plans) >= _MAX_PLANS:

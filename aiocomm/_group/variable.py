@@ -16,6 +16,7 @@ import numpy as np
 
 from aiocomm import _arrays as arrays
 from aiocomm._arrays import Place, View, current_place, decode_steps, encode_object, new_bytes, view_of
+from aiocomm._arrays.view import aligned_bytes
 from aiocomm._diagnostics import Signature
 from aiocomm._engine.lane import Lane, Program
 from aiocomm._engine.op import CollectiveOp, Op, RecvOp
@@ -75,7 +76,8 @@ class VariablePlanner:
             host_bytes, gpu_bytes = sizes.tolist()
             decoding = None
             if encoded is None:
-                host, gpu = self._allocate(on_host, host_bytes, on_gpu, gpu_bytes, place)
+                host, gpu = self._allocate(host_bytes, gpu_bytes, place)
+                on_host.targets, on_gpu.targets = [view_of(host)], [gpu] if gpu else []
                 decoding = decode_steps(host, gpu, 0, allow_pickle)
             sized = _sized(signature, host_bytes + gpu_bytes)
             planned = self._planner.on_host(sized, on_host, beside=on_gpu if gpu_bytes else None)
@@ -96,7 +98,8 @@ class VariablePlanner:
         def second_phase(sizes: Array) -> CollectiveOp:
             on_host.recv_bytes, on_gpu.recv_bytes = sizes.T.tolist()
             ends, gpu_ends = ([0, *accumulate(each.recv_bytes)] for each in (on_host, on_gpu))
-            host, gpu = self._allocate(on_host, ends[-1], on_gpu, gpu_ends[-1], place)
+            host, gpu = self._allocate(ends[-1], gpu_ends[-1], place)
+            on_host.targets, on_gpu.targets = [view_of(host)], [gpu] if gpu else []
 
             def decode() -> Generator[None, None, list[Any]]:
                 objects = []
@@ -127,25 +130,21 @@ class VariablePlanner:
         place = current_place(self._settings.device)
 
         def allocate(op: RecvOp, host_bytes: int, gpu_bytes: int) -> None:
-            on_host, on_gpu = Operation("recv", (), ()), Operation("recv", (), ())
-            host, gpu = self._allocate(on_host, host_bytes, on_gpu, gpu_bytes, place)
-            op.target, op.operation = arrays.bytes_of(on_host.targets), None if gpu is None else on_gpu
+            host, gpu = self._allocate(host_bytes, gpu_bytes, place)
+            op.target, op.operation = host, gpu and Operation("recv", (), [gpu])
             op.steps = decode_steps(host, gpu, 0, allow_pickle)
             op.entry.signature = _sized(signature, host_bytes + max(gpu_bytes, 0))
 
         return RecvOp(signature, None, src, NOTHING, allocate)
 
-    def _allocate(
-        self, on_host: Operation, host_bytes: int, on_gpu: Operation, gpu_bytes: int, place: Place | None
-    ) -> tuple[Array, View | None]:
-        """Give both operations a blob of bytes to fill. `place` was the caller's, at the call."""
-        host, gpu = new_bytes(host_bytes, None), None
-        if gpu_bytes > 0:
-            place = place or current_place(None) or Place(0)
-            device = self._settings.choose_device(place.device)
-            gpu = new_bytes(gpu_bytes, place if place.device == device else Place(device))
-        on_host.targets, on_gpu.targets = [host], [] if gpu is None else [gpu]
-        return host.owner, gpu
+    def _allocate(self, host_bytes: int, gpu_bytes: int, place: Place | None) -> tuple[Array, View | None]:
+        """An object's blobs. `place` was the caller's, at the call."""
+        host = aligned_bytes(host_bytes)
+        if gpu_bytes <= 0:
+            return host, None
+        place = place or current_place(None) or Place(0)
+        device = self._settings.choose_device(place.device)
+        return host, new_bytes(gpu_bytes, place if place.device == device else Place(device))
 
     def _sizes_first(
         self,

@@ -14,7 +14,8 @@ import pytest
 import torch
 
 from aiocomm._arrays import decode_steps, encode_object, new_bytes, objects, stream_of, view_of
-from aiocomm._arrays.objects import ArrayBlock, NodeType, Skeleton
+from aiocomm._arrays.objects import ArrayLayout, NodeType, Skeleton
+from aiocomm._arrays.view import address
 from tests.arrays.samples import bytes_of, decode_object, varied
 
 
@@ -58,6 +59,8 @@ PLAIN = [
     collections.Counter({3: 2, 5: 0}),
     *(list(range(20)), [2**70, *range(20)], list("abcdefghij\udc80"), dict.fromkeys("abcdefghijk", 1.0)),
     *(np.float32(1.5), np.float64(2), np.bool_(True), np.uint64(2**63), ml_dtypes.bfloat16(3)),
+    *(list(varied((20,), dtype)) for dtype in ("?", "u8", "f2", "f4", "c16")),
+    [np.timedelta64(1, unit) for unit in ("s", "ms") * 10],
     *(np.str_("ab"), np.str_(""), np.bytes_(b""), np.datetime64("2020-01-02")),
     *(array.array("d", [1, 2]), memoryview(array.array("h", [1, 2]))),
 ]
@@ -99,6 +102,40 @@ def test_many_arrays_keep_their_values_and_ties(kind, allow_pickle):
     assert_same(got, sent)
     assert got[0][7] is got[1][7] and got[1][20] is not got[0][0]
     assert np.shares_memory(view_of(got[1][20]).host, view_of(got[0][0]).host)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_many_arrays_of_every_length_keep_their_values_and_ties(kind):
+    memory = varied((50_000,), "u1")
+    starts = np.random.default_rng(0).integers(0, 40_000, 700)
+    sent = [kind(memory[start : start + length]) for length, start in enumerate(starts)]
+    sent += [
+        sent[3][:],
+        sent[600][:],
+        sent[600][:5],
+        kind(memory[:64].view("i4")),
+        kind(memory[:64].view("f4")),
+    ]
+    got = travel(sent)
+    assert_same(got, sent)
+    places = [address(view_of(x)) for x in got[1:]]
+    assert places[699:701] == [places[2], places[599]] and len(set(places)) == len(places) - 2
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda x: x.untyped_storage().resize_(0),
+        lambda x: x.to("meta"),
+        lambda x: x.to_sparse(),
+        lambda x: x.requires_grad_() * 2,
+    ],
+)
+def test_one_bad_tensor_among_many_is_refused(spoil):
+    bad = torch.ones(4)[2:]
+    spoilt = spoil(bad)
+    with pytest.raises((TypeError, ValueError), match="this tensor"):
+        encode_object([*torch.ones(30, 2), spoilt if torch.is_tensor(spoilt) else bad], False)
 
 
 @pytest.mark.parametrize("odd", [np.asfortranarray(varied((2, 3))), varied(()), varied((2,), ">i4")])
@@ -271,7 +308,9 @@ def test_limits(allow_pickle):
 
 
 def forged(root, *blocks):
-    packed = msgspec.msgpack.encode(Skeleton(list(blocks), root, []))
+    """A block is a layout's first four fields, and an offset."""
+    layouts, offsets = [ArrayLayout(*block[:4], False) for block in blocks], [block[4] for block in blocks]
+    packed = msgspec.msgpack.encode(Skeleton(layouts, list(range(len(blocks))), offsets, root, []))
     return np.frombuffer(bytearray(objects.HEADER.pack(len(packed)) + packed + bytes(256)), "u1")
 
 
@@ -287,8 +326,8 @@ def nested(depth):
     [
         np.zeros(0, "u1"),
         np.full(64, 255, "u1"),
-        np.frombuffer(objects.HEADER.pack(8) + b"\x93\x90\xdd\xff\xff\xff\xff\x90", "u1"),
-        np.frombuffer(objects.HEADER.pack(100_002) + b"\x93\x90" + b"\x91" * 100_000, "u1"),
+        np.frombuffer(objects.HEADER.pack(10) + b"\x95\x90\x90\x90\xdd\xff\xff\xff\xff\x90", "u1"),
+        np.frombuffer(objects.HEADER.pack(100_004) + b"\x95\x90\x90\x90" + b"\x91" * 100_000, "u1"),
         forged(nested(objects.MAX_DEPTH + 1)),
         forged({"a": "map"}),
         forged((NodeType.TABLE, NodeType.LIST, b"\xff" * 4, [1])),
@@ -296,18 +335,24 @@ def nested(depth):
         forged((NodeType.TABLE, NodeType.DICT, bytes(4), [])),
         forged((NodeType.BLOCK, 0)),
         forged((NodeType.SET, [(NodeType.LIST, [])])),
+        forged((NodeType.LIST, "text")),
+        forged((NodeType.LIST, {})),
+        forged((NodeType.DICT, [1], [])),
+        forged((NodeType.BLOCK, -1), ("numpy", "<f4", (1,), False, 0)),
+        forged((NodeType.LIST, [(NodeType.SCALARS, "|O8", bytes(8))])),
+        forged((NodeType.LIST, [(NodeType.SCALARS, "<f8", bytes(9))])),
         forged((NodeType.SCALAR, "|O", bytes(8))),
         forged((NodeType.SCALAR, "<f8", bytes(1))),
-        forged(None, ArrayBlock("numpy", "|O8", (1,), False, 0)),
-        forged(None, ArrayBlock("numpy", "[('a', '|O')]", (1,), False, 0)),
-        forged(None, ArrayBlock("numpy", "+finfo", (1,), False, 0)),
-        forged(None, ArrayBlock("numpy", "<f4", (2**40, 2**40), False, 0)),
-        forged(None, ArrayBlock("numpy", "<f4", (-1,), False, 0)),
-        forged(None, ArrayBlock("numpy", "<f4", (1,), False, 2**20)),
-        forged(None, ArrayBlock("cupy", "<f4", (1,), True, 0)),
-        forged(None, ArrayBlock("torch", "load", (1,), False, 0)),
-        forged(None, ArrayBlock("torch", "qint8", (1,), False, 0)),
-        forged(None, *[ArrayBlock("bytes", "|u1", (128,), False, 0)] * 3),
+        forged(None, ("numpy", "|O8", (1,), False, 0)),
+        forged(None, ("numpy", "[('a', '|O')]", (1,), False, 0)),
+        forged(None, ("numpy", "+finfo", (1,), False, 0)),
+        forged(None, ("numpy", "<f4", (2**40, 2**40), False, 0)),
+        forged(None, ("numpy", "<f4", (-1,), False, 0)),
+        forged(None, ("numpy", "<f4", (1,), False, 2**20)),
+        forged(None, ("cupy", "<f4", (1,), True, 0)),
+        forged(None, ("torch", "load", (1,), False, 0)),
+        forged(None, ("torch", "qint8", (1,), False, 0)),
+        forged(None, *[("bytes", "|u1", (128,), False, 0)] * 3),
     ],
 )
 def test_malformed_blobs(blob):

@@ -177,7 +177,7 @@ def test_arrays_described_together_are_as_each_alone(kind, seed, monkeypatch):
     leaves = random_leaves(random.Random(seed), kind)
     tree = {"nested": [leaves[:10], ()], "rest": leaves[10:]}
     together = flatten(tree)
-    monkeypatch.setattr("aiocomm._arrays.describe.MANY", 1000)
+    monkeypatch.setattr("aiocomm._arrays.many.MANY", 1000)
     alone = flatten(tree)
     assert together.writable and not alone.writable
     for field in ("digest", "text", "dtypes", "size"):
