@@ -1,6 +1,6 @@
 """What a small call costs through each interface, also beside busy processes, and how long the loop stalls.
 
-python benchmarks/calls.py [latency busy objects pending requests]
+python benchmarks/calls.py [latency busy objects trees pending requests]
 """
 
 import asyncio
@@ -188,6 +188,18 @@ async def objects(pg):
     return ["longest turn of the loop, in ms, for an object of 10,000", "sender", "receiver"], rows
 
 
+async def trees(pg):
+    async def allreduce(tree):
+        await pg.allreduce(tree)
+
+    rows = [
+        [name, np.median([await longest_turn(allreduce(tree)) for _ in range(7)])]
+        for name, tree in large_objects()
+        if name in ("small arrays", "small tensors", "tensors in a state dict")
+    ]
+    return ["longest turn of the loop, for an allreduce of 10,000", "ms"], rows
+
+
 CALLS = {
     "receives": lambda on, n, **options: on.recv(np.empty(1), 1, tag=n, **options),
     "sends": lambda on, n, **options: on.send(np.ones(1), 1, tag=n, **options),
@@ -260,7 +272,7 @@ async def requests(pg):
     return ["requests", "cancelled or raised", "resident MiB", "seconds"], rows
 
 
-SUITES = {suite.__name__: suite for suite in (latency, busy, objects, pending, requests)}
+SUITES = {suite.__name__: suite for suite in (latency, busy, objects, trees, pending, requests)}
 
 
 async def run_rank(name):

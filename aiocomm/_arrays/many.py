@@ -9,7 +9,7 @@ import collections
 import math
 import sys
 from collections.abc import Iterable, Sequence
-from itertools import compress, count, pairwise, repeat
+from itertools import compress, count, repeat
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -74,13 +74,19 @@ class PlainArrays(msgspec.Struct, eq=False):
 
     def copy_to(self, target: Array, which: Array, offsets: Array) -> None:
         """Copy the arrays at these positions into the bytes `target`: in one step for each length."""
-        order = np.argsort(self.nbytes[which], kind="stable")
-        pointers, nbytes, offsets = self.pointers[which[order]], self.nbytes[which[order]], offsets[order]
-        for start, stop in pairwise([*np.flatnonzero(np.diff(nbytes, prepend=0)).tolist(), len(nbytes)]):
-            length, sources = nbytes.item(start), pointers[start:stop]
-            lowest, highest = sources.min().item(), sources.max().item()
-            data = _spans(Memory.from_address(lowest), highest - lowest + length, length)[sources - lowest]
+        order = self.nbytes[which].argsort(kind="stable")
+        pointers, nbytes, offsets = self.pointers[which := which[order]], self.nbytes[which], offsets[order]
+        start = int(nbytes.searchsorted(1))
+        if start == len(nbytes):
+            return
+        lowest = pointers[start:].min().item()
+        sources, memory = pointers - lowest, Memory.from_address(lowest)
+        extent = (sources + nbytes).max().item()
+        while start < len(nbytes):
+            stop = int(nbytes.searchsorted(length := nbytes.item(start), "right"))
+            data = _spans(memory, extent, length)[sources[start:stop]]
             _spans(target, len(target), length)[offsets[start:stop]] = data
+            start = stop
 
 
 def _take(items: Sequence[_T], indices: list[int]) -> list[_T]:

@@ -139,6 +139,8 @@ _BUFFERS: dict[type, Kind] = {
 }
 #: Among many arrays, those of at most this many bytes are copied in the call, which is quicker.
 _TINY = 512
+#: From this many arrays on, laying them out together is quicker.
+_MANY_BLOCKS = 24
 #: Up to this many items are visited one by one, whatever their types.
 _FEW = 8
 _INDEX = np.dtype("<u4")
@@ -196,15 +198,19 @@ def _shared_array_kind(items: Collection[Any], exact: bool) -> Kind | None:
     return _array_kind(first, exact)
 
 
+def _repeated(numbers: Array) -> Array:
+    numbers = np.sort(numbers)
+    return numbers[1:][numbers[1:] == numbers[:-1]]  # type: ignore[no-any-return]
+
+
 def _are_distinct(objects: Collection[object]) -> bool:
     """A set of their ids would take longer, by the fresh memory that it touches."""
-    return bool(np.diff(np.sort(np.fromiter(map(id, objects), np.uintp, len(objects)))).all())
+    return not len(_repeated(np.fromiter(map(id, objects), np.uintp, len(objects))))
 
 
 def _originals(plain: PlainArrays) -> Array:
     """For each array, the position of the first that it is tied to, or else its own."""
-    originals, addresses = np.arange(len(plain.arrays)), np.sort(plain.pointers)
-    shared = addresses[1:][addresses[1:] == addresses[:-1]]
+    originals, shared = np.arange(len(plain.arrays)), _repeated(plain.pointers)
     first: dict[Hashable, int] = {}
     for position in np.flatnonzero(np.isin(plain.pointers, shared)).tolist() if len(shared) else ():
         layout = plain.indices.item(position)
@@ -216,7 +222,7 @@ def _originals(plain: PlainArrays) -> Array:
 def _spread(nbytes: Array) -> tuple[Array, int]:
     """Where blocks of these sizes start when they are padded, and their total."""
     rooms = nbytes + -nbytes % ALIGNMENT
-    ends = np.cumsum(rooms)
+    ends = rooms.cumsum()
     return ends - rooms, ends.item(-1)
 
 
@@ -281,7 +287,8 @@ class _BlockTable:
         self, arrays: list[Any], kind: Kind, types: set[type] | None
     ) -> tuple[list[int], list[int]]:
         """Each one's index in the layouts, and its offset."""
-        first, plain = len(self._layouts), plain_arrays(arrays, types)
+        first = len(self._layouts)
+        plain = plain_arrays(arrays, types) if len(arrays) >= _MANY_BLOCKS else None
         if plain is None:
             return list(range(first, first + len(arrays))), [self._block(x, kind) for x in arrays]
         dtypes, shapes, grads = plain.layouts.dtypes, plain.layouts.shapes, plain.layouts.requires_grad
@@ -325,8 +332,8 @@ class _BlockTable:
         """The tiny ones go first, as one copy."""
         originals, offsets = _originals(plain), np.zeros(len(plain.arrays), np.int64)
         is_original = originals == np.arange(len(originals))
-        tiny = np.flatnonzero(is_original & (plain.nbytes <= _TINY))
-        others = np.flatnonzero(is_original & (plain.nbytes > _TINY))
+        (tiny,) = (is_original & (plain.nbytes <= _TINY)).nonzero()
+        (others,) = (is_original & (plain.nbytes > _TINY)).nonzero()
         if len(tiny):
             starts, total = _spread(plain.nbytes[tiny])
             plain.copy_to(copy := np.zeros(total, np.uint8), tiny, starts)
@@ -519,7 +526,8 @@ def encode_object(obj: object, allow_pickle: bool) -> Encoded:
     packed = _pack(skeleton)
     if len(packed) > MAX_PLAIN_BYTES:
         raise ValueError(f"this object's skeleton is over {MAX_PLAIN_BYTES >> 20} MiB: send it in parts")
-    head = b"".join([HEADER.pack(len(packed)), packed, _ZEROS[-(HEADER.size + len(packed)) % ALIGNMENT]])
+    padding = _ZEROS[-(HEADER.size + len(packed)) % ALIGNMENT]
+    head = bytearray().join([HEADER.pack(len(packed)), packed, padding])  # `view_of` is quicker if writable
     encoded = blocks.blobs
     encoded.host.insert(0, view_of(np.frombuffer(head, np.uint8)))
     encoded.host_bytes += len(head)
@@ -735,10 +743,10 @@ class _ObjectDecoder:
 def _read_skeleton(host: Array) -> tuple[Skeleton, Array]:
     """The skeleton, and the bytes that hold the CPU blocks."""
     start = HEADER.size
-    (length,) = HEADER.unpack(host[:start].data)
+    (length,) = HEADER.unpack_from(data := host.data)
     if length > min(MAX_PLAIN_BYTES, len(host) - start):
         raise ValueError("a skeleton that is too long")
-    packed = host[start : start + length].data
+    packed = data[start : start + length]
     _skip(packed)  # finds false lengths before any list is allocated for them
     return _unpack(packed), host[padded(start + length) :]
 

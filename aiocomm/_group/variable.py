@@ -131,7 +131,7 @@ class VariablePlanner:
 
         def allocate(op: RecvOp, host_bytes: int, gpu_bytes: int) -> None:
             host, gpu = self._allocate(host_bytes, gpu_bytes, place)
-            op.target, op.operation = host, gpu and Operation("recv", (), [gpu])
+            op.target, op.operation = host, Operation("recv", (), [gpu]) if gpu else None
             op.steps = decode_steps(host, gpu, 0, allow_pickle)
             op.entry.signature = _sized(signature, host_bytes + max(gpu_bytes, 0))
 
