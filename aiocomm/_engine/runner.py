@@ -120,7 +120,8 @@ class Runner(ABC):
                         return self._schedule()
                     if may_yield and waited >= self._yield_after:
                         self._yield(now)
-                    if waited >= _SPIN or now > self.until:
+                    # A spin may outlast the slice: going on in the driver's next turn costs about as much.
+                    if waited >= _SPIN or now > self.until + _SPIN:
                         return self._schedule()
                 elif self.armed.issuperset(blocked):
                     if self._paused is None and (op := self.current()) is not None:
