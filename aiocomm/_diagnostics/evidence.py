@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Literal, TypeAlias
 
@@ -12,6 +13,7 @@ from aiocomm._diagnostics.recorder import State
 Direction: TypeAlias = Literal["send", "recv", "collective"]
 
 
+@functools.lru_cache
 def direction_of(op: str) -> Direction:
     return "send" if op.startswith("send") else "recv" if op.startswith("recv") else "collective"
 

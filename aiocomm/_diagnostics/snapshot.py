@@ -8,6 +8,8 @@ import os
 import socket
 import time
 from collections.abc import Sequence
+from itertools import islice
+from operator import attrgetter
 from types import CodeType
 
 from aiocomm._diagnostics.cause import Subject
@@ -19,7 +21,7 @@ from aiocomm._diagnostics.evidence import (
     StackFrame,
     direction_of,
 )
-from aiocomm._diagnostics.recorder import Entry, Recorder
+from aiocomm._diagnostics.recorder import Entry, Recorder, State
 from aiocomm._diagnostics.stacks import frame_at, inspect_loop
 from aiocomm._diagnostics.stats import pace_of
 from aiocomm._diagnostics.text import printable
@@ -31,6 +33,8 @@ _MOST_MEMBER_RANGES = 16
 _LEAST_HISTORY = 4
 #: The groups of a deadlock time out together, so a wait that failed this recently still counts.
 _JUST_FAILED = 1.0
+
+_SUCCEEDED, _started = State.SUCCEEDED, attrgetter("started")
 
 
 async def take_snapshot(
@@ -51,7 +55,7 @@ async def take_snapshot(
     recent = finished[-max(history, _LEAST_HISTORY) :]
     pending += unfinished[: history // 2]
     if subject is not None:
-        pending += [entry for entry in unfinished if _concerns(entry, subject, place.rank)][:4]
+        pending += islice((entry for entry in unfinished if _concerns(entry, subject, place.rank)), 4)
         recent += [entry for entry in finished if _concerns(entry, subject, place.rank)][-4:]
     # Where ranks share a process, nothing says which of them holds which of the other groups.
     shared = any(other.group_id == place.group_id and other.rank != place.rank for other, _ in others)
@@ -66,7 +70,7 @@ async def take_snapshot(
         recent=_operations(recent, now),
         waiting_for=recorder.waiting_for[:_MOST_QUEUES],
         elsewhere=() if shared else _other_groups(place, others, now),
-        pace=pace_of(finished + unfinished, now),
+        pace=pace_of(finished + _distinct(pending), now),
         loop=await inspect_loop(recorder, {entry.task for entry in pending + recent}, shared=shared),
     )
 
@@ -75,28 +79,31 @@ def _entries(recorder: Recorder) -> tuple[list[Entry], list[Entry]]:
     """Those still waiting or ended by the failure, and the rest."""
     # Each copy is one call into C, which the user's thread cannot interrupt.
     held, recent = recorder.pending.copy(), recorder.recent.copy()
-    unfinished = [entry for entry in held.values() if not _is_over(entry)]
+    # There may be thousands, and the loop waits for the GIL meanwhile, so these passes call no Python.
+    unfinished = [entry for entry in held.values() if not (entry.state is _SUCCEEDED or entry.failed_alone)]
     finished = []
     for entry in recent:
-        if _is_over(entry):
+        if entry.state is _SUCCEEDED or entry.failed_alone:
             finished.append(entry)
         elif id(entry) not in held:
             withdrawn = entry.state in ("cancelled", "aborted") and direction_of(entry.signature.op) == "recv"
             (finished if withdrawn else unfinished).append(entry)
-    unfinished.sort(key=lambda entry: entry.started)
+    unfinished.sort(key=_started)
     return unfinished, finished
-
-
-def _is_over(entry: Entry) -> bool:
-    return entry.state == "succeeded" or entry.failed_alone
 
 
 def _ends_of_queues(entries: list[Entry], most: int) -> tuple[list[Entry], bool]:
     """The first and last of each line of operations that match in order, and whether all lines fitted."""
-    queues: dict[object, list[Entry]] = {}
+    ends: dict[object, list[Entry]] = {}
+    complete = True
     for entry in entries:
-        queues.setdefault((direction_of(entry.signature.op), entry.peer, entry.tag), []).append(entry)
-    return [queue[end] for queue in list(queues.values())[:most] for end in (0, -1)], len(queues) <= most
+        if (line := (direction_of(entry.signature.op), entry.peer, entry.tag)) in ends:
+            ends[line][1] = entry
+        elif len(ends) < most:
+            ends[line] = [entry, entry]
+        else:
+            complete = False
+    return [entry for pair in ends.values() for entry in pair], complete
 
 
 def _tag_of(entry: Entry) -> str | None:
@@ -119,8 +126,11 @@ def call_site(code: CodeType, offset: int, file: str) -> StackFrame:
 
 
 def _operations(entries: list[Entry], now: float) -> tuple[OperationRecord, ...]:
-    distinct = {id(entry): entry for entry in entries}.values()
-    return tuple(_operation(entry, now) for entry in sorted(distinct, key=lambda entry: entry.started))
+    return tuple(_operation(entry, now) for entry in _distinct(entries))
+
+
+def _distinct(entries: list[Entry]) -> list[Entry]:
+    return sorted({id(entry): entry for entry in entries}.values(), key=_started)
 
 
 def _operation(entry: Entry, now: float) -> OperationRecord:
