@@ -21,7 +21,7 @@ from aiocomm._diagnostics.evidence import (
     StackFrame,
     direction_of,
 )
-from aiocomm._diagnostics.recorder import Entry, Recorder, State
+from aiocomm._diagnostics.recorder import Entry, Recorder
 from aiocomm._diagnostics.stacks import frame_at, inspect_loop
 from aiocomm._diagnostics.stats import pace_of
 from aiocomm._diagnostics.text import printable
@@ -34,7 +34,7 @@ _LEAST_HISTORY = 4
 #: The groups of a deadlock time out together, so a wait that failed this recently still counts.
 _JUST_FAILED = 1.0
 
-_SUCCEEDED, _started = State.SUCCEEDED, attrgetter("started")
+_started = attrgetter("started")
 
 
 async def take_snapshot(
@@ -80,10 +80,10 @@ def _entries(recorder: Recorder) -> tuple[list[Entry], list[Entry]]:
     # Each copy is one call into C, which the user's thread cannot interrupt.
     held, recent = recorder.pending.copy(), recorder.recent.copy()
     # There may be thousands, and the loop waits for the GIL meanwhile, so these passes call no Python.
-    unfinished = [entry for entry in held.values() if not (entry.state is _SUCCEEDED or entry.failed_alone)]
+    unfinished = [entry for entry in held.values() if not (entry.state == "succeeded" or entry.failed_alone)]
     finished = []
     for entry in recent:
-        if entry.state is _SUCCEEDED or entry.failed_alone:
+        if entry.state == "succeeded" or entry.failed_alone:
             finished.append(entry)
         elif id(entry) not in held:
             withdrawn = entry.state in ("cancelled", "aborted") and direction_of(entry.signature.op) == "recv"
