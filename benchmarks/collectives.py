@@ -2,8 +2,9 @@
 
     python benchmarks/collectives.py [SUITE ...] [--rounds 3] [--plot docs/speed.svg] [--times]
 
-The libraries take turns, and each case keeps its best round, which removes most of the noise of a
-shared machine. The suite "workloads" is `workloads.py`, and "gpu" is `gpu.py` where there is a GPU.
+Each peer runs in the same processes as aiocomm, and the two take turns at every case. In jobs of their own
+they would meet different machines: a virtual machine's cores may share a cache or not, from one minute to
+the next, and that changes times twofold. The suite "workloads" is `workloads.py`, and "gpu" is `gpu.py` where there is a GPU.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import harness
+import numpy as np
 from tabulate import tabulate
 
 from aiocomm._cli.bench.sweep import BUS_FACTORS
@@ -54,11 +56,11 @@ class Row(NamedTuple):
     ranks: int = 2
     library: str = "aiocomm"
 
-    def keys(self, library, variant):
-        return [(self.ranks, library, self.op, size, self.dtype, variant) for size in self.sizes]
+    def cases(self, library, variant):
+        return [(self.op, size, self.dtype, library, variant) for size in self.sizes]
 
-    def contenders(self):
-        return [(self.library, self.variant), *(peer for peer in self.peers if harness.installed(peer[0]))]
+    def installed_peers(self):
+        return [peer for peer in self.peers if harness.installed(peer[0])]
 
 
 SUITES = {
@@ -116,28 +118,39 @@ SUITES = {
 
 
 def measure(rows, rounds, seconds):
-    jobs = defaultdict(dict)
+    """Each round's seconds per call, by the number of ranks, the peer whose job it ran in, and the case."""
+    jobs = defaultdict(set)
     for row in rows:
-        for library, variant in row.contenders():
-            # NumPy's cases get processes without torch, whose kernels they would otherwise borrow.
-            job = jobs[row.ranks, library, variant == "torch"]
-            job.update(dict.fromkeys(key[2:] for key in row.keys(library, variant)))
-    best = defaultdict(lambda: float("inf"))
+        for peer in row.installed_peers():
+            jobs[row.ranks, peer[0]].update(row.cases(*peer), row.cases(row.library, row.variant))
+    times = defaultdict(list)
     for _ in range(rounds):
-        for (ranks, library, _), cases in jobs.items():
-            arguments = (library, json.dumps(list(cases)), seconds)
-            for *case, each in harness.run(library, ranks, HERE / "sweep_rank.py", *arguments):
-                best[ranks, library, *case] = min(best[ranks, library, *case], each)
-    return dict(best)
+        for (ranks, peer), cases in jobs.items():
+            arguments = json.dumps(sorted(cases)), seconds
+            for *case, each in harness.run(peer, ranks, HERE / "sweep_rank.py", *arguments):
+                times[ranks, peer, *case].append(each)
+    return dict(times)
+
+
+def samples(row, times, peer, contender):
+    """For each size, the times of `contender` in the rounds of that peer's job."""
+    return np.array([times[row.ranks, peer[0], *case] for case in row.cases(*contender)])
 
 
 def series(row, times):
-    return {contender: [times[key] for key in row.keys(*contender)] for contender in row.contenders()}
+    peers, ours = row.installed_peers(), (row.library, row.variant)
+    found = {ours: np.hstack([samples(row, times, peer, ours) for peer in peers])}
+    found |= {peer: samples(row, times, peer, peer) for peer in peers}
+    return {contender: np.median(each, axis=1) for contender, each in found.items()}
 
 
 def speedups(row, times):
-    ours, *peers = series(row, times).values()
-    return [min(theirs) / own for own, *theirs in zip(ours, *peers, strict=True)]
+    """For each size, the median ratio against the peer that does best."""
+    ratios = [
+        samples(row, times, peer, peer) / samples(row, times, peer, (row.library, row.variant))
+        for peer in row.installed_peers()
+    ]
+    return np.median(ratios, axis=2).min(axis=0).tolist()
 
 
 def print_times(row, times):
@@ -151,12 +164,15 @@ def plot(times, path):
 
     plt.rcParams["svg.fonttype"] = "none"
     figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.2), layout="constrained")
-    lines = defaultdict(list)
-    for (ranks, library, op, size, dtype, variant), each in sorted(times.items()):
-        if (ranks, op, dtype) == (2, "allreduce", "float32") and variant not in ("torch", "polled"):
-            lines[f"{library} {variant}".replace("shared", "pg.empty").strip()].append((size, each * 1e6))
+    lines = defaultdict(dict)
+    for row in SUITES["allreduce"]:
+        for (library, variant), each in series(row, times).items():
+            if variant != "polled":
+                label = f"{library} {variant}".replace("shared", "pg.empty").strip()
+                lines[label].update(zip(row.sizes, each * 1e6, strict=True))
     for label, points in lines.items():
-        left.loglog(*zip(*points, strict=True), "-" if "aiocomm" in label else "--", marker=".", label=label)
+        style = "-" if "aiocomm" in label else "--"
+        left.loglog(*zip(*sorted(points.items()), strict=True), style, marker=".", label=label)
     for row in (SUITES["allreduce"][0], *SUITES["moves"][: len(MOVES)]):
         right.loglog(row.sizes, speedups(row, times), marker=".", label=row.op)
     right.axhline(1, color="black", linewidth=0.8)
@@ -188,6 +204,7 @@ def main():
         parser.error(f"no suite {', '.join(unknown)}: choose from {', '.join(everything)}")
     print(harness.hardware(), end="\n\n")
     rows = [row for suite in args.suites for row in SUITES.get(suite, []) if re.search(args.only, row.label)]
+    rows = [row for row in rows if row.installed_peers()]
     times = measure(rows, args.rounds, args.seconds)
     summary = []
     for row in rows:

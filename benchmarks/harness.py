@@ -22,7 +22,7 @@ _LIBMPI = Path(_PREFIX, "lib/libmpi.so.40") if _PREFIX else "libmpi.so.40"
 
 def launcher(library, ranks):
     """The command that starts `ranks` Python processes for a library."""
-    if library in ("mpich", "copy"):
+    if library == "mpich":
         return [Path(sys.executable).with_name("mpiexec"), "-n", ranks, sys.executable]
     if library == "openmpi":
         flags = ["--allow-run-as-root", "--oversubscribe", "-x", f"MPI4PY_LIBMPI={_LIBMPI}"]

@@ -1,4 +1,4 @@
-"""One rank of `collectives.py`: times a list of cases under one library, checking each result."""
+"""One rank of `collectives.py`: times a list of cases, each under its library, checking each result."""
 
 import asyncio
 import functools
@@ -219,10 +219,15 @@ class Aiocomm:
         return sweep.repeating(rewriting(case.x, call) if variant == "rewritten" else call), result
 
 
-async def main(name, cases, seconds):
-    library = {"aiocomm": Aiocomm, "gloo": Gloo, "copy": Copy}.get(name, Mpi)()
-    await library.start()
-    for op, size, dtype, variant in cases:
+async def main(cases, seconds):
+    kinds = {"aiocomm": Aiocomm, "gloo": Gloo, "copy": Copy}
+    # MPI must start first, since the launcher serves only one client in each process.
+    names = sorted({case[3] for case in cases}, key=lambda name: (name == "aiocomm", name))
+    libraries = {name: kinds.get(name, Mpi)() for name in names}
+    for library in libraries.values():
+        await library.start()
+    for op, size, dtype, name, variant in cases:
+        library = libraries[name]
         numpy_dtype = extension_dtype(dtype) if dtype == "bfloat16" else np.dtype(dtype)
         case = sweep.make_case(op, size, numpy_dtype, library.rank, library.ranks)
         if variant.endswith("pages"):
@@ -232,9 +237,10 @@ async def main(name, cases, seconds):
             raise SystemExit(f"{name}: {wrong} wrong elements in {op} of {size} bytes of {dtype}")
         each = await sweep.time_calls(repeat, library.slowest, seconds)
         if library.rank == 0:
-            harness.report([op, size, dtype, variant, each])
-    await library.stop()
+            harness.report([op, size, dtype, name, variant, each])
+    for library in libraries.values():
+        await library.stop()
 
 
 if __name__ == "__main__":
-    uvloop.run(main(sys.argv[1], json.loads(sys.argv[2]), float(sys.argv[3])))
+    uvloop.run(main(json.loads(sys.argv[1]), float(sys.argv[2])))
