@@ -158,6 +158,6 @@ def plain_arrays(arrays: list[Any], types: set[type] | None = None) -> PlainArra
             return _plain_ndarrays(arrays)
         if torch and hasattr(torch, "nn") and types <= {torch.Tensor, torch.nn.Parameter}:
             return _plain_tensors(torch, arrays)
-    except (RuntimeError, TypeError):  # `view_of` will say what is the matter, if anything is
+    except (RuntimeError, TypeError, ValueError):  # `view_of` will say what is the matter, if anything is
         pass
     return None

@@ -27,7 +27,7 @@ import struct
 import traceback
 from collections.abc import Collection, Generator, Hashable, Iterable, Iterator
 from itertools import chain, compress, count, islice, pairwise, repeat
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, NoReturn, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
@@ -761,6 +761,20 @@ def _is_from_signal_handler(error: Exception) -> bool:
     return False
 
 
+def _raise_for(error: Exception, nbytes: int) -> NoReturn:
+    """Say what `error` means, which came up in rebuilding an object of `nbytes`."""
+    if isinstance(error, _MissingLibrary):
+        raise TypeError(str(error)) from error.__cause__
+    if isinstance(error, MemoryError):
+        raise MemoryError(
+            f"this rank ran out of memory while rebuilding a received object of {nbytes:,} bytes: free "
+            "some, or have the bulk sent as arrays, which are not copied on arrival"
+        ) from error
+    if _is_from_signal_handler(error):
+        raise error
+    raise ValueError(f"the received object is malformed: {str(error)[:200]!r}") from error
+
+
 def decode_steps(host: Array, device: View | None, device_offset: int, allow_pickle: bool) -> Steps[Any]:
     """Rebuild an object in short steps. Its device blob starts at `device_offset` in `device`.
 
@@ -775,17 +789,8 @@ def decode_steps(host: Array, device: View | None, device_offset: int, allow_pic
             if not skeleton.pickled:
                 return (yield from decoder.values([skeleton.root], 0))[0]
             data, *buffers = [decoder.blocks[index] for index in skeleton.pickled]
-    except _MissingLibrary as error:
-        raise TypeError(str(error)) from error.__cause__
-    except MemoryError as error:
-        raise MemoryError(
-            f"this rank ran out of memory while rebuilding a received object of {len(host):,} bytes: free "
-            "some, or have the bulk sent as arrays, which are not copied on arrival"
-        ) from error
     except Exception as error:  # the array libraries each refuse nonsense in their own way
-        if _is_from_signal_handler(error):
-            raise
-        raise ValueError(f"the received object is malformed: {str(error)[:200]!r}") from error
+        _raise_for(error, len(host))
     if not allow_pickle:
         raise TypeError(
             "the sender pickled this object, and unpickling can run any code: pass allow_pickle=True here "
@@ -801,17 +806,18 @@ def decode_steps(host: Array, device: View | None, device_offset: int, allow_pic
 
 def decode_outline(head: bytes) -> Steps[Any]:
     """In short steps, the object whose host blob begins with `head`, with an `ArrayBlock` for each block."""
-    skeleton, blocks = _read_skeleton(np.frombuffer(head, np.uint8))
-    if skeleton.pickled:
-        raise TypeError(
-            "the sender pickled this object, so it cannot be written into arrays: leave out into="
-        )
-    decoder = _ObjectDecoder(blocks, None, 0)
-    for block in skeleton.blocks():
-        decoder.blocks.append(block)
-        if len(decoder.blocks) % _NODES_PER_STEP == 0:
-            yield
-    return (yield from decoder.values([skeleton.root], 0))[0]
+    try:
+        skeleton, blocks = _read_skeleton(np.frombuffer(head, np.uint8))
+        if not skeleton.pickled:
+            decoder = _ObjectDecoder(blocks, None, 0)
+            for block in skeleton.blocks():
+                decoder.blocks.append(block)
+                if len(decoder.blocks) % _NODES_PER_STEP == 0:
+                    yield
+            return (yield from decoder.values([skeleton.root], 0))[0]
+    except Exception as error:
+        _raise_for(error, len(head))
+    raise TypeError("the sender pickled this object, so it cannot be written into arrays: leave out into=")
 
 
 def block_dtype(block: ArrayBlock) -> tuple[str, bool]:

@@ -138,7 +138,15 @@ def test_one_bad_tensor_among_many_is_refused(spoil):
         encode_object([*torch.ones(30, 2), spoilt if torch.is_tensor(spoilt) else bad], False)
 
 
-@pytest.mark.parametrize("odd", [np.asfortranarray(varied((2, 3))), varied(()), varied((2,), ">i4")])
+@pytest.mark.parametrize(
+    "odd",
+    [
+        np.asfortranarray(varied((2, 3))),
+        varied(()),
+        varied((2,), ">i4"),
+        np.zeros(2, np.dtype("g").newbyteorder("<")),
+    ],
+)
 def test_an_unusual_array_among_many_keeps_its_meaning(odd):
     sent = [*(varied((index,), seed=index) for index in range(40)), odd]
     assert_same(travel(sent), sent)
@@ -358,6 +366,12 @@ def nested(depth):
 def test_malformed_blobs(blob):
     with pytest.raises((ValueError, TypeError), match=r"malformed|ml_dtypes"):
         decode(blob)
+
+
+@pytest.mark.parametrize("blob", [forged((NodeType.BLOCK, 0)), forged((NodeType.LIST, 5)), np.zeros(0, "u1")])
+def test_malformed_outlines(blob):
+    with pytest.raises(ValueError, match="malformed"):
+        list(objects.decode_outline(blob.tobytes()))
 
 
 def test_fuzz():
