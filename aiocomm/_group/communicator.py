@@ -108,6 +108,8 @@ class Communicator:
         self._deadlines = Deadlines(self.lock, self.pending, self._poll, self.engine.is_moving, self.expire)
         self._departures = Departures(control, self.engine, self.failure, self.pending)
         self._drained: asyncio.Event | None = None
+        #: Whatever is still pending is about to fail, and must not fail the group meanwhile.
+        self._retired = False
         try:
             self.host = BackendHost(control, settings, self._backend_succeeded, self._backend_failed)
         except BaseException:
@@ -370,7 +372,7 @@ class Communicator:
     def _backend_succeeded(self, operation: Operation) -> None:
         with self.lock:
             op = operation.handle
-            if op.entry.ended or self._first.cause is not None:
+            if op.entry.ended or self._first.cause is not None or self._retired:
                 return
             if type(op) is RecvOp:
                 op.parts -= 1
@@ -574,6 +576,9 @@ class Communicator:
                 self._make_result(op, float("inf"))  # only a result can be given back
             if op.entry.ended:
                 return False
+            if self._retired:
+                self.fail(op, None, State.CANCELLED)
+                return True
             if not isinstance(op, RecvOp) and op.scope is not None and self._first.cause is None:
                 op.scope.cancel(op)
                 self._hurry_up()
@@ -619,7 +624,7 @@ class Communicator:
 
     async def withdraw_receives(self) -> bool:
         """End the receives that no message has come for, and say whether others may yet have none."""
-        undecided = False
+        undecided: set[tuple[int | None, int]] = set()
         with self.lock:
             self._reactor.run(monotonic() + SLICE, may_spin=False)
             self.engine.p2p.wake()
@@ -631,12 +636,12 @@ class Communicator:
             with self.lock:
                 if op.message or op.entry.ended or self._first.cause is not None:
                     continue
-                if self.engine.receiving.matcher.has_messages_for(op):
-                    undecided = True
+                if (op.peer, op.tag) in undecided or self.engine.receiving.matcher.has_messages_for(op):
+                    undecided.add((op.peer, op.tag))
                 else:
                     self._withdraw(op)
                     self.fail(op, AbortedError("the group was closed during this receive"), State.CANCELLED)
-        return undecided
+        return bool(undecided)
 
     def expire_some(self) -> bool:
         """End a batch of what is pending as overdue, and say whether the group goes on with more."""
@@ -663,7 +668,7 @@ class Communicator:
     def expire(self, op: Op) -> bool:
         """`op` has passed its deadline. Says whether the group goes on."""
         with self.lock:
-            if op.entry.ended or self._first.cause is not None:
+            if op.entry.ended or self._first.cause is not None or self._retired:
                 return self._first.cause is None
             if op.scope is not None and op.scope.expire(op):
                 self._hurry_up()
@@ -702,6 +707,7 @@ class Communicator:
     def retire(self, error: CommError) -> None:
         """Stop a healthy generation. Only messages and tagged collectives can still be waiting."""
         with self.lock:
+            self._retired = True
             self.engine.scopes.retire(str(error))
             self.stop()
             self._fail_in_batches(list(self.pending), error)

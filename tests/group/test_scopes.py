@@ -302,6 +302,117 @@ async def test_many_sends_that_waited_for_their_receiver_keep_their_order():
                     scope.send(np.array([MANY + index]), 1)
 
 
+@pytest.fixture
+def one_call_a_turn(monkeypatch):
+    """Leaves time for things to happen while `MANY` calls are ending."""
+    monkeypatch.setattr(Progress, "_work", Progress._stand_by)
+    for module in ("_engine.p2p.scope", "_engine.p2p.engine", "_group.communicator"):
+        monkeypatch.setattr(f"aiocomm.{module}.BATCH", 1)
+
+
+def raise_in(scope):
+    return asyncio.ensure_future(scope.__aexit__(KeyError, KeyError(), None))
+
+
+@pytest.mark.parametrize("entry", ["before", "afterwards"])
+@pytest.mark.parametrize("call", ["allreduce", "recv"])
+async def test_a_call_that_the_failure_has_yet_to_reach_does_not_succeed(call, entry, one_call_a_turn):
+    async with local_groups(2) as (pg, peer):
+        await is_healthy([pg, peer])
+        scope, theirs, array = await pg.scope("t").__aenter__(), peer.scope("t"), np.ones(1)
+        if entry == "before":
+            await theirs.__aenter__()
+            await on_all([scope, theirs], lambda each: each.barrier())
+        oldest = scope.allreduce(array) if call == "allreduce" else scope.recv(array, 1)
+        for _ in range(MANY):
+            scope.recv(np.zeros(1), 1)
+        newest = scope.barrier(tag="cancelled")
+        if entry == "afterwards":
+            newest.cancel()
+            await theirs.__aenter__()
+        match = theirs.allreduce(np.full(1, 2.0)) if call == "allreduce" else theirs.send(np.full(1, 2.0), 0)
+        newest.cancel()
+        await asyncio.gather(raise_in(scope), asyncio.wait([match]))
+        await raise_in(theirs)
+        assert isinstance(oldest.exception(), AbortedError) and array == 1
+        if entry == "afterwards" or call == "recv":
+            assert isinstance(match.exception(), AbortedError)
+
+
+async def test_a_send_fails_with_its_overdue_receive_among_many(one_call_a_turn):
+    async with local_groups(2) as (pg, peer):
+        scope, theirs = [await each.scope("t").__aenter__() for each in (pg, peer)]
+        await on_all([scope, theirs], lambda each: each.barrier())
+        receive = scope.recv(np.zeros(200_000), 1)
+        for _ in range(MANY):
+            scope.recv(np.zeros(1), 1, tag="other")
+        send, communicator = theirs.send(np.ones(200_000), 0), lifecycle_of(pg).communicator
+        op = next(iter(communicator.pending))
+        while op.message is None:
+            communicator.engine.p2p.look()
+        communicator.expire(op)
+        await asyncio.gather(raise_in(scope), asyncio.wait([send]))
+        await raise_in(theirs)
+        assert isinstance(receive.exception(), CommTimeoutError)
+        assert isinstance(send.exception(), CommTimeoutError)
+
+
+@pytest.mark.parametrize("error", [None, KeyError()])
+async def test_a_peer_may_close_while_many_calls_are_ending(error, one_call_a_turn):
+    async with local_groups(2) as (pg, peer):
+        scope, theirs = [await each.scope("t").__aenter__() for each in (pg, peer)]
+        await on_all([scope, theirs], lambda each: each.barrier())
+        sends = [scope.send(np.zeros(1), 1) for _ in range(5 * MANY)]
+        await theirs.__aexit__(error and type(error), error, None)
+        await peer.close()
+        await asyncio.wait(sends[:1])
+        await raise_in(scope)
+        assert pg.error is None and {type(send.exception()) for send in sends} == {AbortedError}
+
+
+async def test_a_rank_that_cancels_the_rest_and_closes_still_ends_its_scope(one_call_a_turn):
+    async with local_groups(2) as (pg, peer):
+        scope, theirs = [await each.scope("t").__aenter__() for each in (pg, peer)]
+        await on_all([scope, theirs], lambda each: each.barrier())
+        receives = [scope.recv(np.zeros(1), 1) for _ in range(5 * MANY)]
+        waiting = theirs.recv(np.zeros(1), 0)
+        scope.barrier().cancel()
+        for receive in receives:
+            receive.cancel()
+        await raise_in(scope)
+        await pg.close()
+        await asyncio.wait([waiting])
+        await raise_in(theirs)
+        assert peer.error is None and "cancelled barrier" in str(waiting.exception())
+
+
+@pytest.mark.parametrize("event", ["cancel", "close"])
+async def test_calls_that_a_change_of_members_has_yet_to_end_do_not_break_the_group(event, one_call_a_turn):
+    async with local_groups(2) as (pg, peer):
+        sends = [pg.send(np.zeros(1), 1) for _ in range(10 * MANY)]
+        admitted = asyncio.gather(pg.admit(), peer.leave(), return_exceptions=True)
+        await asyncio.wait(sends[:1])
+        if event == "cancel":  # as a task group does when its first task fails
+            sends[-1].cancel()
+        else:
+            await pg.close(timeout=0.001)
+        assert pg.error is None
+        outcomes = await admitted
+        assert event == "close" or not any(isinstance(each, Exception) for each in outcomes)
+        assert all(send.cancelled() or isinstance(send.exception(), AbortedError) for send in sends)
+
+
+async def test_closing_spares_no_receive_that_is_newer_than_one_it_withdraws(one_call_a_turn):
+    async with local_groups(2) as (pg, peer):
+        await asyncio.gather(peer.send(np.zeros(1), 0), pg.recv(np.zeros(1), 1))
+        receives = [pg.recv(np.zeros(LARGE, "i1"), 1)] + [pg.recv(np.array([-1]), 1) for _ in range(MANY)]
+        first = peer.send(np.zeros(LARGE, "i1"), 0)
+        closed = asyncio.ensure_future(pg.close())
+        await asyncio.wait([first, receives[1]])
+        assert receives[-1].done()
+        await closed
+
+
 async def test_a_change_of_members_fails_open_scopes():
     async with local_groups(2) as (pg, peer), pg.scope("t") as scope:
         await asyncio.gather(pg.admit(), peer.leave())

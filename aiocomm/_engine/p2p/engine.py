@@ -47,6 +47,7 @@ class Frame:
     LAUNCH = 11  # all will
     LEAVING = 12  # it will make no more calls there
     END = 13  # it has left the scope, or the scope has failed
+    FAILED = 14  # the scope has failed, and END has to wait for many calls
 
 
 #: Called with the peer, the frame's number, the link and the payload.
@@ -131,6 +132,8 @@ class P2PEngine(Runner):
         self._listener = listener
         self._outboxes: dict[int, _Outbox] = {}
         self._arrived = 0
+        #: How many batches wait for their turn.
+        self._batches = 0
 
     def add_handler(self, handler: FrameHandler, readers: dict[int, Reader]) -> None:
         self._handlers.append(handler)
@@ -158,7 +161,16 @@ class P2PEngine(Runner):
                 return
             step(item)
         if start + BATCH < len(items):
-            self.reactor.call_soon(partial(self.for_each, items, step, start + BATCH))
+            self.schedule_batch(partial(self.for_each, items, step, start + BATCH))
+
+    def schedule_batch(self, batch: Callable[[], object]) -> None:
+        """Call `batch` in a later turn, but before the handlers hear that a peer has gone."""
+        self._batches += 1
+        self.reactor.call_soon(partial(self._run_batch, batch))
+
+    def _run_batch(self, batch: Callable[[], object]) -> None:
+        self._batches -= 1
+        batch()
 
     @property
     def owes_receipts(self) -> bool:
@@ -300,6 +312,10 @@ class P2PEngine(Runner):
 
     def _declare_gone(self, peer: int) -> None:
         self.gone.setdefault(peer, monotonic())
+        if self._batches and not self.halted:
+            # A call that its scope is about to end would count as lost, which breaks the group.
+            self.reactor.call_soon(partial(self._declare_gone, peer))
+            return
         for handler in self._handlers:
             if not self.halted:
                 handler.peer_gone(peer)

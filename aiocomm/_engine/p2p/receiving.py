@@ -97,7 +97,7 @@ class Receiving:
         self._p2p.pending -= 1
         if message is None:
             self.matcher.unpost(receive)
-        elif state is _POSTED:  # they did not match
+        elif state is _POSTED:  # they did not match, or its scope has failed
             message.taken = False
         elif state is _ACKNOWLEDGING:
             self._p2p.retract(message.peer, [Frame.ACK], [message.number])
@@ -222,6 +222,8 @@ class Receiving:
         message.taken, receive.message = True, message
         if receive.peer is None:
             receive.entry.peer = message.peer
+        if receive.scope is not None and receive.scope.failure is not None:
+            return None  # it is about to be withdrawn
         if message.digest != receive.signature.digest:
             return self._listener.mismatched(receive)
         if receive.allocate is not None:

@@ -8,7 +8,8 @@ what becomes of the rest. A small allreduce or a barrier needs no lane: the anno
 Every rank ends its part with one END frame to each peer, which follows all else that it has said.
 
 Many calls are ended a batch at a time, the newest first. If an older send or receive went first, a newer
-one could take its place, and a receive would succeed with the wrong message.
+one could take its place, and a receive would succeed with the wrong message. A failure counts at once all
+the same: the peers get a FAILED frame, and no collective or receive that was still waiting goes further.
 """
 
 from __future__ import annotations
@@ -227,13 +228,14 @@ class ScopeState:
         if op in self._extended:
             return False
         self._doomed.setdefault(op, False)
-        if self.failure is not None:
-            return True
-        ranks = self._awaited_by(op)
-        waited = f"waited {duration(op.entry.timeout)} for {name_ranks(ranks)}"
-        if absent := [rank for rank in ranks if rank not in self.numbers]:
-            waited += f"; {name_ranks(absent)} had not entered the scope"
-        self.fail("timeout", ranks, f"rank {self._rank}'s {_name_of(op)} {waited}")
+        if self.failure is None:
+            ranks = self._awaited_by(op)
+            waited = f"waited {duration(op.entry.timeout)} for {name_ranks(ranks)}"
+            if absent := [rank for rank in ranks if rank not in self.numbers]:
+                waited += f"; {name_ranks(absent)} had not entered the scope"
+            self.fail("timeout", ranks, f"rank {self._rank}'s {_name_of(op)} {waited}")
+        if isinstance(op, RecvOp) and self.failure is not None and not self._p2p.halted:
+            self._stop([op], self.failure)  # out of turn, or its sender could yet be told that it arrived
         return True
 
     def mismatched(self, receive: RecvOp) -> None:
@@ -298,10 +300,14 @@ class ScopeState:
         self._p2p.until = 0.0
         self._listener.launch(op, lane)
 
+    def on_failed(self, failure: ScopeFailure) -> None:
+        if self.failure is None:
+            self._adopt(failure)
+
     def on_end(self, peer: int, failure: ScopeFailure | None) -> None:
         self.ended.add(peer)
-        if failure is not None and self.failure is None:
-            self._adopt(failure)
+        if failure is not None:
+            self.on_failed(failure)
         self.check_peers()
         self._host.reconsider(self)
 
@@ -353,6 +359,8 @@ class ScopeState:
         self.on_announce(self._rank, op.key, op.signature.digest, content, payload)
 
     def _compare(self, op: CollectiveOp, announcements: dict[int, tuple[int, int, Array]]) -> None:
+        if self.failure is not None and not self._is_under_way(op, _ANNOUNCED, self.failure):
+            return self._fail_op(op)
         own, operands = op.signature.digest, []
         for rank in range(len(announcements)):
             digest, content, payload = announcements[rank]
@@ -423,7 +431,7 @@ class ScopeState:
                 return
             self._send(send := sends.popleft())
             self._check_peers(send)
-        self._p2p.reactor.call_soon(partial(self._send_queued, peer))
+        self._p2p.schedule_batch(partial(self._send_queued, peer))
 
     def _withdraw_if_unmatched(self, op: Op) -> None:
         if isinstance(op, RecvOp) and op.message is None and op in self.ops:
@@ -494,6 +502,9 @@ class ScopeState:
         if not self._has_succeeded and self._rank in self.numbers:  # so that a late rank does not succeed
             for peer in self._host.peers:
                 self._p2p.retract(peer, [Frame.ANNOUNCE], [self.numbers[self._rank]])
+        if len(self.ops) > BATCH:
+            self._tell_all(Frame.FAILED, b"", np.frombuffer(msgspec.msgpack.encode(failure), np.uint8))
+            self._p2p.wake_soon()
         self._stop_newest(failure)
 
     def _stop_more(self, failure: ScopeFailure) -> None:
@@ -503,8 +514,15 @@ class ScopeState:
         return None if self._unstopped else self.check_peers()
 
     def _stop_newest(self, failure: ScopeFailure) -> None:
-        """Fail a batch of the calls, except those that have to finish."""
-        ops = [(op, self.ops[op]) for op in self._unstopped[-BATCH:] if op in self.ops]
+        self._stop(self._unstopped[-BATCH:], failure)
+        del self._unstopped[-BATCH:]
+        if self._unstopped:
+            self._p2p.schedule_batch(partial(self._stop_more, failure))
+        self._end_if_ready()
+
+    def _stop(self, calls: list[Op], failure: ScopeFailure) -> None:
+        """Fail them, except those that have to finish."""
+        ops = [(op, self.ops[op]) for op in calls if op in self.ops]
         sends = [(op, phase) for op, phase in ops if isinstance(op, SendOp) and phase is _RUNNING]
         self._abandon([op for op, phase in sends if not self._is_under_way(op, phase, failure)])
         for op, phase in ops:
@@ -519,10 +537,6 @@ class ScopeState:
             if isinstance(op, RecvOp):
                 self._host.receiving.withdraw(op)
             self._fail_op(op)
-        del self._unstopped[-BATCH:]
-        if self._unstopped:
-            self._p2p.reactor.call_soon(partial(self._stop_more, failure))
-        self._end_if_ready()
 
     def _is_under_way(self, op: Op, phase: Phase, failure: ScopeFailure) -> bool:
         if isinstance(op, RecvOp):
@@ -556,7 +570,7 @@ class ScopeState:
     def _end_if_ready(self) -> None:
         rank, failure, p2p = self._rank, self.failure, self._p2p
         self._may_end = False
-        if p2p.halted or self._unstopped:
+        if p2p.halted or (self._unstopped and self.ops):
             return
         if rank in self.numbers and rank not in self.ended:
             if failure is None and self._leaving and self.ops and rank not in self.leavers:

@@ -36,7 +36,7 @@ _SMALL = 1 << 16
 #: What a collective of unknown size counts as.
 _UNKNOWN_SIZE = 1 << 18
 _FORGET_AT_ONCE = 200
-_FRAMES = (Frame.ENTER, Frame.ANNOUNCE, Frame.LEAVING, Frame.END)
+_FRAMES = (Frame.ENTER, Frame.ANNOUNCE, Frame.LEAVING, Frame.FAILED, Frame.END)
 
 
 class ScopeTable:
@@ -72,7 +72,10 @@ class ScopeTable:
             kind: partial(self._on_call, kind)
             for kind in (Frame.ANNOUNCE, Frame.COMMIT, Frame.LAUNCH, Frame.LEAVING)
         }
-        p2p.add_handler(self, {Frame.ENTER: self._on_enter, Frame.END: self._on_end, **calls})
+        p2p.add_handler(
+            self,
+            {Frame.ENTER: self._on_enter, Frame.FAILED: self._on_failed, Frame.END: self._on_end, **calls},
+        )
 
     def enter(self, key: int, tag: Tag) -> ScopeState:
         p2p, rank = self.p2p, self.rank
@@ -191,6 +194,12 @@ class ScopeTable:
             scope.on_launch(key, first)
         else:
             scope.on_leaving(peer)
+
+    def _on_failed(self, peer: int, number: int, link: Receiver, payload: Array) -> None:
+        failure = msgspec.msgpack.decode(payload.tobytes(), type=ScopeFailure)
+        link.release()
+        if (scope := self._scopes.get((peer, number))) is not None:
+            scope.on_failed(failure)
 
     def _on_end(self, peer: int, number: int, link: Receiver, payload: Array) -> None:
         end = msgspec.msgpack.decode(payload.tobytes(), type=End) if len(payload) else None
