@@ -4,7 +4,9 @@
 
 Each peer runs in the same processes as aiocomm, and the two take turns at every case. In jobs of their own
 they would meet different machines: a virtual machine's cores may share a cache or not, from one minute to
-the next, and that changes times twofold. The suite "workloads" is `workloads.py`, and "gpu" is `gpu.py` where there is a GPU.
+the next, and that changes times twofold.
+
+The suite "workloads" is `workloads.py`, and "gpu" is `gpu.py` where there is a GPU.
 """
 
 import argparse
