@@ -119,11 +119,14 @@ def launcher_store(port: int | None = None) -> Address | None:
     return store if store is not None and store.port == (port or master_port) else None
 
 
-async def locate() -> Position | None:
-    """The `position`, with the size from mpiexec if it must be asked. Cancelling stops only the wait."""
+async def locate(*, will_meet: bool = False) -> Position | None:
+    """The `position`, with the size from mpiexec if it must be asked. Cancelling stops only the wait.
+
+    `will_meet` says that mpiexec will be asked for the meeting place too.
+    """
     place = position()
     if place is not None and place.launcher == "hydra" and place.world_size is None:
-        job = await pmi.describe_job()
+        job = await pmi.describe_job(will_meet=will_meet)
         return Position("hydra", int(job["rank"]), int(job["size"]))
     return place
 
@@ -134,7 +137,8 @@ async def detect(world_size: int | None = None) -> Environment | None:
     `world_size` counts only where the launcher gives none. Under Hydra the first call waits until every
     rank has made one. Cancelling stops only the wait.
     """
-    place = await locate() or Position("manual", None, None)
+    has_address = text("MASTER_ADDR") and text("MASTER_PORT")
+    place = await locate(will_meet=not has_address) or Position("manual", None, None)
     launcher, rank, size = place.launcher, place.rank, place.world_size
     if place.doubt and (size := world_size) is None:
         raise RendezvousError(place.doubt)

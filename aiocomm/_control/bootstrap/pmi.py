@@ -26,19 +26,31 @@ T = TypeVar("T")
 _LONGEST_LINE = 4096
 
 _results: dict[str, concurrent.futures.Future[Any]] = {}
+#: A conversation that `meeting_place` is to go on with, and what ends it.
+_unfinished: list[tuple[_Mpiexec, contextlib.ExitStack]] = []
 
 
 def available() -> bool:
     return bool(text("PMI_FD") or (text("PMI_PORT") and text("PMI_ID")))
 
 
-async def describe_job() -> dict[str, str]:
-    """The job's unique `kvsname` and, under -pmi-port, `rank` and `size`. Cancelling stops only the wait."""
+async def describe_job(*, will_meet: bool = False) -> dict[str, str]:
+    """The job's unique `kvsname` and, under -pmi-port, `rank` and `size`. Cancelling stops only the wait.
+
+    `will_meet` says that `meeting_place` follows, if there are other ranks.
+    """
 
     def converse() -> dict[str, str]:
-        # The inherited socket can be initialized only once, and this question needs no more.
-        with _connected() as mpiexec, mpiexec.initialized() if mpiexec.greeting else contextlib.nullcontext():
-            return mpiexec.greeting | mpiexec.ask("get_my_kvsname")
+        with contextlib.ExitStack() as stack:
+            mpiexec = stack.enter_context(_connected())
+            # The inherited socket can be initialized only once, and this question needs no more.
+            if mpiexec.greeting:
+                stack.enter_context(mpiexec.initialized())
+            job = mpiexec.greeting | mpiexec.ask("get_my_kvsname")
+            # mpiexec can hang or crash if one rank is in the barrier while another ends a first conversation.
+            if will_meet and int(job.get("size", 1)) > 1:
+                _unfinished.append((mpiexec, stack.pop_all()))
+            return job
 
     return await _once("job", converse)
 
@@ -51,7 +63,13 @@ async def meeting_place(*, leads: bool, host: str | None, port: int | None) -> t
     key = f"kvsname={(await describe_job())['kvsname']} key=aiocomm"
 
     def converse() -> tuple[str, int, str]:
-        with _connected() as mpiexec, mpiexec.initialized():
+        with contextlib.ExitStack() as stack:
+            if _unfinished:
+                mpiexec, ending = _unfinished.pop()
+                stack.push(ending)
+            else:
+                mpiexec = stack.enter_context(_connected())
+                stack.enter_context(mpiexec.initialized())
             if leads:
                 address = host or chosen_interface_address() or socket.gethostname()
                 mpiexec.ask("put", f"{key} value={address},{port or _reserve_port()},{secrets.token_hex(16)}")

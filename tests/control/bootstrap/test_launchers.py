@@ -75,10 +75,27 @@ def test_with_no_token_torchruns_ranks_on_one_host_listen_on_loopback(tmp_path):
             assert job.finish().out.count("{'127.0.0.1'}") == 2, job.out + job.err
 
 
-@pytest.mark.parametrize("options", [[], ["-pmi-port"]])
-def test_mpich(tmp_path, options):
-    mpiexec = [program("mpiexec.hydra"), *options, "-n", 3]
+def test_mpich(tmp_path):
+    mpiexec = [program("mpiexec.hydra"), "-n", 3]
     assert run_all(tmp_path, (offline([*mpiexec, sys.executable, PROGRAM]), {})) == 3
+
+
+CONNECTS_ONCE = f"""
+import os, runpy, sys
+ports = []
+sys.addaudithook(lambda event, args: event == "socket.connect" and ports.append(args[1][1]))
+runpy.run_path({str(PROGRAM)!r})
+assert ports.count(int(os.environ["PMI_PORT"].rpartition(":")[2])) == 1
+"""
+
+
+@pytest.mark.parametrize(
+    ("size", "variables"), [(3, {}), (1, {}), (2, {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "23456"})]
+)
+def test_mpichs_port_gets_one_connection_from_each_rank(tmp_path, size, variables):
+    """Now and then a second one hangs mpiexec, or crashes it."""
+    mpiexec = [program("mpiexec.hydra"), "-pmi-port", "-n", size]
+    assert run_all(tmp_path, (offline([*mpiexec, sys.executable, "-c", CONNECTS_ONCE]), variables)) == size
 
 
 @pytest.mark.parametrize(
