@@ -403,7 +403,7 @@ class Rendezvous:
         try:
             async with within(timeouts.GIVING_UP):
                 if self._round is None:
-                    await self._store.check([])
+                    await self._store.check([self._options.folder])  # any key: for none, etcd is not asked
                     return known
                 entries = self._ours(await self._read_entries(self._round))
         except (Error, OSError):
