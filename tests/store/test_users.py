@@ -22,6 +22,7 @@ pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as
 # Python's own files may be out of the other user's reach, so everything is imported first.
 AS_NOBODY = """
 import asyncio, encodings.idna, os, sys
+import cryptography.hazmat.backends.openssl
 import aiocomm, aiocomm._publishing, aiocomm.testing
 
 async def warm_up():
