@@ -1,5 +1,7 @@
 import asyncio
+import contextlib
 import itertools
+import sys
 
 import numpy as np
 
@@ -16,6 +18,18 @@ async def until(condition):
     async with asyncio.timeout(30):
         while not condition():
             await asyncio.sleep(0.001)
+
+
+@contextlib.contextmanager
+def counting_calls():
+    """Yields `[count]`, this thread's calls and returns. Unlike time, it is the same on a busy host."""
+    calls = [0]
+    previous = sys.getprofile()
+    sys.setprofile(lambda *_: calls.__setitem__(0, calls[0] + 1))
+    try:
+        yield calls
+    finally:
+        sys.setprofile(previous)
 
 
 def sample(rank, size=8, dtype="f4"):

@@ -2,7 +2,6 @@ import itertools
 import json
 import pickle
 import random
-import sys
 
 import msgspec
 import pytest
@@ -14,6 +13,7 @@ from aiocomm._diagnostics import Absence, Report, Subject, error_for, name_ranks
 from aiocomm._diagnostics.evidence import LoopState, OtherGroup, TaskState
 from aiocomm._diagnostics.waits import sinks
 from tests.diagnostics.scenes import AWAITING, BLOCKED, LOADER, SLEEPING, call, rank, recv, report_on, send
+from tests.helpers import counting_calls
 
 
 def diagnosis(*args, **kwargs):
@@ -318,13 +318,8 @@ BLAMED = {"late": [77], "scattered": range(1, 4000, 2), "chain": [3999]}
 def judge_crowd(name, size):
     """The report, and the number of function calls that it took."""
     snapshots = [CROWDS[name](n, size) for n in range(size)]
-    calls = [0]
-    previous = sys.getprofile()
-    sys.setprofile(lambda *_: calls.__setitem__(0, calls[0] + 1))
-    try:
+    with counting_calls() as calls:
         return report_on(snapshots, "mismatch" if name == "a shape each" else "timeout"), calls[0]
-    finally:
-        sys.setprofile(previous)
 
 
 @pytest.mark.parametrize("name", CROWDS)

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +13,7 @@ import pytest
 import aiocomm
 from aiocomm import MismatchError, blocking
 from aiocomm.testing import local_groups, run_ranks
-from tests.helpers import on_all
+from tests.helpers import counting_calls, on_all
 
 CALLS = {
     "allreduce": lambda pg, x, **tag: pg.allreduce(x, **tag),
@@ -526,14 +525,14 @@ async def test_local_groups_may_run_different_coroutines_in_any_order():
 
 
 async def test_a_task_for_each_call_takes_linear_time():
-    async def seconds_for(count):
-        began = time.thread_time()
-        await asyncio.gather(*(total(pg, n) for pg in groups for n in range(count)))
-        return time.thread_time() - began
+    async def work_for(count):
+        with counting_calls() as calls:
+            await asyncio.gather(*(total(pg, n) for pg in groups for n in range(count)))
+        return calls[0]
 
     async with local_groups(2) as groups:
-        few = min([await seconds_for(250) for _ in range(2)])
-        assert await seconds_for(2500) < 35 * few
+        few = await work_for(250)
+        assert await work_for(2500) < 15 * few
 
 
 SCRIPT = """
