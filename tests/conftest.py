@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import shutil
+import signal
 
 import pytest
 import pytest_asyncio
@@ -15,6 +16,8 @@ from tests.helpers import pretend_hosts
 
 # The tests start thousands of processes, and each would compile all that it imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Tests send SIGINT, which a shell's background job and all its children would ignore.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -12,6 +12,7 @@ import os
 import pickle
 import pkgutil
 import select
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -92,4 +93,6 @@ def main(files: Path) -> None:
 
 if __name__ == "__main__":
     _end_with_parent(int(sys.argv[2]))
+    # A shell's background job inherits SIGINT as ignored, and `Rank.interrupt` would do nothing.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     main(Path(sys.argv[1]))

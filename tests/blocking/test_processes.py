@@ -17,7 +17,6 @@ PRELUDE = """
 import os, signal, sys, threading
 import numpy as np, aiocomm
 from aiocomm import blocking
-signal.signal(signal.SIGINT, signal.default_int_handler)
 def join():
     return blocking.init_process_group(sys.argv[1], rank=1, world_size=2, timeout=30)
 """

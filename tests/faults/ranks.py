@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import json
 import os
-import signal
 import sys
 import time
 
@@ -265,7 +264,6 @@ async def main(scenario, arguments, options):
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a test runner in the background ignores it
     loop, name, arguments, options = json.loads(sys.argv[1])
     kept_until_exit = (uvloop.run if loop == "uvloop" else asyncio.run)(
         main(globals()[name], arguments, options)

@@ -107,6 +107,16 @@ async def test_leaving_the_block_leaves_no_process_or_file(tmp_path, monkeypatch
     assert not list(tmp_path.iterdir())
 
 
+async def test_interrupt_works_in_a_shells_background_job():
+    def in_background(_, command):
+        return ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *command]
+
+    async with start_ranks(linger, 1, wrap=in_background) as ranks:
+        await ranks.store.get("child of 0")
+        ranks[0].interrupt()
+        assert await asyncio.wait_for(ranks[0].wait(), 30) == -signal.SIGINT
+
+
 SCRIPT = """
 import asyncio, dataclasses, os, signal
 from aiocomm.testing import run_ranks, start_ranks
