@@ -155,9 +155,13 @@ class Supervisor:
                 await asyncio.sleep(self.random.uniform(0.1, 0.5))
                 await self.kill(newcomer)
 
-    def measure(self):
-        process = psutil.Process(self.witness.pid)
-        return process.num_fds(), own_threads(process.pid), process.memory_info().rss / 2**20
+    async def measure(self):
+        """Medians, since a slow step may start a recovery at any moment, and that closes the links."""
+        process, samples = psutil.Process(self.witness.pid), []
+        for _ in range(5):
+            await self.make_whole()
+            samples.append((process.num_fds(), own_threads(process.pid), process.memory_info().rss / 2**20))
+        return tuple(map(statistics.median, zip(*samples, strict=True)))
 
 
 def own_threads(pid):
@@ -184,11 +188,10 @@ async def run(faults, seed):
             try:
                 async with asyncio.timeout(HANG):
                     await supervisor.inflict(fault)
-                    await supervisor.make_whole()
+                    resources.append(await supervisor.measure())
             except Exception as error:
                 error.add_note(f"At fault {number} ({fault}), with {supervisor.bulletin}.")
                 raise
-            resources.append(supervisor.measure())
         await board.set("stop", b"")
         async with asyncio.timeout(HANG):
             finals = await asyncio.gather(*(rank.result() for rank in supervisor.living))
