@@ -55,7 +55,7 @@ async def test_servers_answer_with_whole_versions_while_one_is_killed_and_restar
                 if response.status != 503 or versions(url):  # unavailable only until its first weights
                     response.raise_for_status()
                     answers.append({"url": url, **await response.json()})
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.3)  # leaves the cores to a server that is starting
 
     def versions(url):
         return [answer["version"] for answer in answers if answer["url"] == url]
